@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(attnd VERSION 0.1.0 DESCRIPTION "Attention and grouped GEMM, served from a GPU" LANGUAGES C)
+
+option(ATTND_CUDA "Build the CUDA kernel families if nvcc is found" ON)
+option(ATTND_TESTS "Build the tests" ON)
+option(ATTND_WERROR "Treat warnings as errors" OFF)
+set(ATTND_CUDA_ARCHS 90 CACHE STRING "GPU architectures; a release has 80;89;90;100;120")
+set(ATTND_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
+
+include(cmake/toolchain.cmake)
+include(cmake/module.cmake)
+
+if(ATTND_TESTS)
+  enable_testing()
+endif()
+
+foreach(folder core kernels kvcache tensors scheduler api bench server tests)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

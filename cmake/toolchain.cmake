@@ -1,0 +1,58 @@
+# Language standards, warnings, sanitizers and the optional CUDA compiler.
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_FLAGS_RELEASE "-O2") # assertions stay on
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+find_package(Threads REQUIRED)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wstrict-prototypes>")
+if(ATTND_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
+endif()
+if(ATTND_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C>:-fsanitize=${ATTND_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${ATTND_SANITIZE})
+endif()
+
+set(ATTND_HAVE_CUDA 0)
+set(ATTND_HAVE_SM90 0)
+if(ATTND_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+if(ATTND_CUDA AND CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9.]+)" _ "${banner}")
+  if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.4)
+    set(ATTND_HAVE_CUDA 1)
+  endif()
+endif()
+
+if(ATTND_HAVE_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF) # attnd_module gives each source its own targets
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/reject-serialized-wgmma)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xfatbin=-compress-all>")
+  add_link_options(-static-libstdc++ -static-libgcc)
+  if(90 IN_LIST ATTND_CUDA_ARCHS)
+    set(ATTND_HAVE_SM90 1)
+  endif()
+  message(STATUS "attnd: CUDA kernels for sm ${ATTND_CUDA_ARCHS}")
+else()
+  message(STATUS "attnd: CUDA is off or nvcc 12.4+ is missing; building the cpu family only")
+endif()
+add_compile_definitions(ATTND_HAVE_CUDA=${ATTND_HAVE_CUDA} ATTND_HAVE_SM90=${ATTND_HAVE_SM90})

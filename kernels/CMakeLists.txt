@@ -1,0 +1,24 @@
+# One library for each op, so that a kernel's test builds that kernel alone.
+attnd_module(attnd_device FOLDERS device common profile PUBLIC attnd_core)
+target_include_directories(attnd_device PUBLIC include)
+string(REPLACE ";" "," archs "${ATTND_CUDA_ARCHS}")
+target_compile_definitions(attnd_device PRIVATE ATTND_CUDA_ARCHS=${archs})
+attnd_module(attnd_simd FOLDERS simd PUBLIC attnd_device)
+
+set(ops append attention fmha gemm merge mla moe split)
+foreach(op IN LISTS ops)
+  attnd_module(attnd_${op} FOLDERS ${op} PUBLIC attnd_simd)
+endforeach()
+target_link_libraries(attnd_moe PUBLIC attnd_gemm)
+list(TRANSFORM ops PREPEND attnd_)
+
+add_library(attnd_ops INTERFACE)
+target_link_libraries(attnd_ops INTERFACE ${ops})
+
+# libattnd_kernels.so exports the functions of include/attnd/ and nothing else.
+add_library(attnd_kernels SHARED library.c)
+target_link_libraries(attnd_kernels PRIVATE
+  -Wl,--whole-archive ${ops} attnd_simd attnd_device attnd_core -Wl,--no-whole-archive)
+target_link_options(attnd_kernels PRIVATE -Wl,--no-undefined
+  -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(attnd_kernels PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,0 +1,112 @@
+#include "kernels/common/check.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+attnd_status_t check_dtype(const char *name, attnd_dtype_t dtype, uint32_t allowed) {
+    if (dtype_in(dtype, allowed))
+        return ATTND_OK;
+    char list[256] = "";
+    size_t at = 0;
+    for (int i = 1; i < DTYPE_END && at < sizeof list; i++) {
+        if (!(allowed >> i & 1))
+            continue;
+        const char *joint = at == 0 ? "" : allowed >> i == 1 ? " or " : ", ";
+        at += (size_t)snprintf(list + at, sizeof list - at, "%s%s", joint,
+                               attnd_dtype_name((attnd_dtype_t)i));
+    }
+    return INVALID("%s is %s; use %s", name, attnd_dtype_name(dtype), list);
+}
+
+attnd_status_t check_range(const char *name, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most)
+        return INVALID("%s is %" PRId64 "; use %" PRId64 " to %" PRId64, name, value, least, most);
+    return ATTND_OK;
+}
+
+attnd_status_t check_multiple(const char *name, int64_t value, int64_t factor) {
+    if (value <= 0 || value % factor)
+        return INVALID("%s is %" PRId64 "; use a positive multiple of %" PRId64, name, value,
+                       factor);
+    return ATTND_OK;
+}
+
+attnd_status_t check_page_size(int64_t page_size) {
+    if (!is_power_of_two(page_size) || page_size > 256)
+        return INVALID("page_size is %" PRId64 "; use a power of two from 1 to 256", page_size);
+    return ATTND_OK;
+}
+
+attnd_status_t check_scale(const char *name, float *scale, float fallback) {
+    if (*scale == 0)
+        *scale = fallback;
+    if (!(*scale > 0) || isinf(*scale))
+        return INVALID("%s is %g; use a positive, finite number", name, *scale);
+    return ATTND_OK;
+}
+
+attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t count) {
+    TRY(check_range("batch_size", count, 0, INT32_MAX - 1));
+    TRY(check_pointer(name, indptr, sizeof *indptr, false));
+    if (indptr[0] != 0)
+        return INVALID("%s[0] is %d; it must be 0", name, indptr[0]);
+    for (int32_t i = 0; i < count; i++)
+        if (indptr[i + 1] < indptr[i])
+            return INVALID("%s[%d] is %d, after %d; it must never fall", name, i + 1, indptr[i + 1],
+                           indptr[i]);
+    return ATTND_OK;
+}
+
+attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch) {
+    int32_t count = batch->batch_size;
+    TRY(check_page_size(batch->page_size));
+    TRY(check_indptr("qo_indptr", batch->qo_indptr, count));
+    TRY(check_pointer("kv_starts", batch->kv_starts, sizeof(int32_t), count == 0));
+    TRY(check_pointer("kv_lens", batch->kv_lens, sizeof(int32_t), count == 0));
+    for (int32_t b = 0; b < count; b++) {
+        if (batch->kv_starts[b] < 0)
+            return INVALID("kv_starts[%d] is %d; use 0 or more", b, batch->kv_starts[b]);
+        if (batch->kv_lens[b] < 0 || batch->kv_lens[b] > 1 << 30)
+            return INVALID("kv_lens[%d] is %d; use 0 to %d", b, batch->kv_lens[b], 1 << 30);
+    }
+    TRY(plan_keep(plan, &batch->qo_indptr, (int64_t)count + 1));
+    TRY(plan_keep(plan, &batch->kv_starts, count));
+    return plan_keep(plan, &batch->kv_lens, count);
+}
+
+attnd_status_t check_pointer(const char *name, const void *data, size_t alignment, bool empty) {
+    if (!data && !empty)
+        return INVALID("%s is NULL", name);
+    if ((uintptr_t)data % alignment)
+        return INVALID("%s is not aligned to %zu bytes", name, alignment);
+    return ATTND_OK;
+}
+
+static attnd_status_t check_stride(const char *name, const char *axis, int64_t *stride,
+                                   int64_t packed, attnd_dtype_t dtype) {
+    int64_t unit = 16 / (int64_t)dtype_size(dtype);
+    if (*stride == 0)
+        *stride = packed;
+    if (*stride <= 0 || *stride % unit || *stride >= (int64_t)1 << 38)
+        return INVALID("%s.%s_stride is %" PRId64 "; use a positive multiple of %" PRId64
+                       " elements, below 2^38",
+                       name, axis, *stride, unit);
+    return ATTND_OK;
+}
+
+attnd_status_t check_rows(const char *name, attnd_rows_t *rows, attnd_dtype_t dtype,
+                          int64_t num_tokens, int64_t num_heads, int64_t dim) {
+    TRY(check_stride(name, "head", &rows->head_stride, dim, dtype));
+    TRY(check_stride(name, "token", &rows->token_stride, num_heads * rows->head_stride, dtype));
+    return check_pointer(name, rows->data, 16, num_tokens == 0);
+}
+
+attnd_status_t check_pool(const char *name, attnd_pool_t *pool, attnd_dtype_t dtype,
+                          int64_t num_pages, int64_t page_size, int64_t num_heads, int64_t dim) {
+    TRY(check_range("num_pages", num_pages, 0, INT32_MAX));
+    TRY(check_stride(name, "head", &pool->head_stride, dim, dtype));
+    TRY(check_stride(name, "token", &pool->token_stride, num_heads * pool->head_stride, dtype));
+    TRY(check_stride(name, "page", &pool->page_stride, page_size * pool->token_stride, dtype));
+    return check_pointer(name, pool->data, 16, num_pages == 0);
+}

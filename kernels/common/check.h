@@ -1,0 +1,33 @@
+/* Argument checks that ops share. Each failure names the field, its value and what would work. */
+#pragma once
+
+#include "core/dtype.h"
+#include "kernels/common/plan.h"
+
+BEGIN_C
+
+/* `allowed` is a set such as DT_HALF. */
+attnd_status_t check_dtype(const char *name, attnd_dtype_t dtype, uint32_t allowed);
+attnd_status_t check_range(const char *name, int64_t value, int64_t least, int64_t most);
+attnd_status_t check_multiple(const char *name, int64_t value, int64_t factor); /* and positive */
+attnd_status_t check_page_size(int64_t page_size);
+
+/* Finite and positive, after a 0 has become `fallback`. */
+attnd_status_t check_scale(const char *name, float *scale, float fallback);
+
+/* [count + 1] values that start at 0 and never fall. */
+attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t count);
+
+/* Checks the batch, and moves its arrays into the plan. */
+attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch);
+
+/* Aligned, and not NULL unless the tensor is `empty` or optional. */
+attnd_status_t check_pointer(const char *name, const void *data, size_t alignment, bool empty);
+
+/* Fill in packed strides, then check the pointer and strides for 16-byte alignment. */
+attnd_status_t check_rows(const char *name, attnd_rows_t *rows, attnd_dtype_t dtype,
+                          int64_t num_tokens, int64_t num_heads, int64_t dim);
+attnd_status_t check_pool(const char *name, attnd_pool_t *pool, attnd_dtype_t dtype,
+                          int64_t num_pages, int64_t page_size, int64_t num_heads, int64_t dim);
+
+END_C

@@ -1,0 +1,29 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+if(NOT ATTND_TESTS)
+  return()
+endif()
+
+attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_device)
+
+# unit/test_<module>[_<topic>].c tests the host code of the library attnd_<module>.
+file(GLOB sources CONFIGURE_DEPENDS unit/test_*.c)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  string(REGEX MATCH "^test_([a-z]+)" _ ${name})
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE attnd_${CMAKE_MATCH_1} attnd_test_support)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+# kernels/test_<op>[_<topic>].c runs once for each family, and skips those with no device here.
+file(GLOB sources CONFIGURE_DEPENDS kernels/test_*.c)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  string(REGEX MATCH "^test_([a-z]+)" _ ${name})
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE attnd_${CMAKE_MATCH_1} attnd_reference attnd_test_support)
+  foreach(family cpu sm90 portable)
+    add_test(NAME ${name}.${family} COMMAND ${name} ${family})
+    set_tests_properties(${name}.${family} PROPERTIES SKIP_RETURN_CODE 77 LABELS ${family})
+  endforeach()
+endforeach()
