@@ -1,0 +1,108 @@
+/* Moving 16 bytes a thread between global memory, shared memory and registers. Addresses are
+ * multiples of 16, and shared ones are 32-bit offsets. */
+#pragma once
+
+#include <stdint.h>
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* The offset of 16-byte chunk `chunk` of row `row`, in a 1024-aligned tile of `rows` rows kept as
+ * panels 128 bytes wide. This is the 128B swizzle of TMA and wgmma, and it spreads any eight
+ * neighbouring rows, or chunks, over all banks. */
+__host__ __device__ constexpr uint32_t swizzle_128b(uint32_t row, uint32_t chunk, uint32_t rows) {
+    return chunk / 8 * (rows * 128) + row * 128 + ((chunk ^ row) % 8) * 16;
+}
+
+/* ---- L2 policies, for cp.async and TMA ---- */
+
+/* For data that is read once. */
+__device__ __forceinline__ uint64_t l2_evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ __forceinline__ uint64_t l2_evict_normal() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* For data that other blocks will read soon. */
+__device__ __forceinline__ uint64_t l2_evict_last() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ __forceinline__ void prefetch_l2(const void *from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+/* ---- Asynchronous copies, global to shared, past L1 ---- */
+
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+                 : "memory");
+}
+
+/* Unless `valid`, reads nothing and writes zeros. */
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void *from, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void *from, bool valid,
+                                            uint64_t policy) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+        : "memory");
+}
+
+/* Closes this thread's group of copies; an empty group counts too. */
+__device__ __forceinline__ void cp_async_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until all but this thread's newest PENDING groups have landed. Other threads may read
+ * them after a barrier. */
+template <int PENDING>
+__device__ __forceinline__ void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* ---- Through registers ---- */
+
+__device__ __forceinline__ uint4 load_shared_16(uint32_t from) {
+    uint4 value;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(from)
+                 : "memory");
+    return value;
+}
+
+__device__ __forceinline__ void store_shared_16(uint32_t to, uint4 value) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(value.x), "r"(value.y),
+                 "r"(value.z), "r"(value.w)
+                 : "memory");
+}
+
+/* For data that nothing writes during the launch. Keeps it out of L1. */
+__device__ __forceinline__ uint4 load_global_16(const void *from) {
+    uint4 value;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from));
+    return value;
+}
+
+__device__ __forceinline__ void store_global_16(void *to, uint4 value) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y),
+                 "r"(value.z), "r"(value.w)
+                 : "memory");
+}
