@@ -1,0 +1,193 @@
+/* Synchronisation: mbarriers, named barriers, clusters, fences and launch order.
+ *
+ * Named barriers and shared_address work on every GPU. The rest needs Hopper or later. */
+#pragma once
+
+#include <cstdint>
+
+/* A pointer into shared memory as the 32-bit address that PTX takes. */
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* ---- Warps ---- */
+
+/* The warp's index in its block, in a form that the compiler knows to be uniform. Whole warp. */
+__device__ __forceinline__ int warp_index() {
+    return __shfl_sync(~0u, (int)threadIdx.x / 32, 0);
+}
+
+/* True in exactly one lane. Whole warp. Unlike `lane == 0`, it lets the compiler issue TMA from
+ * uniform registers without a loop over the lanes. */
+__device__ __forceinline__ bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+/* Change the registers of each thread, to a multiple of 8 from 24 to 256. Whole warp group. Growing
+ * waits until others have shrunk, so the block's total must not pass what it was launched with. */
+template <int Registers>
+__device__ __forceinline__ void registers_shrink() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void registers_grow() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+/* ---- Named barriers. Whole warps; `id` is 1 to 15, since __syncthreads takes 0. ---- */
+
+/* Waits until `threads` threads, these included, have arrived. Orders their shared accesses. */
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* ---- mbarriers: 8 aligned bytes of shared memory. A phase ends when all its arrivals have come
+ * and all the bytes that it expects have landed. Arrivals release and waits acquire. ---- */
+
+typedef uint64_t mbarrier_t;
+
+/* One thread. Follow with mbarrier_fence_init, then __syncthreads or cluster_sync. */
+__device__ __forceinline__ void mbarrier_init(mbarrier_t *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+                 "r"(arrivals)
+                 : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_fence_init() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(mbarrier_t *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
+/* One arrival, which also makes the phase wait for `bytes` more from TMA. */
+__device__ __forceinline__ void mbarrier_arrive_expect(mbarrier_t *barrier, uint32_t bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
+}
+
+/* The same without the arrival. */
+__device__ __forceinline__ void mbarrier_expect(mbarrier_t *barrier, uint32_t bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
+}
+
+/* One arrival, made once all this thread's earlier cp.async copies have landed. */
+__device__ __forceinline__ void mbarrier_arrive_after_cp_async(mbarrier_t *barrier) {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+        : "memory");
+}
+
+/* Whether the phase of this parity has ended; does not block. */
+__device__ __forceinline__ bool mbarrier_test(mbarrier_t *barrier, uint32_t parity) {
+    uint32_t done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+    return done;
+}
+
+/* Waits for the end of the phase of this parity. On a new barrier, parity 0 waits for the first
+ * phase, and parity 1 passes at once. */
+__device__ __forceinline__ void mbarrier_wait(mbarrier_t *barrier, uint32_t parity) {
+    asm volatile("{ .reg .pred p;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+                 "@!p bra again; }" ::"r"(shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* A place in a ring of buffers. A reader waits on full[stage] with `parity`, and a writer on
+ * empty[stage] with `parity ^ 1`. */
+template <int Stages>
+struct ring_cursor {
+    uint32_t stage = 0, parity = 0;
+
+    __device__ __forceinline__ void advance() {
+        if (++stage == Stages) {
+            stage = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+/* ---- Clusters ---- */
+
+__device__ __forceinline__ uint32_t cluster_rank() {
+    uint32_t rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+/* Where `pointer`, into this block's shared memory, lies in block `rank` of the cluster. */
+__device__ __forceinline__ uint32_t cluster_address(const void *pointer, uint32_t rank) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(pointer)), "r"(rank));
+    return address;
+}
+
+/* Every thread of the cluster arrives (releasing), then waits (acquiring). */
+__device__ __forceinline__ void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_sync() {
+    cluster_arrive();
+    cluster_wait();
+}
+
+/* Arrives on the same barrier in block `rank`, which must not have exited. Good for freeing a
+ * buffer; it does not publish this thread's writes to that block. */
+__device__ __forceinline__ void mbarrier_arrive_remote(mbarrier_t *barrier, uint32_t rank) {
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(barrier, rank))
+        : "memory");
+}
+
+/* ---- Fences ---- */
+
+/* Orders this thread's ordinary shared accesses with those of TMA and wgmma. The writers of a tile
+ * fence, and then meet its readers at a barrier. */
+__device__ __forceinline__ void fence_async_shared() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* The same for global memory. */
+__device__ __forceinline__ void fence_async_global() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+/* ---- Dependent launch (launch_shape::dependent) ---- */
+
+/* Waits until the stream's previous kernel has ended and its writes are visible. */
+__device__ __forceinline__ void wait_for_previous_kernel() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/* Lets a dependent kernel start once every block has called this. Publishes nothing. */
+__device__ __forceinline__ void allow_next_kernel() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}
