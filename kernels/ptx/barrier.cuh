@@ -1,14 +1,9 @@
 /* Synchronisation: mbarriers, named barriers, clusters, fences and launch order.
  *
- * Named barriers and shared_address work on every GPU. The rest needs Hopper or later. */
+ * Named barriers work on every GPU. The rest needs Hopper or later. */
 #pragma once
 
-#include <cstdint>
-
-/* A pointer into shared memory as the 32-bit address that PTX takes. */
-__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
+#include "kernels/ptx/copy.cuh"
 
 /* ---- Warps ---- */
 
@@ -24,18 +19,6 @@ __device__ __forceinline__ bool elect_one() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                  : "=r"(elected));
     return elected;
-}
-
-/* Change the registers of each thread, to a multiple of 8 from 24 to 256. Whole warp group. Growing
- * waits until others have shrunk, so the block's total must not pass what it was launched with. */
-template <int Registers>
-__device__ __forceinline__ void registers_shrink() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
-template <int Registers>
-__device__ __forceinline__ void registers_grow() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 /* ---- Named barriers. Whole warps; `id` is 1 to 15, since __syncthreads takes 0. ---- */
