@@ -46,6 +46,20 @@ attnd_status_t check_scale(const char *name, float *scale, float fallback) {
     return ATTND_OK;
 }
 
+attnd_status_t check_kv_dtype(attnd_dtype_t *kv_dtype, attnd_dtype_t dtype) {
+    if (*kv_dtype == ATTND_NO_DTYPE)
+        *kv_dtype = dtype;
+    return check_dtype("kv_dtype", *kv_dtype, 1u << dtype | DT(FP8_E4M3));
+}
+
+attnd_status_t check_kv_scale(const char *name, float *scale, attnd_dtype_t kv_dtype) {
+    TRY(check_scale(name, scale, 1));
+    if (*scale != 1 && kv_dtype != ATTND_FP8_E4M3)
+        return INVALID("%s is %g, but the pool is %s; only FP8_E4M3 pools are scaled", name, *scale,
+                       attnd_dtype_name(kv_dtype));
+    return ATTND_OK;
+}
+
 attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t count) {
     TRY(check_range("batch_size", count, 0, INT32_MAX - 1));
     TRY(check_pointer(name, indptr, sizeof *indptr, false));
@@ -73,6 +87,18 @@ attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch)
     TRY(plan_keep(plan, &batch->qo_indptr, (int64_t)count + 1));
     TRY(plan_keep(plan, &batch->kv_starts, count));
     return plan_keep(plan, &batch->kv_lens, count);
+}
+
+attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, const int32_t *kv_indices,
+                                int64_t num_pages) {
+    if (num_pages > 0 && kv_indices)
+        return check_pointer("kv_indices", kv_indices, sizeof *kv_indices, false);
+    for (int32_t b = 0; b < batch->batch_size; b++)
+        if (batch->kv_lens[b] > 0)
+            return INVALID("%s, but kv_lens[%d] is %d",
+                           num_pages ? "kv_indices is NULL" : "num_pages is 0", b,
+                           batch->kv_lens[b]);
+    return ATTND_OK;
 }
 
 attnd_status_t check_pointer(const char *name, const void *data, size_t alignment, bool empty) {

@@ -15,11 +15,20 @@ attnd_status_t check_page_size(int64_t page_size);
 /* Finite and positive, after a 0 has become `fallback`. */
 attnd_status_t check_scale(const char *name, float *scale, float fallback);
 
+/* A pool's type: that of the rows (the default) or FP8_E4M3. Only FP8 takes a scale other than 1.
+ */
+attnd_status_t check_kv_dtype(attnd_dtype_t *kv_dtype, attnd_dtype_t dtype);
+attnd_status_t check_kv_scale(const char *name, float *scale, attnd_dtype_t kv_dtype);
+
 /* [count + 1] values that start at 0 and never fall. */
 attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t count);
 
 /* Checks the batch, and moves its arrays into the plan. */
 attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch);
+
+/* A batch with any KV needs pages and their indices. */
+attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, const int32_t *kv_indices,
+                                int64_t num_pages);
 
 /* Aligned, and not NULL unless the tensor is `empty` or optional. */
 attnd_status_t check_pointer(const char *name, const void *data, size_t alignment, bool empty);
