@@ -1,0 +1,17 @@
+/* The grouped GEMM's kernels, one for each family. `run` takes an attnd_grouped_gemm_tensors_t
+ * whose scales are NULL exactly where the scaling is ATTND_SCALE_NONE. */
+#pragma once
+
+#include "kernels/common/plan.h"
+
+BEGIN_C
+
+extern const kernel_t gemm_sm90, gemm_portable, gemm_cpu;
+
+/* The side of a block under ATTND_SCALE_BLOCK. */
+enum { GEMM_SCALE_BLOCK = 128 };
+
+/* The most rows of x, and the largest n or k. It leaves room to round up in 32 bits. */
+enum { GEMM_MAX_EXTENT = 1 << 30 };
+
+END_C
