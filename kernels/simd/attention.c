@@ -1,0 +1,435 @@
+/* o = softmax(scale q k^T) v, a tile of query rows against a block of keys at a time.
+ *
+ * Tile    Up to 128 rows of one sequence and KV head; a row is one token's query head.
+ * Block   96 keys, widened to FP32 as they lie. The scores are K Q^T, so only Q is transposed, once
+ *         a tile, and the softmax runs down columns with no sums across lanes.
+ * Parts   A tile's keys form up to 16 parts, which start afresh and are then joined in order. Where
+ *         a tile is a large share of the batch, each part is a task with its result in the
+ *         workspace; otherwise one task does them all. The bits are the same either way. */
+#include "kernels/simd/attention.h"
+
+#include "kernels/simd/simd.h"
+#include "kernels/simd/slices.h"
+
+#include <assert.h>
+#include <math.h>
+#include <string.h>
+
+enum {
+    TILE_ROWS = 128,
+    BLOCK_KEYS = 96,
+    LEAST_PART_KEYS = 6 * BLOCK_KEYS,
+    MOST_PARTS = 16,
+    MOST_PARTIAL_BYTES = 16 << 20,
+    MOST_V_DIM = ATTND_MLA_LATENT_DIM,
+    MOST_QK_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM,
+    PADDING = SIMD_WIDTH, /* keeps strides off powers of two, which would share cache sets */
+    PREFETCH_KEYS = 8,
+    CACHE_LINE_BYTES = 64,
+};
+
+/* ---- Planning ---- */
+
+typedef struct {
+    int64_t first_task;
+    int32_t q_len, kv_len;
+    int32_t num_parts;
+    bool split;
+    size_t partials; /* if split: where in the workspace its tasks' results start */
+} sequence_t;
+
+typedef struct {
+    cpu_attention_problem_t problem;
+    int32_t group;               /* query heads for each KV head */
+    const sequence_t *sequences; /* and one more, whose first_task is the number of tasks */
+    int64_t num_split_tiles;
+} state_t;
+
+static int64_t tiles_per_head(const state_t *state, const sequence_t *sequence) {
+    return ceil_div((int64_t)sequence->q_len * state->group, TILE_ROWS);
+}
+
+static int64_t count_tiles(const state_t *state, const sequence_t *sequence) {
+    return tiles_per_head(state, sequence) * state->problem.attention.num_kv_heads;
+}
+
+/* The rows of the sequence's largest tile, padded to whole vectors. */
+static int tile_width(const state_t *state, const sequence_t *sequence) {
+    return (int)round_up(min64((int64_t)sequence->q_len * state->group, TILE_ROWS), SIMD_WIDTH);
+}
+
+/* About how many keys one of the sequence's tiles sees. */
+static int64_t tile_keys(const state_t *state, const sequence_t *sequence) {
+    const attnd_attention_t *a = &state->problem.attention;
+    return a->causal && a->window ? min64(sequence->kv_len, a->window) : sequence->kv_len;
+}
+
+static double tile_cost(const state_t *state, const sequence_t *sequence) {
+    const attnd_attention_t *a = &state->problem.attention;
+    return (double)tile_width(state, sequence) * (double)tile_keys(state, sequence) *
+           (a->head_dim + state->problem.rope_dim + a->head_dim_v);
+}
+
+/* A part's result: see partial_t. */
+static size_t partial_bytes(const state_t *state, const sequence_t *sequence) {
+    size_t row_floats = 2 + (size_t)state->problem.attention.head_dim_v;
+    return (size_t)tile_width(state, sequence) * row_floats * sizeof(float);
+}
+
+static sequence_t describe_sequence(const state_t *state, int32_t b) {
+    const attnd_paged_batch_t *batch = &state->problem.batch;
+    sequence_t sequence = {
+        .q_len = batch->qo_indptr[b + 1] - batch->qo_indptr[b],
+        .kv_len =
+            batch->page_size ? batch->kv_lens[b] : batch->kv_starts[b + 1] - batch->kv_starts[b],
+    };
+    int64_t parts = tile_keys(state, &sequence) / LEAST_PART_KEYS;
+    sequence.num_parts = (int32_t)max64(1, min64(parts, MOST_PARTS));
+    return sequence;
+}
+
+attnd_status_t cpu_attention_plan(attnd_plan_t *plan, const cpu_attention_problem_t *problem) {
+    int32_t batch_size = problem->batch.batch_size;
+    sequence_t *sequences = plan_scratch(plan, 0, ((size_t)batch_size + 1) * sizeof *sequences);
+    if (!sequences)
+        return ATTND_OUT_OF_MEMORY;
+    state_t *state = PLAN_STATE(plan, state_t);
+    *state = (state_t){.problem = *problem,
+                       .group = problem->attention.num_q_heads / problem->attention.num_kv_heads,
+                       .sequences = sequences};
+
+    double cost = 0;
+    for (int32_t b = 0; b < batch_size; b++) {
+        sequences[b] = describe_sequence(state, b);
+        cost += tile_cost(state, &sequences[b]) * (double)count_tiles(state, &sequences[b]);
+    }
+    int64_t num_tasks = 0;
+    for (sequence_t *sequence = sequences; sequence < sequences + batch_size; sequence++) {
+        int64_t tiles = count_tiles(state, sequence);
+        size_t bytes = (size_t)(tiles * sequence->num_parts) * partial_bytes(state, sequence);
+        sequence->split = sequence->num_parts > 1 &&
+                          tile_cost(state, sequence) * 4 * plan->device->num_units > cost &&
+                          plan->info.workspace_bytes + bytes <= MOST_PARTIAL_BYTES;
+        if (sequence->split) {
+            sequence->partials = plan_workspace_add(plan, bytes);
+            state->num_split_tiles += tiles;
+        }
+        sequence->first_task = num_tasks;
+        num_tasks += sequence->split ? tiles * sequence->num_parts : tiles;
+    }
+    sequences[batch_size] = (sequence_t){.first_task = num_tasks};
+    cpu_plan_slices(plan, num_tasks, cost);
+    return ATTND_OK;
+}
+
+/* ---- One tile ---- */
+
+typedef struct {
+    float q_rows[SIMD_WIDTH * MOST_QK_DIM];
+    float q_transposed[MOST_QK_DIM * (TILE_ROWS + PADDING)];
+    float k[BLOCK_KEYS * (MOST_QK_DIM + PADDING)];
+    float v[BLOCK_KEYS * (MOST_V_DIM + PADDING)];
+    float scores[BLOCK_KEYS * (TILE_ROWS + PADDING)];
+    float rescale[TILE_ROWS];
+    float partials[2][TILE_ROWS * (2 + MOST_V_DIM)];
+} scratch_t;
+static_assert(sizeof(scratch_t) <= THREAD_SCRATCH_BYTES, "a tile must fit a thread's scratch");
+
+typedef struct {
+    const attnd_plan_t *plan;
+    const state_t *state;
+    const cpu_attention_tensors_t *tensors;
+    char *workspace;
+    const simd_t *simd;
+} run_t;
+
+typedef struct {
+    run_t run;
+    const attnd_attention_t *attention;
+    const sequence_t *sequence;
+    scratch_t *scratch;
+    int32_t b, kv_head;
+    int64_t first_row; /* among the sequence's rows for this KV head */
+    int rows, width;
+    int stride; /* of q_transposed and scores */
+} tile_t;
+
+/* Attention over some of the keys: o is not yet divided by sum, and both are scaled by exp(-max).
+ */
+typedef struct {
+    float *max, *sum, *o;
+} partial_t;
+
+static partial_t partial_at(const tile_t *tile, float *memory) {
+    return (partial_t){memory, memory + tile->width, memory + 2 * (int64_t)tile->width};
+}
+
+/* Later rows see more keys, so they come first. */
+static tile_t locate_tile(const run_t *run, const sequence_t *sequence, int64_t index,
+                          scratch_t *scratch) {
+    const state_t *state = run->state;
+    int64_t tiles = tiles_per_head(state, sequence);
+    tile_t tile = {.run = *run,
+                   .attention = &state->problem.attention,
+                   .sequence = sequence,
+                   .scratch = scratch,
+                   .b = (int32_t)(sequence - state->sequences),
+                   .kv_head = (int32_t)(index / tiles),
+                   .first_row = (tiles - 1 - index % tiles) * TILE_ROWS};
+    tile.rows = (int)min64((int64_t)sequence->q_len * state->group - tile.first_row, TILE_ROWS);
+    tile.width = (int)round_up(tile.rows, SIMD_WIDTH);
+    tile.stride = tile.width | PADDING;
+    return tile;
+}
+
+static int64_t token_of(const tile_t *tile, int row) {
+    const state_t *state = tile->run.state;
+    return state->problem.batch.qo_indptr[tile->b] + (tile->first_row + row) / state->group;
+}
+
+static int64_t head_of(const tile_t *tile, int row) {
+    int64_t group = tile->run.state->group;
+    return tile->kv_head * group + (tile->first_row + row) % group;
+}
+
+static uint16_t *row_in(const tile_t *tile, const attnd_rows_t *rows, int row) {
+    return (uint16_t *)rows->data + token_of(tile, row) * rows->token_stride +
+           head_of(tile, row) * rows->head_stride;
+}
+
+static int64_t position_of(const tile_t *tile, int row) {
+    const sequence_t *sequence = tile->sequence;
+    return (tile->first_row + row) / tile->run.state->group + sequence->kv_len - sequence->q_len;
+}
+
+/* The tile's first row that stands at or after `position`; `rows` if there is none. */
+static int first_row_from(const tile_t *tile, int64_t position) {
+    int64_t query = position - (tile->sequence->kv_len - tile->sequence->q_len);
+    return (int)max64(0, min64(query * tile->run.state->group - tile->first_row, tile->rows));
+}
+
+static void load_queries(const tile_t *tile) {
+    const cpu_attention_tensors_t *t = tile->run.tensors;
+    const attnd_attention_t *a = tile->attention;
+    const simd_t *simd = tile->run.simd;
+    int rope_dim = tile->run.state->problem.rope_dim, dim = a->head_dim + rope_dim;
+    for (int first = 0; first < tile->rows; first += SIMD_WIDTH) {
+        float *to = tile->scratch->q_rows;
+        for (int row = first; row < first + SIMD_WIDTH; row++, to += dim) {
+            if (row >= tile->rows) {
+                memset(to, 0, (size_t)dim * sizeof *to);
+                continue;
+            }
+            simd->widen(to, a->dtype, row_in(tile, &t->q, row), a->sm_scale, a->head_dim);
+            if (rope_dim)
+                simd->widen(to + a->head_dim, a->dtype, row_in(tile, &t->q_rope, row), a->sm_scale,
+                            rope_dim);
+        }
+        simd->transpose(tile->scratch->q_transposed + first, tile->stride, tile->scratch->q_rows,
+                        dim, SIMD_WIDTH, dim);
+    }
+}
+
+/* The element of `pool` at which a key of the tile's sequence and head starts. */
+static int64_t key_offset(const tile_t *tile, const attnd_pool_t *pool, int64_t key) {
+    const attnd_paged_batch_t *batch = &tile->run.state->problem.batch;
+    int64_t start = batch->kv_starts[tile->b], head = tile->kv_head * pool->head_stride;
+    if (batch->page_size == 0)
+        return (start + key) * pool->token_stride + head;
+    int64_t page = tile->run.tensors->kv_indices[start + (key >> __builtin_ctz(batch->page_size))];
+    return page * pool->page_stride + (key & (batch->page_size - 1)) * pool->token_stride + head;
+}
+
+/* Rows lie far apart, where the processor's own prefetcher does not follow. */
+static void load_block(const tile_t *tile, const attnd_pool_t *pool, float scale, int dim,
+                       int64_t first_key, int keys, float *to, int stride) {
+    attnd_dtype_t dtype = tile->run.state->problem.kv_dtype;
+    int64_t size = (int64_t)dtype_size(dtype), last_key = tile->sequence->kv_len - 1;
+    const char *data = pool->data;
+    for (int64_t key = first_key; key < first_key + keys; key++, to += stride) {
+        int64_t ahead = key_offset(tile, pool, min64(key + PREFETCH_KEYS, last_key));
+        for (int64_t byte = 0; byte < dim * size; byte += CACHE_LINE_BYTES)
+            __builtin_prefetch(data + ahead * size + byte);
+        tile->run.simd->widen(to, dtype, data + key_offset(tile, pool, key) * size, scale, dim);
+    }
+}
+
+static void mask_scores(const tile_t *tile, int64_t first_key, int keys) {
+    const attnd_attention_t *a = tile->attention;
+    float *scores = tile->scratch->scores;
+    for (int64_t key = first_key; key < first_key + keys; key++, scores += tile->stride) {
+        int begin = a->causal ? first_row_from(tile, key) : 0;
+        int end = a->window ? first_row_from(tile, key + a->window) : tile->rows;
+        for (int row = 0; row < begin; row++)
+            scores[row] = -INFINITY;
+        for (int row = end; row < tile->rows; row++)
+            scores[row] = -INFINITY;
+    }
+}
+
+static void compute_scores(const tile_t *tile, int64_t first_key, int keys) {
+    const cpu_attention_tensors_t *t = tile->run.tensors;
+    const attnd_attention_t *a = tile->attention;
+    scratch_t *s = tile->scratch;
+    int rope_dim = tile->run.state->problem.rope_dim, dim = a->head_dim + rope_dim;
+    load_block(tile, &t->k, t->k_scale, a->head_dim, first_key, keys, s->k, dim + PADDING);
+    if (rope_dim)
+        load_block(tile, &t->k_rope, t->k_scale, rope_dim, first_key, keys, s->k + a->head_dim,
+                   dim + PADDING);
+    tile->run.simd->matmul(&(simd_matmul_t){.m = keys,
+                                            .n = tile->width,
+                                            .k = dim,
+                                            .a = s->k,
+                                            .a_row_stride = dim + PADDING,
+                                            .a_column_stride = 1,
+                                            .b = s->q_transposed,
+                                            .b_stride = tile->stride,
+                                            .c = s->scores,
+                                            .c_stride = tile->stride});
+    for (int64_t key = 0; a->logits_soft_cap > 0 && key < keys; key++)
+        tile->run.simd->soft_cap(s->scores + key * tile->stride, a->logits_soft_cap, tile->width);
+    mask_scores(tile, first_key, keys);
+}
+
+static void add_values(const tile_t *tile, int64_t first_key, int keys, float *o) {
+    const cpu_attention_tensors_t *t = tile->run.tensors;
+    const simd_t *simd = tile->run.simd;
+    scratch_t *s = tile->scratch;
+    int rope_dim = tile->run.state->problem.rope_dim, dim = tile->attention->head_dim_v;
+    if (!rope_dim)
+        load_block(tile, &t->v, t->v_scale, dim, first_key, keys, s->v, dim + PADDING);
+    for (int64_t row = 0; row < tile->rows; row++)
+        if (s->rescale[row] != 1)
+            simd->widen(o + row * dim, ATTND_FP32, o + row * dim, s->rescale[row], dim);
+    simd->matmul(&(simd_matmul_t){.m = tile->rows,
+                                  .n = dim,
+                                  .k = keys,
+                                  .a = s->scores,
+                                  .a_row_stride = 1,
+                                  .a_column_stride = tile->stride,
+                                  .b = rope_dim ? s->k : s->v,
+                                  .b_stride = dim + rope_dim + PADDING,
+                                  .c = o,
+                                  .c_stride = dim,
+                                  .accumulate = true});
+}
+
+static void attend_part(const tile_t *tile, int part, partial_t result) {
+    const attnd_attention_t *a = tile->attention;
+    scratch_t *s = tile->scratch;
+    for (int row = 0; row < tile->width; row++) {
+        result.max[row] = -INFINITY;
+        result.sum[row] = 0;
+    }
+    memset(result.o, 0, (size_t)tile->rows * (size_t)a->head_dim_v * sizeof(float));
+
+    int64_t begin = a->window ? max64(0, position_of(tile, 0) - a->window + 1) : 0;
+    int64_t end = a->causal ? position_of(tile, tile->rows - 1) + 1 : tile->sequence->kv_len;
+    int64_t blocks = ceil_div(max64(0, end - begin), BLOCK_KEYS), parts = tile->sequence->num_parts;
+    for (int64_t block = blocks * part / parts; block < blocks * (part + 1) / parts; block++) {
+        int64_t first_key = begin + block * BLOCK_KEYS;
+        int keys = (int)min64(BLOCK_KEYS, end - first_key);
+        compute_scores(tile, first_key, keys);
+        tile->run.simd->softmax_step(&(simd_softmax_t){result.max, result.sum, s->rescale},
+                                     s->scores, tile->stride, keys, tile->width);
+        if (tile->run.tensors->drop)
+            tile->run.tensors->drop(
+                tile->run.plan,
+                &(cpu_weights_t){tile->b, tile->kv_head, (int32_t)tile->first_row, tile->rows,
+                                 (int32_t)first_key, keys, s->scores, tile->stride});
+        add_values(tile, first_key, keys, result.o);
+    }
+}
+
+/* exp(value - max), also where both are infinite. */
+static float relative_weight(float value, float max) {
+    return value == max ? 1 : expf(value - max);
+}
+
+static void join_partials(const tile_t *tile, partial_t total, partial_t next) {
+    int dim = tile->attention->head_dim_v;
+    for (int64_t row = 0; row < tile->rows; row++) {
+        float max = fmaxf(total.max[row], next.max[row]);
+        float kept = relative_weight(total.max[row], max);
+        float added = relative_weight(next.max[row], max);
+        total.max[row] = max;
+        total.sum[row] = total.sum[row] * kept + next.sum[row] * added;
+        tile->run.simd->blend(total.o + row * dim, kept, next.o + row * dim, added, dim);
+    }
+}
+
+static void write_results(const tile_t *tile, partial_t total) {
+    const cpu_attention_tensors_t *t = tile->run.tensors;
+    const attnd_attention_t *a = tile->attention;
+    for (int row = 0; row < tile->rows; row++) {
+        float sink = t->sinks ? t->sinks[head_of(tile, row)] : -INFINITY;
+        float max = fmaxf(total.max[row], sink), kept = relative_weight(total.max[row], max);
+        float sum = total.sum[row] * kept + relative_weight(sink, max);
+        float *o = total.o + (int64_t)row * a->head_dim_v;
+        if (total.sum[row] == 0) /* it saw no key, but 0 times a neighbour's may be NaN */
+            memset(o, 0, (size_t)a->head_dim_v * sizeof *o);
+        tile->run.simd->narrow(row_in(tile, &t->o, row), a->dtype, o, kept / sum, a->head_dim_v);
+        if (t->lse)
+            t->lse[token_of(tile, row) * a->num_q_heads + head_of(tile, row)] = max + logf(sum);
+    }
+}
+
+/* ---- Tasks ---- */
+
+static const sequence_t *sequence_of_task(const state_t *state, int64_t task) {
+    int32_t low = 0, high = state->problem.batch.batch_size;
+    while (high - low > 1) {
+        int32_t middle = low + (high - low) / 2;
+        *(state->sequences[middle].first_task <= task ? &low : &high) = middle;
+    }
+    return &state->sequences[low];
+}
+
+/* The result of a split sequence's task. */
+static partial_t stored_partial(const tile_t *tile, int64_t task) {
+    size_t offset = (size_t)task * partial_bytes(tile->run.state, tile->sequence);
+    return partial_at(tile, (float *)(tile->run.workspace + tile->sequence->partials + offset));
+}
+
+static void attend_task(void *context, int64_t task, void *scratch) {
+    const run_t *run = context;
+    const sequence_t *sequence = sequence_of_task(run->state, task);
+    int64_t index = task - sequence->first_task, parts = sequence->num_parts;
+    tile_t tile = locate_tile(run, sequence, sequence->split ? index / parts : index, scratch);
+    load_queries(&tile);
+    if (sequence->split) {
+        attend_part(&tile, (int)(index % parts), stored_partial(&tile, index));
+        return;
+    }
+    partial_t total = partial_at(&tile, tile.scratch->partials[0]);
+    partial_t next = partial_at(&tile, tile.scratch->partials[1]);
+    attend_part(&tile, 0, total);
+    for (int part = 1; part < parts; part++) {
+        attend_part(&tile, part, next);
+        join_partials(&tile, total, next);
+    }
+    write_results(&tile, total);
+}
+
+/* Finishes tile `index` of those that were split. */
+static void join_task(void *context, int64_t index, void *scratch) {
+    const run_t *run = context;
+    const sequence_t *sequence = run->state->sequences;
+    for (; !sequence->split || index >= count_tiles(run->state, sequence); sequence++)
+        if (sequence->split)
+            index -= count_tiles(run->state, sequence);
+    tile_t tile = locate_tile(run, sequence, index, scratch);
+    partial_t total = stored_partial(&tile, index * sequence->num_parts);
+    for (int part = 1; part < sequence->num_parts; part++)
+        join_partials(&tile, total, stored_partial(&tile, index * sequence->num_parts + part));
+    write_results(&tile, total);
+}
+
+void cpu_attention_run(const attnd_plan_t *plan, const cpu_attention_tensors_t *tensors,
+                       const attnd_launch_t *launch) {
+    const state_t *state = PLAN_STATE(plan, const state_t);
+    run_t run = {plan, state, tensors, launch->workspace, simd_best()};
+    int64_t num_tasks = state->sequences[state->problem.batch.batch_size].first_task;
+    if (cpu_run_slice(plan, launch, num_tasks, attend_task, &run))
+        parallel_for(plan->device, state->num_split_tiles, join_task, &run);
+}

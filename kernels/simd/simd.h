@@ -1,0 +1,56 @@
+/* The vector routines from which the cpu family is built. They compute in FP32, take any
+ * alignment, and exist once for each instruction set (routines.h is their one source). */
+#pragma once
+
+#include "core/dtype.h"
+
+/* A "width" below is a multiple of this; a "count" is any number. */
+enum { SIMD_WIDTH = 16 };
+
+/* C[m, n] = A[m, k] B[k, n], or += if `accumulate`. A is read one number at a time, so it may be
+ * transposed by its strides. Each sum runs in the order of k, wherever its element lies in C. */
+typedef struct {
+    int m, n, k; /* n is a width */
+    const float *a, *b;
+    float *c;
+    int64_t a_row_stride, a_column_stride, b_stride, c_stride;
+    bool accumulate;
+} simd_matmul_t;
+
+/* The running softmax of each column of a matrix that arrives a block of rows at a time. */
+typedef struct {
+    float *max, *sum; /* start as -infinity and 0 */
+    float *rescale;   /* the factor by which the latest block shrank earlier weights */
+} simd_softmax_t;
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+
+    /* to = from * scale, for FP16, BF16, FP32 and FP8_E4M3, rounded as in core/dtype.h. */
+    void (*widen)(float *to, attnd_dtype_t dtype, const void *from, float scale, int64_t count);
+    void (*narrow)(void *to, attnd_dtype_t dtype, const float *from, float scale, int64_t count);
+
+    /* to[j][i] = from[i][j]. Both sides are multiples of 4. */
+    void (*transpose)(float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                      int rows, int columns);
+    void (*matmul)(const simd_matmul_t *product);
+
+    /* y = y * y_factor + x * x_factor */
+    void (*blend)(float *y, float y_factor, const float *x, float x_factor, int64_t count);
+    /* x = exp(x - shift). Results below 1e-34 become 0. */
+    void (*exp)(float *x, float shift, int64_t width);
+    /* x = cap * tanh(x / cap) */
+    void (*soft_cap)(float *x, float cap, int64_t width);
+    /* gate = silu(gate) * up */
+    void (*swiglu)(float *gate, const float *up, int64_t width);
+    /* Turns a block of scores into exp(score - max). A score of -infinity gets weight 0. */
+    void (*softmax_step)(const simd_softmax_t *state, float *scores, int64_t stride, int rows,
+                         int width);
+} simd_t;
+
+/* Every instruction set in this build, best first, ending in NULL. The last runs anywhere. */
+extern const simd_t *const simd_sets[];
+
+/* The best set that this processor supports. */
+const simd_t *simd_best(void);

@@ -1,0 +1,34 @@
+#include "kernels/simd/slices.h"
+
+#include <math.h>
+
+enum { MULTIPLY_ADDS_PER_THREAD_US = 30000, LEAST_TASKS_PER_THREAD = 4, MOST_SLICES = 1 << 20 };
+
+void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds) {
+    if (plan->options.slice_us == 0)
+        return;
+    int threads = plan->device->num_units;
+    double us = multiply_adds / MULTIPLY_ADDS_PER_THREAD_US / threads;
+    int64_t wanted = (int64_t)fmin(ceil(us / plan->options.slice_us), MOST_SLICES);
+    int64_t possible = num_tasks / LEAST_TASKS_PER_THREAD / threads;
+    plan->info.num_slices = (int32_t)max64(1, min64(wanted, possible));
+}
+
+typedef struct {
+    task_t task;
+    void *context;
+    int64_t first;
+} slice_t;
+
+static void run_task(void *context, int64_t index, void *scratch) {
+    const slice_t *slice = context;
+    slice->task(slice->context, slice->first + index, scratch);
+}
+
+bool cpu_run_slice(const attnd_plan_t *plan, const attnd_launch_t *launch, int64_t num_tasks,
+                   task_t task, void *context) {
+    int64_t number = max64(launch->slice, 1), slices = launch->slice ? plan->info.num_slices : 1;
+    slice_t slice = {task, context, num_tasks * (number - 1) / slices};
+    parallel_for(plan->device, num_tasks * number / slices - slice.first, run_task, &slice);
+    return number == slices;
+}

@@ -1,0 +1,12 @@
+/* Cutting a CPU kernel's tasks into slices, for attnd_plan_options_t.slice_us. */
+#pragma once
+
+#include "kernels/common/plan.h"
+#include "kernels/device/threads.h"
+
+/* Sets the plan's number of slices. Each keeps several tasks for every thread. */
+void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds);
+
+/* parallel_for over the tasks of the launch's slice. Tells whether that was the last. */
+bool cpu_run_slice(const attnd_plan_t *plan, const attnd_launch_t *launch, int64_t num_tasks,
+                   task_t task, void *context);
