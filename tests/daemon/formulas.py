@@ -1,0 +1,94 @@
+"""What each op computes, written as plain loops over float64 arrays."""
+
+from itertools import pairwise
+
+import numpy as np
+
+
+def spans(indptr):
+    return [slice(begin, end) for begin, end in pairwise(indptr)]
+
+
+def head_weights(q, k, scale, causal=False, window_left=-1, logits_soft_cap=0.0, sink=-np.inf):
+    """Softmax weights [queries, keys] and their log denominators, for one head of one sequence."""
+    scores = scale * q @ k.T
+    if logits_soft_cap:
+        scores = np.tanh(scores / logits_soft_cap) * logits_soft_cap
+    weights, lse = np.zeros_like(scores), np.empty(len(q))
+    for row in range(len(q)):
+        position = row + len(k) - len(q)
+        first = max(position - window_left, 0) if window_left >= 0 else 0
+        end = max(position + 1, 0) if causal else len(k)
+        lse[row] = np.logaddexp.reduce(np.append(scores[row, first:end], sink))
+        weights[row, first:end] = np.exp(scores[row, first:end] - lse[row])
+    return weights, lse
+
+
+def attend(q, k, v, sm_scale=None, sinks=None, **masking):
+    """`o` and `lse` of one sequence."""
+    tokens, heads, dim = q.shape
+    o, lse = np.empty((tokens, heads, v.shape[2])), np.empty((tokens, heads))
+    for head in range(heads):
+        shared = head * k.shape[1] // heads
+        sink = -np.inf if sinks is None else sinks[head]
+        weights, lse[:, head] = head_weights(
+            q[:, head], k[:, shared], sm_scale or dim**-0.5, sink=sink, **masking
+        )
+        o[:, head] = weights @ v[:, shared]
+    return o, lse
+
+
+def attend_batch(q, k, v, qo_indptr, kv_indptr, **options):
+    results = [
+        attend(q[rows], k[keys], v[keys], **options)
+        for rows, keys in zip(spans(qo_indptr), spans(kv_indptr), strict=True)
+    ]
+    return np.concatenate([o for o, _ in results]), np.concatenate([lse for _, lse in results])
+
+
+def mla_batch(q_nope, q_pe, ckv, kpe, qo_indptr, kv_indptr, **options):
+    q, k = np.dstack([q_nope, q_pe]), np.hstack([ckv, kpe])
+    return attend_batch(q, k[:, None], ckv[:, None], qo_indptr, kv_indptr, **options)
+
+
+def merge(o_parts, lse_parts):
+    counted = np.isfinite(lse_parts)
+    lse = np.logaddexp.reduce(np.where(counted, lse_parts, -np.inf), axis=0)
+    o = np.zeros(o_parts.shape[1:])
+    for part, *row in np.argwhere(counted):
+        o[(*row,)] += np.exp(lse_parts[(part, *row)] - lse[(*row,)]) * o_parts[(part, *row)]
+    return o, lse
+
+
+def grouped_gemm(x, w, seg_indptr, weight_indices=None):
+    y = np.empty((len(x), w.shape[1]))
+    for segment, rows in enumerate(spans(seg_indptr)):
+        y[rows] = x[rows] @ w[segment if weight_indices is None else weight_indices[segment]].T
+    return y
+
+
+def moe(x, topk_ids, topk_weights, w_gate_up, w_down):
+    y, inner = np.zeros(x.shape), w_down.shape[2]
+    for expert in range(len(w_down)):
+        share = np.where(topk_ids == expert, topk_weights, 0).sum(axis=1, keepdims=True)
+        gate, up = x @ w_gate_up[expert, :inner].T, x @ w_gate_up[expert, inner:].T
+        y += share * ((gate * up * (1 + np.tanh(gate / 2)) / 2) @ w_down[expert].T)
+    return y
+
+
+def fmha(qkv, cu_seqlens, d_o, dropped=None, p_dropout=0.0, causal=False):
+    """`o`, `lse` and `dqkv`. `dropped` is [B, H, S, S]."""
+    scale = qkv.shape[3] ** -0.5
+    o, lse, dqkv = np.empty(d_o.shape), np.empty(d_o.shape[:2]), np.empty(qkv.shape)
+    for index, rows in enumerate(spans(cu_seqlens)):
+        length = rows.stop - rows.start
+        for head in range(qkv.shape[2]):
+            q, k, v = (qkv[rows, part, head] for part in range(3))
+            p, lse[rows, head] = head_weights(q, k, scale, causal)
+            gain = 1 if dropped is None else ~dropped[index, head, :length, :length] / (1 - p_dropout)
+            o[rows, head] = (p * gain) @ v
+            dp = d_o[rows, head] @ v.T * gain
+            ds = p * (dp - (p * dp).sum(axis=1, keepdims=True)) * scale
+            dqkv[rows, 0, head], dqkv[rows, 1, head] = ds @ k, ds.T @ q
+            dqkv[rows, 2, head] = (p * gain).T @ d_o[rows, head]
+    return o, lse, dqkv
