@@ -25,7 +25,6 @@ enum {
     MOST_QK_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM,
     PADDING = SIMD_WIDTH, /* keeps strides off powers of two, which would share cache sets */
     PREFETCH_KEYS = 8,
-    CACHE_LINE_BYTES = 64,
 };
 
 /* ---- Planning ---- */
@@ -240,7 +239,6 @@ static int64_t key_offset(const tile_t *tile, const attnd_pool_t *pool, int64_t 
     return page * pool->page_stride + (key & (batch->page_size - 1)) * pool->token_stride + head;
 }
 
-/* Rows lie far apart, where the processor's own prefetcher does not follow. */
 static void load_block(const tile_t *tile, const attnd_pool_t *pool, float scale, int dim,
                        int64_t first_key, int keys, float *to, int stride) {
     attnd_dtype_t dtype = tile->run.state->problem.kv_dtype;
@@ -248,8 +246,7 @@ static void load_block(const tile_t *tile, const attnd_pool_t *pool, float scale
     const char *data = pool->data;
     for (int64_t key = first_key; key < first_key + keys; key++, to += stride) {
         int64_t ahead = key_offset(tile, pool, min64(key + PREFETCH_KEYS, last_key));
-        for (int64_t byte = 0; byte < dim * size; byte += CACHE_LINE_BYTES)
-            __builtin_prefetch(data + ahead * size + byte);
+        simd_prefetch(data + ahead * size, dim * size);
         tile->run.simd->widen(to, dtype, data + key_offset(tile, pool, key) * size, scale, dim);
     }
 }

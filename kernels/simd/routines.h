@@ -144,10 +144,10 @@ ROUTINE void soft_cap(float *x, float cap, int64_t width) {
     }
 }
 
-ROUTINE void swiglu(float *gate, const float *up, int64_t width) {
+ROUTINE void swiglu(float *to, const float *gate, const float *up, int64_t width) {
     for (int64_t i = 0; i < width; i += LANES) {
         floats_t x = load(gate + i);
-        store(gate + i, x / (1 + exponential(-x)) * load(up + i));
+        store(to + i, x / (1 + exponential(-x)) * load(up + i));
     }
 }
 

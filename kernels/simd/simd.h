@@ -42,8 +42,8 @@ typedef struct {
     void (*exp)(float *x, float shift, int64_t width);
     /* x = cap * tanh(x / cap) */
     void (*soft_cap)(float *x, float cap, int64_t width);
-    /* gate = silu(gate) * up */
-    void (*swiglu)(float *gate, const float *up, int64_t width);
+    /* to = silu(gate) * up */
+    void (*swiglu)(float *to, const float *gate, const float *up, int64_t width);
     /* Turns a block of scores into exp(score - max). A score of -infinity gets weight 0. */
     void (*softmax_step)(const simd_softmax_t *state, float *scores, int64_t stride, int rows,
                          int width);
@@ -54,3 +54,10 @@ extern const simd_t *const simd_sets[];
 
 /* The best set that this processor supports. */
 const simd_t *simd_best(void);
+
+/* Starts loading a row that lies too far from the last for the processor to guess. */
+static inline void simd_prefetch(const void *row, int64_t bytes) {
+    enum { CACHE_LINE_BYTES = 64, INTO_L2 = 2 };
+    for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE_BYTES)
+        __builtin_prefetch((const char *)row + byte, 0, INTO_L2);
+}

@@ -1,0 +1,220 @@
+/* Grouped GEMM on the CPU. A task is a tile of y: up to 256 rows of one segment by 384 columns.
+ *
+ * It computes y^T = W x^T, so that the weights, which are the larger operand, are widened to FP32
+ * as they lie in either layout, and only x and y are transposed. Scales are applied in widening.
+ * Every sum runs in the order of k, so a row's bits do not depend on the tiling. */
+#include "kernels/gemm/cpu.h"
+
+#include "kernels/gemm/gemm.h"
+#include "kernels/simd/simd.h"
+#include "kernels/simd/slices.h"
+
+#include <assert.h>
+#include <string.h>
+
+enum {
+    TILE_ROWS = 256,
+    STRIP_COLUMNS = 48, /* of y; these rows of W are widened together */
+    TILE_COLUMNS = 8 * STRIP_COLUMNS,
+    DEPTH = 2 * GEMM_SCALE_BLOCK,
+    PADDING = SIMD_WIDTH, /* keeps strides off powers of two, which would share cache sets */
+    TASKS_PER_THREAD = 4,
+};
+
+typedef struct {
+    float rows[SIMD_WIDTH * TILE_COLUMNS]; /* of x or y, beside their transposition */
+    float x_transposed[DEPTH * (TILE_ROWS + PADDING)];
+    float w[STRIP_COLUMNS * (DEPTH + PADDING)];
+    float y_transposed[TILE_COLUMNS * (TILE_ROWS + PADDING)];
+} scratch_t;
+static_assert(sizeof(scratch_t) <= THREAD_SCRATCH_BYTES, "a tile must fit a thread's scratch");
+static_assert(DEPTH <= TILE_COLUMNS, "scratch_t.rows holds rows of x too");
+
+/* Segment b's row tiles take the slots from first_slot(b) on. The slots that are left over, one a
+ * segment at most, are tasks with nothing to do; in return no table is needed. */
+typedef struct {
+    const cpu_gemm_t *gemm;
+    const simd_t *simd;
+    int64_t tile_columns, tasks_per_slot, num_tasks;
+} tiling_t;
+
+typedef struct {
+    const cpu_gemm_t *gemm;
+    const simd_t *simd;
+    scratch_t *scratch;
+    int64_t weight, first_row, first_column;
+    int rows, columns;
+    int width, stride; /* of both transposed matrices */
+} tile_t;
+
+static int64_t first_slot(const cpu_gemm_t *gemm, int64_t segment) {
+    return gemm->tensors.seg_indptr[segment] / TILE_ROWS + segment;
+}
+
+static tiling_t choose_tiling(const attnd_device_t *device, const cpu_gemm_t *gemm) {
+    const attnd_grouped_gemm_problem_t *p = &gemm->problem;
+    int64_t slots = p->m / TILE_ROWS + p->num_segments, least_tiles = ceil_div(p->m, TILE_ROWS);
+    int64_t cuts = ceil_div((int64_t)TASKS_PER_THREAD * device->num_units, max64(least_tiles, 1));
+    int64_t columns = min64(round_up(ceil_div(p->n, cuts), STRIP_COLUMNS), TILE_COLUMNS);
+    return (tiling_t){gemm, simd_best(), columns, ceil_div(p->n, columns),
+                      slots * ceil_div(p->n, columns)};
+}
+
+static float x_scale(const cpu_gemm_t *gemm, int64_t row, int64_t k) {
+    const float *scales = gemm->tensors.x_scale;
+    if (gemm->problem.x_scaling == ATTND_SCALE_BLOCK)
+        return scales[row * ceil_div(gemm->problem.k, GEMM_SCALE_BLOCK) + k / GEMM_SCALE_BLOCK];
+    return scales ? scales[gemm->problem.x_scaling == ATTND_SCALE_ROW ? row : 0] : 1;
+}
+
+static float w_scale(const cpu_gemm_t *gemm, int64_t weight, int64_t column, int64_t k) {
+    const attnd_grouped_gemm_problem_t *p = &gemm->problem;
+    const float *scales = gemm->tensors.w_scale;
+    if (p->w_scaling == ATTND_SCALE_BLOCK) {
+        int64_t block_row = weight * ceil_div(p->n, GEMM_SCALE_BLOCK) + column / GEMM_SCALE_BLOCK;
+        return scales[block_row * ceil_div(p->k, GEMM_SCALE_BLOCK) + k / GEMM_SCALE_BLOCK];
+    }
+    return scales ? scales[p->w_scaling == ATTND_SCALE_ROW ? weight * p->n + column : weight] : 1;
+}
+
+static void load_x(const tile_t *tile, int64_t first_k, int depth) {
+    const cpu_gemm_t *gemm = tile->gemm;
+    int64_t size = (int64_t)dtype_size(gemm->x_dtype);
+    for (int first = 0; first < tile->rows; first += SIMD_WIDTH) {
+        int64_t rows = min64(SIMD_WIDTH, tile->rows - first);
+        float *to = tile->scratch->rows;
+        for (int64_t i = 0; i < rows; i++, to += depth) {
+            int64_t row = tile->first_row + first + i;
+            int64_t at = (gemm->x_rows ? gemm->x_rows[row] : row) * gemm->problem.k + first_k;
+            for (int k = 0; k < depth; k += GEMM_SCALE_BLOCK)
+                tile->simd->widen(
+                    to + k, gemm->x_dtype, (const char *)gemm->tensors.x + (at + k) * size,
+                    x_scale(gemm, row, first_k + k), min64(GEMM_SCALE_BLOCK, depth - k));
+        }
+        memset(to, 0, (size_t)((SIMD_WIDTH - rows) * depth) * sizeof *to);
+        tile->simd->transpose(tile->scratch->x_transposed + first, tile->stride,
+                              tile->scratch->rows, depth, SIMD_WIDTH, depth);
+    }
+}
+
+/* Each of the two fills in operand A of `product`, whose m and k say how much to load. */
+static void load_w_nk(const tile_t *tile, int64_t column, int64_t first_k, simd_matmul_t *product) {
+    const cpu_gemm_t *gemm = tile->gemm;
+    const attnd_grouped_gemm_problem_t *p = &gemm->problem;
+    int64_t size = (int64_t)dtype_size(p->dtype);
+    product->a_row_stride = DEPTH + PADDING;
+    product->a_column_stride = 1;
+    for (int64_t i = 0; i < product->m; i++) {
+        const char *from = (const char *)gemm->tensors.w +
+                           ((tile->weight * p->n + column + i) * p->k + first_k) * size;
+        if (first_k + DEPTH < p->k)
+            simd_prefetch(from + DEPTH * size, DEPTH * size);
+        for (int k = 0; k < product->k; k += GEMM_SCALE_BLOCK)
+            tile->simd->widen(tile->scratch->w + i * product->a_row_stride + k, p->dtype,
+                              from + k * size, w_scale(gemm, tile->weight, column + i, first_k + k),
+                              min64(GEMM_SCALE_BLOCK, product->k - k));
+    }
+}
+
+static void load_w_kn(const tile_t *tile, int64_t column, int64_t first_k, simd_matmul_t *product) {
+    const attnd_grouped_gemm_problem_t *p = &tile->gemm->problem;
+    const uint16_t *from = tile->gemm->tensors.w;
+    from += (tile->weight * p->k + first_k) * p->n + column;
+    product->a_row_stride = 1;
+    product->a_column_stride = STRIP_COLUMNS;
+    for (int64_t k = 0; k < product->k; k++)
+        tile->simd->widen(tile->scratch->w + k * STRIP_COLUMNS, p->dtype, from + k * p->n, 1,
+                          product->m);
+}
+
+static void store_y(const tile_t *tile) {
+    const attnd_grouped_gemm_problem_t *p = &tile->gemm->problem;
+    int64_t size = (int64_t)dtype_size(p->out_dtype);
+    for (int first = 0; first < tile->rows; first += SIMD_WIDTH) {
+        tile->simd->transpose(tile->scratch->rows, tile->columns,
+                              tile->scratch->y_transposed + first, tile->stride, tile->columns,
+                              SIMD_WIDTH);
+        for (int64_t i = 0; i < min64(SIMD_WIDTH, tile->rows - first); i++) {
+            int64_t at = (tile->first_row + first + i) * p->n + tile->first_column;
+            tile->simd->narrow((char *)tile->gemm->tensors.y + at * size, p->out_dtype,
+                               tile->scratch->rows + i * tile->columns, 1, tile->columns);
+        }
+    }
+}
+
+static void multiply(const tile_t *tile) {
+    const attnd_grouped_gemm_problem_t *p = &tile->gemm->problem;
+    for (int64_t k = 0; k < p->k; k += DEPTH) {
+        int depth = (int)min64(DEPTH, p->k - k);
+        load_x(tile, k, depth);
+        for (int64_t column = 0; column < tile->columns; column += STRIP_COLUMNS) {
+            simd_matmul_t product = {.m = (int)min64(STRIP_COLUMNS, tile->columns - column),
+                                     .n = tile->width,
+                                     .k = depth,
+                                     .a = tile->scratch->w,
+                                     .b = tile->scratch->x_transposed,
+                                     .b_stride = tile->stride,
+                                     .c = tile->scratch->y_transposed + column * tile->stride,
+                                     .c_stride = tile->stride,
+                                     .accumulate = k > 0};
+            (p->w_is_kn ? load_w_kn : load_w_nk)(tile, tile->first_column + column, k, &product);
+            tile->simd->matmul(&product);
+        }
+    }
+    store_y(tile);
+}
+
+static int64_t segment_of_slot(const cpu_gemm_t *gemm, int64_t slot) {
+    int64_t low = 0, high = gemm->problem.num_segments;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        *(first_slot(gemm, middle) <= slot ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static void tile_task(void *context, int64_t task, void *scratch) {
+    const tiling_t *tiling = context;
+    const cpu_gemm_t *gemm = tiling->gemm;
+    const attnd_grouped_gemm_tensors_t *t = &gemm->tensors;
+    int64_t slot = task / tiling->tasks_per_slot, segment = segment_of_slot(gemm, slot);
+    tile_t tile = {.gemm = gemm,
+                   .simd = tiling->simd,
+                   .scratch = scratch,
+                   .weight = t->weight_indices ? t->weight_indices[segment] : segment,
+                   .first_row =
+                       t->seg_indptr[segment] + (slot - first_slot(gemm, segment)) * TILE_ROWS,
+                   .first_column = task % tiling->tasks_per_slot * tiling->tile_columns};
+    tile.rows = (int)min64(TILE_ROWS, t->seg_indptr[segment + 1] - tile.first_row);
+    if (tile.rows <= 0)
+        return;
+    tile.columns = (int)min64(tiling->tile_columns, gemm->problem.n - tile.first_column);
+    tile.width = (int)round_up(tile.rows, SIMD_WIDTH);
+    tile.stride = tile.width | PADDING;
+    multiply(&tile);
+}
+
+void cpu_gemm(const attnd_device_t *device, const cpu_gemm_t *gemm) {
+    tiling_t tiling = choose_tiling(device, gemm);
+    parallel_for(device, tiling.num_tasks, tile_task, &tiling);
+}
+
+static attnd_status_t plan_gemm(attnd_plan_t *plan) {
+    const attnd_grouped_gemm_problem_t *p = &plan->problem.gemm;
+    tiling_t tiling = choose_tiling(plan->device, &(cpu_gemm_t){.problem = *p});
+    cpu_plan_slices(plan, tiling.num_tasks, (double)p->m * p->n * p->k);
+    return ATTND_OK;
+}
+
+static attnd_status_t run_gemm(const attnd_plan_t *plan, const void *tensors,
+                               const attnd_launch_t *launch) {
+    cpu_gemm_t gemm = {.problem = plan->problem.gemm,
+                       .tensors = *(const attnd_grouped_gemm_tensors_t *)tensors,
+                       .x_dtype = plan->problem.gemm.dtype};
+    tiling_t tiling = choose_tiling(plan->device, &gemm);
+    cpu_run_slice(plan, launch, tiling.num_tasks, tile_task, &tiling);
+    return ATTND_OK;
+}
+
+const kernel_t gemm_cpu = {
+    .name = "cpu_gemm", .family = FAMILY_CPU, .plan = plan_gemm, .run = run_gemm};
