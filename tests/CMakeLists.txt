@@ -3,7 +3,7 @@ if(NOT ATTND_TESTS)
   return()
 endif()
 
-attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_device)
+attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_reference)
 
 # unit/test_<module>[_<topic>].c tests the host code of the library attnd_<module>.
 file(GLOB sources CONFIGURE_DEPENDS unit/test_*.c)
@@ -21,7 +21,7 @@ foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   string(REGEX MATCH "^test_([a-z]+)" _ ${name})
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE attnd_${CMAKE_MATCH_1} attnd_reference attnd_test_support)
+  target_link_libraries(${name} PRIVATE attnd_test_support attnd_reference attnd_${CMAKE_MATCH_1})
   foreach(family cpu sm90 portable)
     add_test(NAME ${name}.${family} COMMAND ${name} ${family})
     set_tests_properties(${name}.${family} PROPERTIES SKIP_RETURN_CODE 77 LABELS ${family})

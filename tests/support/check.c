@@ -20,6 +20,7 @@ typedef struct {
 
 uint64_t test_rng;
 bool test_small;
+void (*test_around)(void (*body)(void));
 
 static test_t tests[MAX_TESTS];
 static int num_tests;
@@ -91,7 +92,10 @@ static outcome_t attempt(const test_t *test) {
     escape = &here;
     switch (setjmp(here)) {
     case 0:
-        test->body();
+        if (test_around)
+            test_around(test->body);
+        else
+            test->body();
         return PASSED;
     case SKIPPED:
         return SKIPPED;

@@ -35,6 +35,9 @@ extern uint64_t test_rng;
 /* Set by --small: keep to sizes that suit a sanitizer. */
 extern bool test_small;
 
+/* If set, called in place of each test, to run it between a set-up and a tear-down. */
+extern void (*test_around)(void (*body)(void));
+
 /* Says which case the test is on. Printed only if a check then fails. */
 void test_case(const char *format, ...) PRINTF_LIKE(1, 2);
 

@@ -1,0 +1,138 @@
+#include "bench/measure.h"
+
+#include "core/alloc.h"
+
+#include <stdlib.h>
+
+enum { GPU_FLUSH_MIB = 512, CPU_FLUSH_MIB = 64, RUNS_IN_A_ROW = 10, PLANNING_REPEATS = 9 };
+
+attnd_status_t stopwatch_open(stopwatch_t *watch, const char *device, const char *kernels) {
+    *watch = (stopwatch_t){0};
+    TRY(rig_open(&watch->rig, device, kernels));
+    const attnd_device_t *opened = watch->rig.device;
+    watch->flush_bytes = (device_is_gpu(opened) ? GPU_FLUSH_MIB : CPU_FLUSH_MIB) * MIB;
+    TRY(attnd_malloc(opened, watch->flush_bytes, &watch->flush));
+    TRY(event_create(opened, &watch->start));
+    return event_create(opened, &watch->end);
+}
+
+void stopwatch_close(stopwatch_t *watch) {
+    if (watch->end)
+        event_destroy(watch->rig.device, watch->end);
+    if (watch->start)
+        event_destroy(watch->rig.device, watch->start);
+    if (watch->flush)
+        attnd_free(watch->rig.device, watch->flush);
+    rig_close(&watch->rig);
+}
+
+attnd_status_t stopwatch_flush(stopwatch_t *watch) {
+    return device_memset(watch->rig.device, watch->flush, 0, watch->flush_bytes,
+                         watch->rig.launch.stream);
+}
+
+static int compare_doubles(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double median(double *values, int count) {
+    qsort(values, (size_t)count, sizeof *values, compare_doubles);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
+/* The flush also keeps a GPU busy while the host queues the rest, so no launch gap is timed. */
+static attnd_status_t time_replay(stopwatch_t *watch, graph_t *graph, double *us) {
+    const attnd_device_t *device = watch->rig.device;
+    void *stream = watch->rig.launch.stream;
+    TRY(stopwatch_flush(watch));
+    TRY(event_record(device, watch->start, stream));
+    TRY(graph_launch(device, graph, stream));
+    TRY(event_record(device, watch->end, stream));
+    TRY(rig_wait(&watch->rig));
+    return event_elapsed_us(device, watch->start, watch->end, us);
+}
+
+static attnd_status_t time_work(stopwatch_t *watch, graph_work_t work, void *context, int repeats,
+                                double *us) {
+    double *samples = mem_zalloc((size_t)repeats, sizeof *samples);
+    if (!samples)
+        return ATTND_OUT_OF_MEMORY;
+    graph_t *graph = NULL;
+    attnd_status_t status =
+        graph_capture(watch->rig.device, work, context, watch->rig.launch.stream, &graph);
+    for (int i = 0; i < repeats && status == ATTND_OK; i++)
+        status = time_replay(watch, graph, &samples[i]);
+    *us = median(samples, repeats);
+    if (graph)
+        graph_destroy(watch->rig.device, graph);
+    mem_free(samples);
+    return status;
+}
+
+static attnd_status_t read_in_a_row(void *context, void *stream) {
+    const stopwatch_t *watch = context;
+    for (int i = 0; i < RUNS_IN_A_ROW; i++)
+        TRY(device_stream_read(watch->rig.device, watch->flush, watch->flush_bytes, stream));
+    return ATTND_OK;
+}
+
+attnd_status_t measure_bandwidth(stopwatch_t *watch, double *gb_per_s) {
+    double us;
+    TRY(time_work(watch, read_in_a_row, watch, 3, &us));
+    *gb_per_s = (double)watch->flush_bytes * RUNS_IN_A_ROW / us / 1e3;
+    return ATTND_OK;
+}
+
+attnd_status_t trial_prepare(trial_t *trial, stopwatch_t *watch, const suite_t *suite,
+                             const void *shape) {
+    rig_t *rig = &watch->rig;
+    *trial = (trial_t){.watch = watch, .suite = suite, .kernel = attnd_device_family(rig->device)};
+    rig->rng = 1; /* a case has the same data alone as among others */
+    TRY(rig_array(rig, (void *)&trial->state, 1, suite->state_bytes));
+    TRY(suite->prepare(rig, shape, trial->state, &trial->cost));
+    if (!suite->plan)
+        return ATTND_OK;
+    TRY(suite->plan(rig, trial->state));
+    trial->kernel = attnd_plan_info(rig->plan)->kernel;
+    return rig_load_plan(rig);
+}
+
+static attnd_status_t run_once(void *context, void *stream) {
+    const trial_t *trial = context;
+    (void)stream; /* it is the rig's */
+    return trial->suite->run(&trial->watch->rig, trial->state);
+}
+
+static attnd_status_t run_in_a_row(void *context, void *stream) {
+    for (int i = 0; i < RUNS_IN_A_ROW; i++)
+        TRY(run_once(context, stream));
+    return ATTND_OK;
+}
+
+attnd_status_t trial_run(const trial_t *trial) {
+    TRY(run_once((void *)trial, NULL));
+    return rig_wait(&trial->watch->rig);
+}
+
+attnd_status_t measure_cold(const trial_t *trial, int repeats, double *us) {
+    return time_work(trial->watch, run_once, (void *)trial, repeats, us);
+}
+
+attnd_status_t measure_back_to_back(const trial_t *trial, int repeats, double *us) {
+    /* A third as many samples, since each holds ten runs. */
+    TRY(time_work(trial->watch, run_in_a_row, (void *)trial, (int)ceil_div(repeats, 3), us));
+    *us /= RUNS_IN_A_ROW;
+    return ATTND_OK;
+}
+
+attnd_status_t measure_planning(const trial_t *trial, double *us) {
+    double samples[PLANNING_REPEATS] = {0};
+    for (int i = 0; i < PLANNING_REPEATS && trial->suite->plan; i++) {
+        int64_t start_ns = now_ns();
+        TRY(trial->suite->plan(&trial->watch->rig, trial->state));
+        samples[i] = (double)(now_ns() - start_ns) / 1e3;
+    }
+    *us = median(samples, PLANNING_REPEATS);
+    return ATTND_OK;
+}

@@ -1,0 +1,39 @@
+#include "kernels/split/split.h"
+
+#include "kernels/common/check.h"
+
+static attnd_status_t check_sizes(attnd_qkv_split_t *split) {
+    TRY(check_dtype("dtype", split->dtype, DT_HALF | DT(FP32)));
+    TRY(check_range("num_tokens", split->num_tokens, 0, INT32_MAX));
+    TRY(check_range("q_width", split->q_width, 0, 1 << 28));
+    TRY(check_range("k_width", split->k_width, 0, 1 << 28));
+    TRY(check_range("v_width", split->v_width, 0, 1 << 28));
+    int64_t width = split->q_width + split->k_width + split->v_width;
+    if (split->token_stride == 0)
+        split->token_stride = width;
+    if (split->column_stride == 0)
+        split->column_stride = 1;
+    /* Any strides will do, negative ones too, so long as no offset overflows. */
+    int64_t most = ((int64_t)1 << 59) / max64(split->num_tokens, 1);
+    TRY(check_range("token_stride", split->token_stride, -most, most));
+    most = ((int64_t)1 << 59) / max64(width, 1);
+    return check_range("column_stride", split->column_stride, -most, most);
+}
+
+attnd_status_t attnd_qkv_split(const attnd_device_t *device, const attnd_qkv_split_t *split,
+                               void *stream) {
+    if (!device || !split)
+        return INVALID("%s is NULL", device ? "split" : "device");
+    attnd_qkv_split_t checked = *split;
+    TRY(check_sizes(&checked));
+    size_t size = dtype_size(split->dtype);
+    bool empty = split->num_tokens == 0 || split->q_width + split->k_width + split->v_width == 0;
+    TRY(check_pointer("mixed_qkv", split->mixed_qkv, size, empty));
+    TRY(check_pointer("q", split->q, size, empty || split->q_width == 0));
+    TRY(check_pointer("k", split->k, size, empty || split->k_width == 0));
+    TRY(check_pointer("v", split->v, size, empty || split->v_width == 0));
+    if (empty)
+        return ATTND_OK;
+    (void)stream;
+    return INVALID("no %s kernel covers this qkv_split problem", attnd_device_family(device));
+}
