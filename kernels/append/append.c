@@ -42,5 +42,5 @@ attnd_status_t attnd_kv_append(const attnd_device_t *device, const attnd_kv_appe
         return append_portable(&checked, stream);
 #endif
     (void)stream;
-    return INVALID("no cpu kernel covers kv_append");
+    return append_cpu(device, &checked);
 }

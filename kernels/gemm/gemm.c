@@ -4,7 +4,7 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
-    NULL,
+    &gemm_cpu,
 };
 
 static attnd_status_t check_scaling(const char *name, attnd_scaling_t scaling,
@@ -57,7 +57,7 @@ attnd_status_t attnd_grouped_gemm_plan(attnd_plan_t *plan,
     TRY(check_types(kept));
     TRY(check_sizes(kept));
     TRY(keep_expected(plan, kept));
-    return plan_choose(plan, kernels, COUNT_OF(kernels) - 1);
+    return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
 static attnd_status_t check_scales(const char *name, const float *scales, attnd_scaling_t scaling) {

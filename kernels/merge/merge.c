@@ -30,5 +30,5 @@ attnd_status_t attnd_merge_states(const attnd_device_t *device, const attnd_merg
         return merge_portable(merge, stream);
 #endif
     (void)stream;
-    return INVALID("no cpu kernel covers merge_states");
+    return merge_cpu(device, merge);
 }

@@ -4,7 +4,7 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
-    NULL,
+    &mla_cpu,
 };
 
 attnd_status_t attnd_mla_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem) {
@@ -17,7 +17,7 @@ attnd_status_t attnd_mla_plan(attnd_plan_t *plan, const attnd_mla_problem_t *pro
     TRY(check_paged_batch(plan, &kept->batch));
     TRY(check_range("query tokens x num_heads", mla_num_tokens(kept) * kept->num_heads, 0,
                     INT32_MAX));
-    return plan_choose(plan, kernels, COUNT_OF(kernels) - 1);
+    return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
 static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_mla_tensors_t *t) {

@@ -7,7 +7,7 @@
 enum { MAX_EXPERTS = 1 << 16 };
 
 static const kernel_t *const kernels[] = {
-    NULL,
+    &moe_cpu,
 };
 
 static attnd_status_t check_width(const char *name, int32_t width) {
@@ -24,7 +24,7 @@ attnd_status_t attnd_moe_plan(attnd_plan_t *plan, const attnd_moe_problem_t *pro
     TRY(check_width("hidden_size", problem->hidden_size));
     TRY(check_width("intermediate_size", problem->intermediate_size));
     plan->problem.moe = *problem;
-    return plan_choose(plan, kernels, COUNT_OF(kernels) - 1);
+    return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
 attnd_status_t attnd_moe_run(const attnd_plan_t *plan, const attnd_moe_tensors_t *tensors,
