@@ -23,6 +23,9 @@
     X(GEMM_PV, "gemm-pv")                                                                          \
     X(RESCALE_O, "rescale-o")                                                                      \
     X(WRITE_P_SMEM, "write-p-smem")                                                                \
+    X(ISSUE_LOAD_TILE, "issue-load-tile")                                                          \
+    X(GEMM, "gemm")                                                                                \
+    X(WRITE_Y, "write-y")                                                                          \
     X(SPLIT_K, "split-k")                                                                          \
     X(WAIT_FULL, "wait-full")   /* for data to arrive */                                           \
     X(WAIT_EMPTY, "wait-empty") /* for a buffer to come free */                                    \

@@ -32,6 +32,28 @@ __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/* The same as named_barrier_sync, and tells whether any of the threads passed true. */
+__device__ __forceinline__ bool named_barrier_any(int id, int threads, bool mine) {
+    uint32_t any = mine;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p;\n"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "+r"(any)
+                 : "r"(id), "r"(threads)
+                 : "memory");
+    return any;
+}
+
+/* Counts one of `arrivals` at a counter in global memory, releasing and acquiring. True for the
+ * last, which leaves the counter at zero again. */
+__device__ __forceinline__ bool arrives_last(uint32_t *counter, uint32_t arrivals) {
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(arrivals - 1)
+                 : "memory");
+    return before == arrivals - 1;
+}
+
 /* ---- mbarriers: 8 aligned bytes of shared memory. A phase ends when all its arrivals have come
  * and all the bytes that it expects have landed. Arrivals release and waits acquire. ---- */
 
@@ -119,6 +141,13 @@ __device__ __forceinline__ uint32_t cluster_rank() {
     return rank;
 }
 
+/* Which of the grid's clusters this is. */
+__device__ __forceinline__ uint32_t cluster_index() {
+    uint32_t index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+}
+
 /* Where `pointer`, into this block's shared memory, lies in block `rank` of the cluster. */
 __device__ __forceinline__ uint32_t cluster_address(const void *pointer, uint32_t rank) {
     uint32_t address;
@@ -131,6 +160,11 @@ __device__ __forceinline__ uint32_t cluster_address(const void *pointer, uint32_
 /* Every thread of the cluster arrives (releasing), then waits (acquiring). */
 __device__ __forceinline__ void cluster_arrive() {
     asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+/* Releases nothing, and so costs less. It is enough after mbarrier_fence_init. */
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 __device__ __forceinline__ void cluster_wait() {

@@ -130,3 +130,13 @@ __device__ __forceinline__ float warp_max(float x) {
 __device__ __forceinline__ float warp_sum(float x) {
     return lanes_sum<1, 16>(x);
 }
+
+/* The sum over this lane and those before it. */
+__device__ __forceinline__ uint32_t warp_inclusive_sum(uint32_t x) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        uint32_t before = __shfl_up_sync(ALL_LANES, x, distance);
+        x += lane_id() >= distance ? before : 0;
+    }
+    return x;
+}
