@@ -1,0 +1,1 @@
+attnd_module(attnd_kvcache PUBLIC attnd_core)

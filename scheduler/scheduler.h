@@ -1,0 +1,74 @@
+/* Orders jobs, admits them, merges them into batches and runs those on worker threads. It also owns
+ * what jobs work on: the device's memory, the caches, the resident tensors and the regions.
+ *
+ * Every function here is for the loop thread, and none of them waits for the device. */
+#pragma once
+
+#include "scheduler/batch.h"
+#include "tensors/buffers.h"
+
+enum { MAX_WORKERS = KV_MAX_MIRRORS };
+
+typedef struct {
+    const attnd_device_t *device;
+    int num_workers;           /* up to MAX_WORKERS; 0 for the default */
+    size_t memory_limit_bytes; /* 0 for the default */
+    size_t max_queue;          /* jobs that may wait; chores are never refused */
+    int64_t poll_us;           /* how long an idle worker spins before it sleeps */
+    int64_t launch_timeout_ms; /* a launch that lasts longer is a device fault; 0 for no limit */
+
+    void *context;
+    /* Called on a worker's thread when sched_poll has something to do. */
+    void (*wake)(void *context);
+    /* Optional. Called before any sequence changes; a failure refuses the change. */
+    attnd_status_t (*before_write)(void *context);
+
+    /* For simulation: the time, and workers with no threads, which sched_step runs. */
+    int64_t (*clock_ns)(void *context);
+    bool is_simulated;
+} sched_config_t;
+
+/* What jobs work on. The registries are the loop's to read and change. */
+typedef struct {
+    const attnd_device_t *device;
+    memory_t *memory;
+    buffers_t *buffers;
+    registry_t caches, tensors, regions;
+} store_t;
+
+typedef struct sched sched_t;
+
+/* Sets the workers' memory aside and starts them. */
+attnd_status_t sched_create(const sched_config_t *config, sched_t **sched);
+
+/* No job may be unfinished, and nothing of the store may still be held. Accepts NULL. */
+void sched_destroy(sched_t *sched);
+
+store_t *sched_store(sched_t *sched);
+
+/* Starts the job at once if it can. On success `done` follows, never from within this call; on
+ * failure (a full queue, a repeated id, a device fault) it does not. */
+attnd_status_t sched_submit(sched_t *sched, job_t *job);
+
+/* The client has left: a job that has not started is finished with no effect, and one that has runs
+ * to its end. `done` follows either way. */
+void sched_cancel(sched_t *sched, job_t *job);
+
+/* Collects finished work, starts more, enforces timeouts and ttl_s, and calls `done`. Cheap when
+ * there is nothing to do. Call it at the end of each turn of the loop; it returns the nanoseconds
+ * after which it must be called again even if nothing happens, or -1 for never. */
+int64_t sched_poll(sched_t *sched);
+
+typedef struct {
+    size_t waiting, running; /* jobs; both are 0 when every `done` has been called */
+    int num_workers;
+} sched_load_t;
+sched_load_t sched_load(const sched_t *sched);
+
+/* NULL, or why the device is lost for good. By then sched_poll has failed all jobs but those of a
+ * worker that hangs, which never finish: answer their clients and leave with _exit. */
+const char *sched_fault(const sched_t *sched);
+
+/* For simulation: does the work handed to this worker (the one after the last does chores), and
+ * returns false if there was none. */
+bool sched_step(sched_t *sched, int worker);

@@ -1,0 +1,1 @@
+attnd_module(attnd_tensors PUBLIC attnd_device PRIVATE rt)

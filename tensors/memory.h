@@ -1,0 +1,50 @@
+/* The ledger of device memory, which keeps everything together under --memory-limit.
+ *
+ * Allocating and freeing can block on the device, so the loop thread does neither: it retires what
+ * it has finished with, and a worker frees that later. */
+#pragma once
+
+#include "core/list.h"
+#include "kernels/device/device.h"
+
+typedef struct memory memory_t;
+
+typedef struct {
+    char *data; /* 256-byte aligned; NULL for no block */
+    size_t bytes;
+} block_t;
+
+/* A `limit_bytes` of 0 is 90% of what is free. */
+attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, memory_t **memory);
+void memory_destroy(memory_t *memory);
+
+/* Any thread. Spare blocks count as free, since an allocation takes their room. */
+const attnd_device_t *memory_device(const memory_t *memory);
+size_t memory_limit(const memory_t *memory);
+size_t memory_used(const memory_t *memory);
+
+/* Not on the loop thread. A refusal names `what`, with the bytes needed and free. */
+attnd_status_t memory_alloc(memory_t *memory, const char *what, size_t bytes, block_t *block);
+void memory_free(memory_t *memory, block_t *block);
+
+/* Not on the loop thread. Refuses as memory_alloc would, and takes nothing. */
+attnd_status_t memory_check_room(memory_t *memory, const char *what, size_t bytes);
+
+/* The same pair for a large request's activations. A returned block is kept as a spare for the next
+ * one, until its room is needed or memory_trim frees it. */
+attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, block_t *block);
+void memory_return(memory_t *memory, block_t *block);
+void memory_trim(memory_t *memory);
+
+/* Part of an object that must be destroyed off the loop. */
+typedef struct remains {
+    link_t link;
+    void (*destroy)(struct remains *remains);
+} remains_t;
+
+/* Any thread. */
+void memory_retire(memory_t *memory, remains_t *remains, void (*destroy)(remains_t *));
+bool memory_has_remains(const memory_t *memory);
+
+/* Not on the loop thread. Destroys all that was retired; allocations do this first. */
+void memory_sweep(memory_t *memory);

@@ -1,0 +1,27 @@
+/* A resident tensor. Its contents never change once it is in a registry: a new tensor replaces it.
+ * Hold and release it as core/registry.h says. */
+#pragma once
+
+#include "core/registry.h"
+#include "tensors/memory.h"
+
+enum { TENSOR_MAX_RANK = 8 };
+
+typedef struct {
+    attnd_dtype_t dtype;
+    int rank;
+    int64_t sides[TENSOR_MAX_RANK];
+} tensor_type_t;
+
+typedef struct tensor {
+    named_t named;
+    tensor_type_t type;
+    size_t bytes;
+    block_t block;
+    memory_t *memory;
+    remains_t remains;
+} tensor_t;
+
+/* Not on the loop thread. Checks the name and the size; the contents are left for the caller. */
+attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_type_t *type,
+                             tensor_t **tensor);
