@@ -1,0 +1,31 @@
+#include "kernels/attention/attention.h"
+
+#include "kernels/common/check.h"
+
+#include <math.h>
+
+static attnd_status_t check_head_dims(int32_t dim, int32_t dim_v, bool paged) {
+    bool square = dim == 32 || dim == 64 || dim == 80 || dim == 96 || dim == 128 || dim == 256;
+    if (dim == dim_v ? square : !paged && dim == 192 && dim_v == 128)
+        return ATTND_OK;
+    return INVALID("head_dim is %d and head_dim_v is %d; use 32, 64, 80, 96, 128 or 256 for both%s",
+                   dim, dim_v, paged ? "" : ", or 192 and 128");
+}
+
+attnd_status_t check_attention(attnd_attention_t *attention, bool paged) {
+    TRY(check_dtype("dtype", attention->dtype, DT_HALF));
+    TRY(check_range("num_q_heads", attention->num_q_heads, 1, ATTENTION_MAX_HEADS));
+    TRY(check_range("num_kv_heads", attention->num_kv_heads, 1, ATTENTION_MAX_HEADS));
+    if (attention->num_q_heads % attention->num_kv_heads)
+        return INVALID("num_q_heads is %d; use a multiple of num_kv_heads, which is %d",
+                       attention->num_q_heads, attention->num_kv_heads);
+    if (attention->head_dim_v == 0)
+        attention->head_dim_v = attention->head_dim;
+    TRY(check_head_dims(attention->head_dim, attention->head_dim_v, paged));
+    TRY(check_scale("sm_scale", &attention->sm_scale, 1 / sqrtf((float)attention->head_dim)));
+    TRY(check_range("window", attention->window, 0, INT32_MAX));
+    if (!(attention->logits_soft_cap >= 0) || isinf(attention->logits_soft_cap))
+        return INVALID("logits_soft_cap is %g; use a positive, finite number, or 0 for none",
+                       attention->logits_soft_cap);
+    return ATTND_OK;
+}

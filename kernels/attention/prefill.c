@@ -1,0 +1,97 @@
+/* Ragged prefill's public functions: checks, defaults and the choice of kernel. */
+#include "kernels/attention/tiles.h"
+#include "kernels/common/check.h"
+
+/* ---- On a GPU, every sequence goes to the tile kernels. ---- */
+
+static attnd_status_t plan_tiles(attnd_plan_t *plan) {
+    const attnd_prefill_problem_t *problem = &plan->problem.prefill;
+    tile_batch_t batch = {
+        .attention = problem->attention,
+        .kv_dtype = problem->attention.dtype,
+        .batch_size = problem->batch_size,
+        .qo_indptr = problem->qo_indptr,
+        .kv_starts = problem->kv_indptr,
+    };
+    tile_plan_t *tiles = PLAN_STATE(plan, tile_plan_t);
+    TRY(tiles_plan(plan, &batch, tiles));
+    plan->info.kernel = tiles->kernel->name;
+    plan->info.num_slices = tiles->num_slices;
+    return ATTND_OK;
+}
+
+static attnd_pool_t as_one_page(attnd_rows_t rows) {
+    return (attnd_pool_t){rows.data, rows.token_stride, rows.token_stride, rows.head_stride};
+}
+
+static attnd_status_t run_tiles(const attnd_plan_t *plan, const void *tensors,
+                                const attnd_launch_t *launch) {
+    const attnd_prefill_tensors_t *dense = tensors;
+    tile_tensors_t tiled = {
+        .q = dense->q,
+        .o = dense->o,
+        .k = as_one_page(dense->k),
+        .v = as_one_page(dense->v),
+        .k_scale = 1,
+        .v_scale = 1,
+        .sinks = dense->sinks,
+        .lse = dense->lse,
+    };
+    return tiles_run(plan, PLAN_STATE(plan, const tile_plan_t), &tiled, launch);
+}
+
+static const kernel_t prefill_gpu = {
+    .family = FAMILY_PORTABLE, .plan = plan_tiles, .run = run_tiles};
+
+static const kernel_t *const kernels[] = {
+    &prefill_gpu,
+};
+
+/* ---- The public functions ---- */
+
+static attnd_status_t check_lengths(const attnd_prefill_problem_t *problem) {
+    int32_t count = problem->batch_size;
+    TRY(check_indptr("qo_indptr", problem->qo_indptr, count));
+    TRY(check_indptr("kv_indptr", problem->kv_indptr, count));
+    for (int32_t b = 0; b < count; b++) {
+        int32_t kv_len = problem->kv_indptr[b + 1] - problem->kv_indptr[b];
+        if (kv_len > ATTENTION_MAX_KEYS)
+            return INVALID("kv_indptr gives sequence %d %d keys; use at most %d", b, kv_len,
+                           ATTENTION_MAX_KEYS);
+    }
+    return check_range("query tokens x num_q_heads",
+                       (int64_t)problem->qo_indptr[count] * problem->attention.num_q_heads, 0,
+                       INT32_MAX);
+}
+
+attnd_status_t attnd_prefill_plan(attnd_plan_t *plan, const attnd_prefill_problem_t *problem) {
+    TRY(plan_begin(plan, "prefill", problem));
+    attnd_prefill_problem_t *kept = &plan->problem.prefill;
+    *kept = *problem;
+    TRY(check_attention(&kept->attention, false));
+    TRY(check_lengths(kept));
+    TRY(plan_keep(plan, &kept->qo_indptr, (int64_t)kept->batch_size + 1));
+    TRY(plan_keep(plan, &kept->kv_indptr, (int64_t)kept->batch_size + 1));
+    return plan_choose(plan, kernels, COUNT_OF(kernels));
+}
+
+static attnd_status_t check_tensors(const attnd_prefill_problem_t *problem,
+                                    attnd_prefill_tensors_t *t) {
+    const attnd_attention_t *a = &problem->attention;
+    int64_t queries = problem->qo_indptr[problem->batch_size];
+    int64_t keys = problem->kv_indptr[problem->batch_size];
+    TRY(check_rows("q", &t->q, a->dtype, queries, a->num_q_heads, a->head_dim));
+    TRY(check_rows("k", &t->k, a->dtype, keys, a->num_kv_heads, a->head_dim));
+    TRY(check_rows("v", &t->v, a->dtype, keys, a->num_kv_heads, a->head_dim_v));
+    TRY(check_rows("o", &t->o, a->dtype, queries, a->num_q_heads, a->head_dim_v));
+    TRY(check_pointer("sinks", t->sinks, sizeof *t->sinks, true));
+    return check_pointer("lse", t->lse, sizeof *t->lse, true);
+}
+
+attnd_status_t attnd_prefill_run(const attnd_plan_t *plan, const attnd_prefill_tensors_t *tensors,
+                                 const attnd_launch_t *launch) {
+    TRY(plan_check_launch(plan, "prefill", tensors, launch));
+    attnd_prefill_tensors_t checked = *tensors;
+    TRY(check_tensors(&plan->problem.prefill, &checked));
+    return plan->kernel->run(plan, &checked, launch);
+}

@@ -1,0 +1,117 @@
+/* The online softmax, on accumulator fragments of mma.sync or wgmma.
+ *
+ * Both give each warp 16 rows. Of a fragment's floats, number i lies in row lane / 4 + 8 (i / 2 %
+ * 2) and column 8 (i / 4) + 2 (lane % 4) + i % 2, so a thread has two rows, which it shares with
+ * its quad. Each step through the keys is
+ *
+ *     cap_scores, mask_scores_from, mask_scores_before    where needed
+ *     softmax.raise_max, softmax.exponentiate
+ *     scale_rows(output, factors)                         if raise_max said so
+ *     pack_fragment                                       the A operand of P V */
+#pragma once
+
+#include "kernels/ptx/math.cuh"
+
+#include <float.h>
+#include <math.h>
+
+__device__ constexpr int fragment_row(int i) {
+    return i / 2 % 2;
+}
+
+/* Less the lane's own 2 (lane % 4). */
+__device__ constexpr int fragment_column(int i) {
+    return i / 4 * 8 + i % 2;
+}
+
+/* scores = tanh(factor scores). The cap itself then goes into the softmax's scale. */
+template <int N>
+__device__ __forceinline__ void cap_scores(float (&scores)[N], float factor) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        scores[i] = fast_tanh(scores[i] * factor);
+}
+
+/* Hides each row's columns from `ends[row]` on. Selecting, not adding, hides a NaN too. */
+template <int N>
+__device__ __forceinline__ void mask_scores_from(float (&scores)[N], const int (&ends)[2]) {
+    int own = lane_id() % 4 * 2, limits[2] = {ends[0] - own, ends[1] - own};
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        scores[i] = fragment_column(i) < limits[fragment_row(i)] ? scores[i] : -INFINITY;
+}
+
+template <int N>
+__device__ __forceinline__ void mask_scores_before(float (&scores)[N], const int (&begins)[2]) {
+    int own = lane_id() % 4 * 2, limits[2] = {begins[0] - own, begins[1] - own};
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        scores[i] = fragment_column(i) >= limits[fragment_row(i)] ? scores[i] : -INFINITY;
+}
+
+template <int N>
+__device__ __forceinline__ void scale_rows(float (&values)[N], const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        values[i] *= factors[fragment_row(i)];
+}
+
+/* pairs[4 j .. 4 j + 4) becomes the A operand for columns 16 j to 16 j + 15. */
+template <typename T, int N>
+__device__ __forceinline__ void pack_fragment(uint32_t (&pairs)[N / 2], const float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N / 2; i++)
+        pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+/* A thread's two rows. `scale` turns a score into a power of two: it is sm_scale log2(e). */
+struct online_softmax {
+    /* A row keeps its old maximum until that lags by this many powers of two, so that most steps
+     * need not rescale the output. Weights then reach 256, which half still holds. */
+    static constexpr float MAX_LAG = 8;
+
+    float max[2] = {-FLT_MAX, -FLT_MAX}; /* scaled; finite, so that an empty row makes no NaN */
+    float sum[2] = {0, 0};               /* of this thread's columns */
+
+    /* Whole warp. If it returns true, the output so far must be multiplied by `factors`. A row's
+     * bits never depend on the other rows. */
+    template <int N>
+    __device__ __forceinline__ bool raise_max(const float (&scores)[N], float scale,
+                                              float (&factors)[2]) {
+        float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < N; i++)
+            tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+        bool raised = false;
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            float top = quad_max(fmaxf(tops[2 * row], tops[2 * row + 1])) * scale;
+            bool lags = top > max[row] + MAX_LAG;
+            top = lags ? top : max[row];
+            factors[row] = fast_exp2(max[row] - top);
+            sum[row] *= factors[row];
+            max[row] = top;
+            raised |= lags;
+        }
+        return __any_sync(ALL_LANES, raised);
+    }
+
+    /* Turns scores into weights, and adds them to the sums. */
+    template <int N>
+    __device__ __forceinline__ void exponentiate(float (&scores)[N], float scale) {
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            scores[i] = fast_exp2(fmaf(scores[i], scale, -max[fragment_row(i)]));
+            sum[fragment_row(i)] += scores[i];
+        }
+    }
+
+    /* Whole warp. Gives what to multiply a row of the output by, and its natural lse. `sink` is
+     * -infinity for none. */
+    __device__ __forceinline__ void finish(int row, float sink, float &factor, float &lse) const {
+        float top = fmaxf(max[row], sink * LOG2_E), shrink = fast_exp2(max[row] - top);
+        float total = fmaf(quad_sum(sum[row]), shrink, fast_exp2(sink * LOG2_E - top));
+        factor = total == 0 ? 0 : shrink * fast_reciprocal(total);
+        lse = (top + fast_log2(total)) * LN_2;
+    }
+};
