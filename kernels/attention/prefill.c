@@ -1,4 +1,5 @@
 /* Ragged prefill's public functions: checks, defaults and the choice of kernel. */
+#include "kernels/attention/cpu.h"
 #include "kernels/attention/tiles.h"
 #include "kernels/common/check.h"
 
@@ -45,6 +46,7 @@ static const kernel_t prefill_gpu = {
 
 static const kernel_t *const kernels[] = {
     &prefill_gpu,
+    &prefill_cpu,
 };
 
 /* ---- The public functions ---- */

@@ -35,5 +35,5 @@ attnd_status_t attnd_qkv_split(const attnd_device_t *device, const attnd_qkv_spl
     if (empty)
         return ATTND_OK;
     (void)stream;
-    return INVALID("no %s kernel covers this qkv_split problem", attnd_device_family(device));
+    return qkv_split_cpu(device, &checked);
 }
