@@ -7,6 +7,7 @@
  *   exchange_reply                 the whole reply
  *   exchange_read, exchange_write  a piece of a streamed body or reply, then the next step
  *   exchange_offload               slow work on another thread, then the next step
+ *   exchange_submit and its kin    a job for the scheduler (context.h), then the next step
  *   exchange_suspend               anything else, until exchange_resume
  *
  * The exchange ends when its reply is written or its client is gone, but never while it is
@@ -49,11 +50,10 @@ struct exchange {
 
     /* The route's. */
     void *state;
+    int op; /* whose statistics count the request: an index into the table of ops, or -1 */
     arena_t arena;
     text_t text;       /* the start of the reply */
     size_t read_bytes; /* what the latest exchange_read delivered */
-
-    struct exchange_private *own;
 };
 
 /* ---- The request ---- */
