@@ -1,0 +1,184 @@
+#include "tensors/memory.h"
+
+#include "core/alloc.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { MAX_SPARES = 4 };
+
+struct memory {
+    const attnd_device_t *device;
+    size_t limit_bytes;
+    atomic_size_t used_bytes;
+
+    /* Held across calls into the device, so the loop thread never takes it. Recursive, because
+     * sweeping frees. */
+    pthread_mutex_t books;
+    block_t spares[MAX_SPARES];
+
+    pthread_mutex_t remains_lock;
+    list_t remains;
+    atomic_bool has_remains;
+};
+
+attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, memory_t **result) {
+    if (limit_bytes == 0) {
+        size_t total_bytes;
+        TRY(device_memory(device, &limit_bytes, &total_bytes));
+        limit_bytes = limit_bytes / 10 * 9;
+    }
+    memory_t *memory = *result = mem_zalloc(1, sizeof *memory);
+    if (!memory)
+        return ATTND_OUT_OF_MEMORY;
+    memory->device = device;
+    memory->limit_bytes = limit_bytes;
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&memory->books, &recursive);
+    pthread_mutexattr_destroy(&recursive);
+    pthread_mutex_init(&memory->remains_lock, NULL);
+    return ATTND_OK;
+}
+
+void memory_destroy(memory_t *memory) {
+    if (!memory)
+        return;
+    memory_sweep(memory);
+    memory_trim(memory);
+    mem_free(memory);
+}
+
+const attnd_device_t *memory_device(const memory_t *memory) {
+    return memory->device;
+}
+
+size_t memory_limit(const memory_t *memory) {
+    return memory->limit_bytes;
+}
+
+size_t memory_used(const memory_t *memory) {
+    return memory->used_bytes;
+}
+
+void memory_retire(memory_t *memory, remains_t *remains, void (*destroy)(remains_t *)) {
+    remains->destroy = destroy;
+    pthread_mutex_lock(&memory->remains_lock);
+    list_append(&memory->remains, &remains->link);
+    memory->has_remains = true;
+    pthread_mutex_unlock(&memory->remains_lock);
+}
+
+bool memory_has_remains(const memory_t *memory) {
+    return memory->has_remains;
+}
+
+void memory_sweep(memory_t *memory) {
+    pthread_mutex_lock(&memory->books);
+    pthread_mutex_lock(&memory->remains_lock);
+    list_t taken = memory->remains;
+    memory->remains = (list_t){0};
+    memory->has_remains = false;
+    pthread_mutex_unlock(&memory->remains_lock);
+    for (remains_t *remains; (remains = LIST_ITEM(list_shift(&taken), remains_t, link));)
+        remains->destroy(remains);
+    pthread_mutex_unlock(&memory->books);
+}
+
+void memory_trim(memory_t *memory) {
+    pthread_mutex_lock(&memory->books);
+    for (int i = 0; i < MAX_SPARES; i++) {
+        attnd_free(memory->device, memory->spares[i].data);
+        memory->spares[i] = (block_t){0};
+    }
+    pthread_mutex_unlock(&memory->books);
+}
+
+attnd_status_t memory_check_room(memory_t *memory, const char *what, size_t bytes) {
+    memory_sweep(memory);
+    size_t free_bytes = memory->limit_bytes - memory->used_bytes;
+    if (bytes > free_bytes)
+        return FAIL(ATTND_OUT_OF_MEMORY,
+                    "%s needs %zu bytes of device memory, and %zu are free under the limit of %zu; "
+                    "delete caches or tensors, or raise --memory-limit",
+                    what, bytes, free_bytes, memory->limit_bytes);
+    return ATTND_OK;
+}
+
+static size_t spare_bytes(const memory_t *memory) {
+    size_t bytes = 0;
+    for (int i = 0; i < MAX_SPARES; i++)
+        bytes += memory->spares[i].bytes;
+    return bytes;
+}
+
+static attnd_status_t alloc_locked(memory_t *memory, const char *what, size_t bytes,
+                                   block_t *block) {
+    TRY(memory_check_room(memory, what, bytes));
+    if (memory->used_bytes + bytes + spare_bytes(memory) > memory->limit_bytes)
+        memory_trim(memory);
+    void *data;
+    attnd_status_t status = attnd_malloc(memory->device, bytes, &data);
+    if (status == ATTND_OUT_OF_MEMORY && spare_bytes(memory)) {
+        memory_trim(memory);
+        status = attnd_malloc(memory->device, bytes, &data);
+    }
+    size_t free_bytes, total_bytes;
+    if (status == ATTND_OUT_OF_MEMORY &&
+        device_memory(memory->device, &free_bytes, &total_bytes) == ATTND_OK)
+        return FAIL(status, "%s needs %zu bytes of device memory, and the device has %zu free",
+                    what, bytes, free_bytes);
+    TRY(status);
+    memory->used_bytes += bytes;
+    *block = (block_t){data, bytes};
+    return ATTND_OK;
+}
+
+attnd_status_t memory_alloc(memory_t *memory, const char *what, size_t bytes, block_t *block) {
+    *block = (block_t){0};
+    pthread_mutex_lock(&memory->books);
+    attnd_status_t status = alloc_locked(memory, what, bytes, block);
+    pthread_mutex_unlock(&memory->books);
+    return status;
+}
+
+void memory_free(memory_t *memory, block_t *block) {
+    attnd_free(memory->device, block->data);
+    memory->used_bytes -= block->bytes;
+    *block = (block_t){0};
+}
+
+attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, block_t *block) {
+    *block = (block_t){0};
+    pthread_mutex_lock(&memory->books);
+    block_t *best = NULL;
+    for (block_t *spare = memory->spares; spare < memory->spares + MAX_SPARES; spare++)
+        if (spare->data && spare->bytes >= bytes && (!best || spare->bytes < best->bytes))
+            best = spare;
+    attnd_status_t status = ATTND_OK;
+    if (best) {
+        memory->used_bytes += best->bytes;
+        *block = *best;
+        *best = (block_t){0};
+    } else {
+        status = alloc_locked(memory, what, bytes, block);
+    }
+    pthread_mutex_unlock(&memory->books);
+    return status;
+}
+
+void memory_return(memory_t *memory, block_t *block) {
+    if (!block->data)
+        return;
+    pthread_mutex_lock(&memory->books);
+    block_t *smallest = memory->spares;
+    for (int i = 1; i < MAX_SPARES; i++)
+        if (memory->spares[i].bytes < smallest->bytes)
+            smallest = &memory->spares[i];
+    attnd_free(memory->device, smallest->data);
+    *smallest = *block;
+    memory->used_bytes -= block->bytes;
+    *block = (block_t){0};
+    pthread_mutex_unlock(&memory->books);
+}

@@ -1,0 +1,43 @@
+#include "tensors/tensor.h"
+
+#include "core/alloc.h"
+#include "core/dtype.h"
+
+#include <stdio.h>
+
+static void destroy(remains_t *remains) {
+    tensor_t *tensor = CONTAINER_OF(remains, tensor_t, remains);
+    memory_free(tensor->memory, &tensor->block);
+    mem_free(tensor);
+}
+
+static void retire(named_t *named) {
+    tensor_t *tensor = (tensor_t *)named;
+    memory_retire(tensor->memory, &tensor->remains, destroy);
+}
+
+attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_type_t *type,
+                             tensor_t **result) {
+    TRY(check_name("tensor", name));
+    size_t bytes;
+    if (!dtype_tensor_bytes(type->dtype, type->sides, type->rank, &bytes))
+        return INVALID("the shape of tensor %s gives no possible number of bytes", name);
+    tensor_t *tensor = mem_zalloc(1, sizeof *tensor);
+    if (!tensor)
+        return ATTND_OUT_OF_MEMORY;
+
+    /* Even an empty tensor takes room, so the limit also bounds how many there are. */
+    char what[NAME_MAX_LENGTH + 16];
+    snprintf(what, sizeof what, "tensor %s", name);
+    attnd_status_t status = memory_alloc(memory, what, bytes < 512 ? 512 : bytes, &tensor->block);
+    if (status != ATTND_OK) {
+        mem_free(tensor);
+        return status;
+    }
+    named_init(&tensor->named, name, retire);
+    tensor->type = *type;
+    tensor->bytes = bytes;
+    tensor->memory = memory;
+    *result = tensor;
+    return ATTND_OK;
+}

@@ -1,0 +1,81 @@
+#include "tensors/transfer.h"
+
+#include <string.h>
+
+attnd_status_t transfer_init(transfer_t *transfer, const attnd_device_t *device, bool urgent) {
+    *transfer = (transfer_t){.device = device};
+    if (!device_is_gpu(device))
+        return ATTND_OK;
+    TRY(stream_create(device, urgent, &transfer->stream));
+    return device_alloc_pinned(device, 2 * TRANSFER_PIECE_BYTES, (void **)&transfer->ring);
+}
+
+void transfer_destroy(transfer_t *transfer) {
+    if (!transfer->device)
+        return;
+    device_free_pinned(transfer->device, transfer->ring);
+    stream_destroy(transfer->device, transfer->stream);
+    *transfer = (transfer_t){0};
+}
+
+attnd_status_t transfer_wait(transfer_t *transfer) {
+    return attnd_synchronize(transfer->device, transfer->stream);
+}
+
+/* Pieces take the ring's halves in turn: the CPU works on one while the device copies the other. */
+static char *half_for(const transfer_t *transfer, size_t offset) {
+    return transfer->ring + offset % (2 * TRANSFER_PIECE_BYTES);
+}
+
+static size_t piece_at(size_t offset, size_t bytes) {
+    return (size_t)min64((int64_t)(bytes - offset), TRANSFER_PIECE_BYTES);
+}
+
+attnd_status_t transfer_in(transfer_t *transfer, void *to, size_t bytes, transfer_move_t move,
+                           void *context) {
+    if (!transfer->ring)
+        return bytes ? move(context, to, 0, bytes) : ATTND_OK;
+    for (size_t at = 0; at < bytes; at += TRANSFER_PIECE_BYTES) {
+        attnd_status_t moved = move(context, half_for(transfer, at), at, piece_at(at, bytes));
+        TRY(transfer_wait(transfer));
+        TRY(moved);
+        TRY(attnd_copy(transfer->device, (char *)to + at, half_for(transfer, at),
+                       piece_at(at, bytes), transfer->stream));
+    }
+    return transfer_wait(transfer);
+}
+
+attnd_status_t transfer_out(transfer_t *transfer, const void *from, size_t bytes,
+                            transfer_move_t move, void *context) {
+    if (!transfer->ring)
+        return bytes ? move(context, (void *)from, 0, bytes) : ATTND_OK;
+    for (size_t at = 0; at < bytes + TRANSFER_PIECE_BYTES; at += TRANSFER_PIECE_BYTES) {
+        if (at < bytes)
+            TRY(attnd_copy(transfer->device, half_for(transfer, at), (const char *)from + at,
+                           piece_at(at, bytes), transfer->stream));
+        size_t last = at - TRANSFER_PIECE_BYTES;
+        attnd_status_t moved =
+            at ? move(context, half_for(transfer, last), last, piece_at(last, bytes)) : ATTND_OK;
+        TRY(transfer_wait(transfer));
+        TRY(moved);
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t read_memory(void *source, void *host, size_t offset, size_t bytes) {
+    memcpy(host, (const char *)source + offset, bytes);
+    return ATTND_OK;
+}
+
+static attnd_status_t write_memory(void *target, void *host, size_t offset, size_t bytes) {
+    memcpy((char *)target + offset, host, bytes);
+    return ATTND_OK;
+}
+
+attnd_status_t transfer_upload(transfer_t *transfer, void *to, const void *from, size_t bytes) {
+    return transfer_in(transfer, to, bytes, read_memory, (void *)from);
+}
+
+attnd_status_t transfer_download(transfer_t *transfer, void *to, const void *from, size_t bytes) {
+    return transfer_out(transfer, from, bytes, write_memory, to);
+}
