@@ -1,0 +1,77 @@
+/* Training attention's public functions: checks, defaults and the choice of kernel. */
+#include "kernels/fmha/fmha.h"
+
+#include "kernels/common/check.h"
+
+#include <math.h>
+
+/* Keep every count of tiles times heads, and every row rounded up to a tile, in 32 bits. */
+enum { MAX_HEADS = 1 << 14, MAX_ROWS = 1 << 30 };
+
+static const kernel_t *const forward_kernels[] = {
+    NULL,
+};
+
+static const kernel_t *const backward_kernels[] = {
+    NULL,
+};
+
+static attnd_status_t keep_problem(attnd_plan_t *plan, const attnd_fmha_problem_t *given) {
+    attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    *problem = *given;
+    TRY(check_dtype("dtype", problem->dtype, DT_HALF));
+    TRY(check_range("num_heads", problem->num_heads, 1, MAX_HEADS));
+    if (problem->head_dim != 32 && problem->head_dim != 64 && problem->head_dim != 128)
+        return INVALID("head_dim is %d; use 32, 64 or 128", problem->head_dim);
+    TRY(check_scale("sm_scale", &problem->sm_scale, 1 / sqrtf((float)problem->head_dim)));
+    if (!(problem->p_dropout >= 0 && problem->p_dropout < 1))
+        return INVALID("p_dropout is %g; use at least 0 and less than 1", problem->p_dropout);
+    TRY(check_indptr("cu_seqlens", problem->cu_seqlens, problem->batch_size));
+    if (fmha_tokens(problem) > MAX_ROWS / problem->num_heads)
+        return INVALID("cu_seqlens ends at %d; with %d heads use at most %d tokens",
+                       fmha_tokens(problem), problem->num_heads, MAX_ROWS / problem->num_heads);
+    return plan_keep(plan, &problem->cu_seqlens, (int64_t)problem->batch_size + 1);
+}
+
+/* A replayable run launches even for no tokens, since a later table may have some. */
+static bool nothing_to_run(const attnd_plan_t *plan) {
+    bool replayed = plan->options.replayable && device_is_gpu(plan->device);
+    return fmha_tokens(&plan->problem.fmha) == 0 && !replayed;
+}
+
+attnd_status_t attnd_fmha_fwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
+    TRY(plan_begin(plan, "fmha_fwd", problem));
+    TRY(keep_problem(plan, problem));
+    return plan_choose(plan, forward_kernels, COUNT_OF(forward_kernels) - 1);
+}
+
+attnd_status_t attnd_fmha_fwd_run(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
+                                  const attnd_launch_t *launch) {
+    TRY(plan_check_launch(plan, "fmha_fwd", tensors, launch));
+    if (nothing_to_run(plan))
+        return ATTND_OK;
+    TRY(check_pointer("qkv", tensors->qkv, 16, false));
+    TRY(check_pointer("o", tensors->o, 16, false));
+    TRY(check_pointer("lse", tensors->lse, sizeof(float), false));
+    TRY(check_pointer("probs", tensors->probs, 16, true));
+    return plan->kernel->run(plan, tensors, launch);
+}
+
+attnd_status_t attnd_fmha_bwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
+    TRY(plan_begin(plan, "fmha_bwd", problem));
+    TRY(keep_problem(plan, problem));
+    return plan_choose(plan, backward_kernels, COUNT_OF(backward_kernels) - 1);
+}
+
+attnd_status_t attnd_fmha_bwd_run(const attnd_plan_t *plan, const attnd_fmha_bwd_tensors_t *tensors,
+                                  const attnd_launch_t *launch) {
+    TRY(plan_check_launch(plan, "fmha_bwd", tensors, launch));
+    if (nothing_to_run(plan))
+        return ATTND_OK;
+    TRY(check_pointer("qkv", tensors->qkv, 16, false));
+    TRY(check_pointer("o", tensors->o, 16, false));
+    TRY(check_pointer("lse", tensors->lse, sizeof(float), false));
+    TRY(check_pointer("d_o", tensors->d_o, 16, false));
+    TRY(check_pointer("d_qkv", tensors->d_qkv, 16, false));
+    return plan->kernel->run(plan, tensors, launch);
+}
