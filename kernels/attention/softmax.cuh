@@ -64,6 +64,15 @@ __device__ __forceinline__ void pack_fragment(uint32_t (&pairs)[N / 2], const fl
         pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
+/* online_softmax::finish, given a row's maximum and its whole sum. */
+__device__ __forceinline__ void finish_row(float max, float sum, float sink, float &factor,
+                                           float &lse) {
+    float top = fmaxf(max, sink * LOG2_E), shrink = fast_exp2(max - top);
+    float total = fmaf(sum, shrink, fast_exp2(sink * LOG2_E - top));
+    factor = total == 0 ? 0 : shrink * fast_reciprocal(total);
+    lse = (top + fast_log2(total)) * LN_2;
+}
+
 /* A thread's two rows. `scale` turns a score into a power of two: it is sm_scale log2(e). */
 struct online_softmax {
     /* A row keeps its old maximum until that lags by this many powers of two, so that most steps
@@ -109,9 +118,6 @@ struct online_softmax {
     /* Whole warp. Gives what to multiply a row of the output by, and its natural lse. `sink` is
      * -infinity for none. */
     __device__ __forceinline__ void finish(int row, float sink, float &factor, float &lse) const {
-        float top = fmaxf(max[row], sink * LOG2_E), shrink = fast_exp2(max[row] - top);
-        float total = fmaf(quad_sum(sum[row]), shrink, fast_exp2(sink * LOG2_E - top));
-        factor = total == 0 ? 0 : shrink * fast_reciprocal(total);
-        lse = (top + fast_log2(total)) * LN_2;
+        finish_row(max[row], quad_sum(sum[row]), sink, factor, lse);
     }
 };

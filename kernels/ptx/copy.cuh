@@ -63,6 +63,13 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void *from, bool 
         : "memory");
 }
 
+/* The same for 8 bytes, which can only go through L1. */
+__device__ __forceinline__ void cp_async_8(uint32_t to, const void *from, bool valid) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+                 "r"(valid ? 8 : 0)
+                 : "memory");
+}
+
 /* Closes this thread's group of copies; an empty group counts too. */
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");

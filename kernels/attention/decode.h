@@ -1,0 +1,81 @@
+/* Paged attention for sequences with few query rows, where reading KV is all the work.
+ *
+ * The rows of a KV head are its sequence's query tokens times the heads of its group, token by
+ * token. A *piece* is a block of rows against a run of keys. The planner lays all sequences end to
+ * end and cuts that line into one chain of pieces for each *gang* of blocks; the blocks of a gang
+ * do the same pieces for different KV heads. Where a cut falls inside a sequence, its *parts* meet
+ * in the workspace, and the block that finishes last merges them.
+ *
+ * The table starts with each gang's first piece. Later pieces and the counters are found by
+ * offset, so they may follow whatever else the table holds. */
+#pragma once
+
+#include "kernels/common/plan.h"
+
+BEGIN_C
+
+enum {
+    DECODE_WARP_ROWS = 16,
+    DECODE_PARTIAL_EXTRA = 4, /* floats after a partial row's values: top, sum and padding */
+};
+
+typedef struct {
+    int32_t first_token;         /* the sequence's first, in q */
+    int32_t first_row, num_rows; /* no rows: the gang has no work */
+    int32_t position;            /* of the sequence's first token among its keys */
+    int32_t kv_start;            /* in kv_indices */
+    int32_t key_begin, key_end;
+    int32_t part, num_parts;
+    uint32_t partials; /* rows before the sequence's own, each counted for all KV heads */
+    uint32_t counters; /* one for each block of the gang; in 16-byte units from the first piece */
+    uint32_t next;     /* likewise; 0 ends the chain */
+} decode_piece_t;
+
+typedef struct {
+    int32_t num_gangs;
+    int32_t heads_per_block; /* a power of two */
+    size_t table_offset, workspace_offset;
+} decode_plan_t;
+
+/* The size for which the kernel is compiled; smaller heads are padded with zeros. */
+HOST_DEVICE int decode_dim(int head_dim) {
+    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
+}
+
+#ifndef DWARPS
+#define DWARPS 8
+#endif
+#ifdef __CUDACC__
+#define DECODE_CONSTANT constexpr HOST_DEVICE
+#else
+#define DECODE_CONSTANT HOST_DEVICE
+#endif
+
+DECODE_CONSTANT int decode_warps(int dim) {
+    return dim == 256 ? 4 : DWARPS;
+}
+
+/* The keys that a warp takes at a time. */
+DECODE_CONSTANT int decode_tile_keys(int dim, int element_bytes) {
+    return dim == 64 || element_bytes == 1 ? 32 : 16;
+}
+
+/* The warps of one KV head that share out `num_rows` rows: a power of two. */
+HOST_DEVICE int decode_row_warps(int num_rows) {
+    int warps = 1;
+    while (warps * DECODE_WARP_ROWS < num_rows)
+        warps *= 2;
+    return warps;
+}
+
+/* Both take a paged_attention plan and the sequences with 1 to `max_q_len` query tokens.
+ * decode_reserve adds the first pieces, whose size depends on the problem's scalars alone if the
+ * plan is replayable; decode_plan fills them in and appends the rest. */
+attnd_status_t decode_reserve(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode);
+attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode);
+
+attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *decode,
+                             const attnd_paged_attention_tensors_t *tensors,
+                             const attnd_launch_t *launch);
+
+END_C

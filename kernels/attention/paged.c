@@ -1,0 +1,150 @@
+/* Paged attention's public functions: checks, defaults and the choice of kernel. */
+#include "kernels/attention/cpu.h"
+#include "kernels/attention/decode.h"
+#include "kernels/attention/tiles.h"
+#include "kernels/common/check.h"
+
+/* ---- On a GPU, sequences with few query rows are decoded, and the others cut into tiles. ---- */
+
+#if ATTND_HAVE_CUDA
+
+enum {
+    MAX_DECODE_ROWS = 64,
+    TILE_ROWS = 128,
+    TILE_SPEEDUP = 10, /* an SM's FLOP in a tile, over those in decode, roughly */
+};
+
+typedef struct {
+    decode_plan_t decode;
+    tile_plan_t tiles; /* no kernel: no sequence needs it */
+} gpu_plan_t;
+
+/* The most query tokens of a sequence that is decoded. Tiles do not split the keys, so if there
+ * are too few to fill the GPU, and they are long, decoding everything is faster. */
+static int32_t choose_max_q_len(const attnd_plan_t *plan, bool *needs_tiles) {
+    const attnd_attention_t *attention = &plan->problem.paged.attention;
+    const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
+    int32_t group = attention->num_q_heads / attention->num_kv_heads;
+    int32_t max_q_len = (int32_t)max64(1, MAX_DECODE_ROWS / group);
+    int64_t tiles = 0, longest = 0;
+    for (int32_t b = 0; b < batch->batch_size; b++) {
+        int32_t q_len = batch->qo_indptr[b + 1] - batch->qo_indptr[b], keys = batch->kv_lens[b];
+        if (q_len <= max_q_len)
+            continue;
+        tiles += ceil_div((int64_t)q_len * group, TILE_ROWS) * attention->num_kv_heads;
+        longest = max64(longest, keys - keys_begin(attention, keys - q_len));
+    }
+    *needs_tiles = tiles > 0 || plan->options.replayable;
+    if (plan->options.replayable || plan->options.batch_invariant || longest < 1024 ||
+        tiles * TILE_SPEEDUP > plan->device->num_units)
+        return max_q_len;
+    *needs_tiles = false;
+    return INT32_MAX;
+}
+
+static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_plan_t *tiles) {
+    const attnd_paged_attention_problem_t *problem = &plan->problem.paged;
+    tile_batch_t batch = {
+        .attention = problem->attention,
+        .kv_dtype = problem->kv_dtype,
+        .page_size = problem->batch.page_size,
+        .batch_size = problem->batch.batch_size,
+        .qo_indptr = problem->batch.qo_indptr,
+        .kv_starts = problem->batch.kv_starts,
+        .kv_lens = problem->batch.kv_lens,
+        .min_q_len = min_q_len,
+    };
+    TRY(tiles_plan(plan, &batch, tiles));
+    plan->info.kernel = tiles->kernel->name;
+    plan->info.num_slices = tiles->num_slices;
+    return ATTND_OK;
+}
+
+/* What a replay finds by a fixed offset comes first in the table, and what may grow comes last. */
+static attnd_status_t plan_gpu(attnd_plan_t *plan) {
+    gpu_plan_t *gpu = PLAN_STATE(plan, gpu_plan_t);
+    bool needs_tiles;
+    int32_t max_q_len = choose_max_q_len(plan, &needs_tiles);
+    TRY(decode_reserve(plan, max_q_len, &gpu->decode));
+    if (needs_tiles)
+        TRY(plan_tiles(plan, max_q_len + 1, &gpu->tiles));
+    return decode_plan(plan, max_q_len, &gpu->decode);
+}
+
+static attnd_status_t run_gpu(const attnd_plan_t *plan, const void *tensors,
+                              const attnd_launch_t *launch) {
+    const gpu_plan_t *gpu = PLAN_STATE(plan, const gpu_plan_t);
+    const attnd_paged_attention_tensors_t *t = tensors;
+    if (gpu->decode.num_gangs > 0 && launch->slice <= 1)
+        TRY(decode_launch(plan, &gpu->decode, t, launch));
+    if (!gpu->tiles.kernel)
+        return ATTND_OK;
+    tile_tensors_t tiled = {
+        .q = t->q,
+        .o = t->o,
+        .k = t->k,
+        .v = t->v,
+        .kv_indices = t->kv_indices,
+        .k_scale = t->k_scale,
+        .v_scale = t->v_scale,
+        .sinks = t->sinks,
+        .lse = t->lse,
+    };
+    return tiles_run(plan, &gpu->tiles, &tiled, launch);
+}
+
+static const kernel_t paged_attention_gpu = {
+    .name = "portable_decode", .family = FAMILY_PORTABLE, .plan = plan_gpu, .run = run_gpu};
+
+#endif
+
+static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_CUDA
+    &paged_attention_gpu,
+#endif
+    &paged_attention_cpu,
+};
+
+/* ---- The public functions ---- */
+
+static int64_t num_tokens(const attnd_paged_batch_t *batch) {
+    return batch->qo_indptr[batch->batch_size];
+}
+
+attnd_status_t attnd_paged_attention_plan(attnd_plan_t *plan,
+                                          const attnd_paged_attention_problem_t *problem) {
+    TRY(plan_begin(plan, "paged_attention", problem));
+    attnd_paged_attention_problem_t *kept = &plan->problem.paged;
+    *kept = *problem;
+    TRY(check_attention(&kept->attention, true));
+    TRY(check_kv_dtype(&kept->kv_dtype, kept->attention.dtype));
+    TRY(check_paged_batch(plan, &kept->batch));
+    TRY(check_range("query tokens x num_q_heads",
+                    num_tokens(&kept->batch) * kept->attention.num_q_heads, 0, INT32_MAX));
+    return plan_choose(plan, kernels, COUNT_OF(kernels));
+}
+
+static attnd_status_t check_tensors(const attnd_paged_attention_problem_t *problem,
+                                    attnd_paged_attention_tensors_t *t) {
+    const attnd_attention_t *a = &problem->attention;
+    attnd_dtype_t kv_dtype = problem->kv_dtype;
+    int64_t tokens = num_tokens(&problem->batch), page_size = problem->batch.page_size;
+    TRY(check_rows("q", &t->q, a->dtype, tokens, a->num_q_heads, a->head_dim));
+    TRY(check_rows("o", &t->o, a->dtype, tokens, a->num_q_heads, a->head_dim));
+    TRY(check_pool("k", &t->k, kv_dtype, t->num_pages, page_size, a->num_kv_heads, a->head_dim));
+    TRY(check_pool("v", &t->v, kv_dtype, t->num_pages, page_size, a->num_kv_heads, a->head_dim));
+    TRY(check_kv_scale("k_scale", &t->k_scale, kv_dtype));
+    TRY(check_kv_scale("v_scale", &t->v_scale, kv_dtype));
+    TRY(check_pointer("sinks", t->sinks, sizeof *t->sinks, true));
+    TRY(check_pointer("lse", t->lse, sizeof *t->lse, true));
+    return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
+}
+
+attnd_status_t attnd_paged_attention_run(const attnd_plan_t *plan,
+                                         const attnd_paged_attention_tensors_t *tensors,
+                                         const attnd_launch_t *launch) {
+    TRY(plan_check_launch(plan, "paged_attention", tensors, launch));
+    attnd_paged_attention_tensors_t checked = *tensors;
+    TRY(check_tensors(&plan->problem.paged, &checked));
+    return plan->kernel->run(plan, &checked, launch);
+}

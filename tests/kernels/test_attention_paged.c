@@ -1,0 +1,297 @@
+/* Paged attention against its reference. */
+#include "bench/reference/paged.h"
+#include "tests/support/kernel_test.h"
+
+#include <string.h>
+
+enum { MAX_BATCH = 12, SAMPLES = 48 };
+
+static const attnd_attention_t llama = {
+    .dtype = ATTND_BF16, .num_q_heads = 32, .num_kv_heads = 8, .head_dim = 128, .causal = true};
+
+static paged_case_t case_of(attnd_attention_t attention, int32_t batch_size, const int32_t *q_lens,
+                            const int32_t *kv_lens) {
+    return (paged_case_t){
+        .problem = {.attention = attention, .batch = {.batch_size = batch_size, .page_size = 16}},
+        .q_lens = q_lens,
+        .kv_lens = kv_lens,
+    };
+}
+
+static void plan_and_run(const paged_case_t *c) {
+    CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c->problem));
+    CHECK_OK(rig_load_plan(test_rig));
+    CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c->tensors, &test_rig->launch));
+}
+
+/* Outputs start as NaN, so this also finds any row that was skipped. */
+static void check_result(paged_case_t *c, int64_t samples) {
+    CHECK_OK(buffer_fetch(&c->o));
+    CHECK_OK(buffer_fetch(&c->lse));
+    for (int64_t i = 0; i < c->o.count; i++)
+        CHECK_MSG(isfinite(dtype_load(c->o.dtype, c->o.host, i)), "o[%lld] is not finite",
+                  (long long)i);
+    CHECK_OK(paged_case_check(c, samples));
+}
+
+static void check_case(paged_case_t *c, int64_t samples) {
+    CHECK_OK(paged_case_make(test_rig, c));
+    plan_and_run(c);
+    check_result(c, samples);
+    CHECK_OK(rig_clear(test_rig));
+}
+
+/* Every parameter at random, over sequences of up to `max_q_len` and `max_kv_len` tokens. */
+static paged_case_t random_case(int32_t max_q_len, int32_t max_kv_len) {
+    static int32_t q_lens[MAX_BATCH], kv_lens[MAX_BATCH];
+    int32_t kv_heads = TEST_ONE_OF(1, 2, 3, 4, 8), batch_size = test_between(1, MAX_BATCH);
+    int32_t group = TEST_ONE_OF(1, 2, 4, 4, 5, 7, 8, 16, kv_heads <= 2 ? 71 : 3);
+    for (int32_t b = 0; b < batch_size; b++) {
+        q_lens[b] = TEST_ONE_OF(1, 1, test_between(0, max_q_len));
+        kv_lens[b] = test_between(0, TEST_ONE_OF(2, 70, max_kv_len, max_kv_len));
+    }
+    attnd_attention_t attention = {
+        .dtype = TEST_ONE_OF(ATTND_FP16, ATTND_BF16),
+        .num_q_heads = kv_heads * group,
+        .num_kv_heads = kv_heads,
+        .head_dim = TEST_ONE_OF(32, 64, 80, 96, 128, 256),
+        .sm_scale = (float)TEST_ONE_OF(0, 0, 0, 1) / 2,
+        .causal = TEST_ONE_OF(false, true, true),
+        .window = TEST_ONE_OF(0, 0, 0, 1, test_between(2, max_kv_len)),
+        .logits_soft_cap = (float)TEST_ONE_OF(0, 0, 0, 2, 50),
+    };
+    paged_case_t c = case_of(attention, batch_size, q_lens, kv_lens);
+    c.problem.kv_dtype = TEST_ONE_OF(ATTND_NO_DTYPE, ATTND_NO_DTYPE, ATTND_FP8_E4M3);
+    c.problem.batch.page_size = 1 << test_between(0, 8);
+    c.with_sinks = TEST_ONE_OF(false, true);
+    c.other_layers = TEST_ONE_OF(0, 1);
+    test_case("%s over %s, heads %d/%d of %d, page %d, causal %d, window %d, cap %g, sinks %d",
+              attnd_dtype_name(attention.dtype), attnd_dtype_name(c.problem.kv_dtype),
+              attention.num_q_heads, kv_heads, attention.head_dim, c.problem.batch.page_size,
+              attention.causal, attention.window, attention.logits_soft_cap, c.with_sinks);
+    return c;
+}
+
+static void check_random_cases(int count, int32_t max_q_len, int32_t max_kv_len) {
+    for (int i = 0; i < (test_large() ? count : count / 4); i++) {
+        paged_case_t c = random_case(max_q_len, test_large() ? max_kv_len : max_kv_len / 2);
+        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){
+                                                 .batch_invariant = TEST_ONE_OF(0, 0, 0, 1),
+                                                 .replayable = TEST_ONE_OF(0, 0, 0, 1),
+                                             });
+        check_case(&c, SAMPLES);
+    }
+}
+
+TEST(decode_matches_the_reference) {
+    check_random_cases(60, 1, 1500);
+}
+
+TEST(a_few_query_tokens_match_the_reference) {
+    check_random_cases(60, 9, 1500);
+}
+
+TEST(long_chunks_among_decode_rows_match_the_reference) {
+    check_random_cases(48, 200, 700);
+}
+
+TEST(an_empty_batch_does_nothing) {
+    paged_case_t c = case_of(llama, 2, (int32_t[]){0, 0}, (int32_t[]){0, 40});
+    check_case(&c, SAMPLES);
+    c = case_of(llama, 0, NULL, NULL);
+    check_case(&c, SAMPLES);
+}
+
+TEST(a_sink_counts_once_when_the_keys_are_split) {
+    paged_case_t c = case_of(llama, 1, (int32_t[]){1}, (int32_t[]){2048});
+    c.with_sinks = true;
+    CHECK_OK(paged_case_make(test_rig, &c));
+    CHECK_OK(buffer_fetch(&c.sinks));
+    for (int head = 0; head < llama.num_q_heads; head++)
+        dtype_store(ATTND_FP32, c.sinks.host, head, 8); /* as heavy as all the keys together */
+    CHECK_OK(buffer_push(&c.sinks));
+    plan_and_run(&c);
+    CHECK(!device_is_gpu(test_rig->device) || attnd_plan_info(test_rig->plan)->workspace_bytes > 0);
+    check_result(&c, 8);
+}
+
+TEST(a_short_chunk_over_a_long_context_matches_the_reference) {
+    paged_case_t c = case_of(llama, 1, (int32_t[]){29}, (int32_t[]){3000});
+    check_case(&c, 16);
+}
+
+TEST(bf16_queries_beyond_the_range_of_fp16_read_fp8_pools) {
+    for (int exponent = -40; exponent <= 40; exponent += 80) {
+        paged_case_t c = case_of(llama, 2, (int32_t[]){1, 40}, (int32_t[]){300, 90});
+        c.problem.kv_dtype = ATTND_FP8_E4M3;
+        c.q_deviation = ldexpf(1, exponent);
+        c.problem.attention.sm_scale = ldexpf(0.1f, -exponent);
+        check_case(&c, 400);
+    }
+}
+
+/* ---- Plan options ---- */
+
+/* Poisons the outputs and returns what they held. */
+static paged_case_t take_outputs(paged_case_t *c) {
+    paged_case_t taken = *c;
+    CHECK_OK(buffer_poisoned(test_rig, &c->o, c->o.dtype, c->o.count));
+    CHECK_OK(buffer_poisoned(test_rig, &c->lse, ATTND_FP32, c->lse.count));
+    c->tensors.o.data = c->o.data;
+    c->tensors.lse = c->lse.data;
+    return taken;
+}
+
+static void check_same_bits(paged_case_t *got, paged_case_t *want) {
+    CHECK_OK(compare_bits("o", &got->o, &want->o));
+    CHECK_OK(compare_bits("lse", &got->lse, &want->lse));
+}
+
+TEST(batch_invariant_sequences_have_the_same_bits_alone) {
+    for (int i = 0; i < (test_large() ? 24 : 4); i++) {
+        paged_case_t c = random_case(TEST_ONE_OF(4, 100), test_large() ? 6000 : 1200);
+        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
+        CHECK_OK(paged_case_make(test_rig, &c));
+        plan_and_run(&c);
+        paged_case_t together = take_outputs(&c);
+        for (int32_t b = 0; b < c.problem.batch.batch_size; b++) {
+            const attnd_paged_batch_t *batch = &c.problem.batch;
+            int64_t row = (int64_t)batch->qo_indptr[b] * c.problem.attention.num_q_heads;
+            paged_case_t alone = c;
+            alone.problem.batch =
+                (attnd_paged_batch_t){1, batch->page_size, (int32_t[]){0, c.q_lens[b]},
+                                      batch->kv_starts + b, batch->kv_lens + b};
+            alone.tensors.q.data = buffer_address(&c.q, row * c.problem.attention.head_dim);
+            alone.tensors.o.data = buffer_address(&c.o, row * c.problem.attention.head_dim);
+            alone.tensors.lse = buffer_address(&c.lse, row);
+            plan_and_run(&alone);
+        }
+        check_same_bits(&c, &together);
+        CHECK_OK(rig_clear(test_rig));
+    }
+}
+
+TEST(running_again_in_slices_gives_the_same_bits) {
+    paged_case_t c = case_of(llama, 3, (int32_t[]){1, test_large() ? 3000 : 100, 2},
+                             (int32_t[]){2500, test_large() ? 3000 : 100, 900});
+    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.slice_us = 20});
+    CHECK_OK(paged_case_make(test_rig, &c));
+    plan_and_run(&c);
+    paged_case_t whole = take_outputs(&c);
+    attnd_launch_t launch = test_rig->launch;
+    for (launch.slice = 1; launch.slice <= attnd_plan_info(test_rig->plan)->num_slices;
+         launch.slice++)
+        CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c.tensors, &launch));
+    check_same_bits(&c, &whole);
+    CHECK_OK(paged_case_check(&c, 8));
+}
+
+static attnd_status_t run_case(void *context, void *stream) {
+    const paged_case_t *c = context;
+    attnd_launch_t launch = test_rig->launch;
+    launch.stream = stream;
+    return attnd_paged_attention_run(test_rig->plan, &c->tensors, &launch);
+}
+
+/* The captured lengths need no tiles and no splits; the later ones need both. */
+TEST(a_captured_run_serves_new_lengths) {
+    enum {
+        BATCH = 4,
+        TOKENS = 160,
+        KEYS = 2000,
+        TABLE_BYTES = 1 << 20,
+        WORKSPACE_BYTES = 16 << 20
+    };
+    paged_case_t c =
+        case_of(llama, BATCH, (int32_t[]){TOKENS, 0, 0, 0}, (int32_t[]){KEYS, KEYS, KEYS, KEYS});
+    CHECK_OK(paged_case_make(test_rig, &c));
+    buffer_t table, workspace;
+    CHECK_OK(buffer_poisoned(test_rig, &table, ATTND_UINT8, TABLE_BYTES));
+    CHECK_OK(buffer_poisoned(test_rig, &workspace, ATTND_UINT8, WORKSPACE_BYTES));
+    test_rig->launch.table = table.data;
+    test_rig->launch.workspace = workspace.data;
+    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.replayable = true});
+
+    int32_t qo_indptr[BATCH + 1] = {0, 1, 2, 3, 4}, kv_lens[BATCH] = {1, 1, 1, 1};
+    c.problem.batch.qo_indptr = qo_indptr;
+    c.problem.batch.kv_lens = kv_lens;
+    CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c.problem));
+    graph_t *graph;
+    void *stream = test_rig->launch.stream;
+    CHECK_OK(graph_capture(test_rig->device, run_case, &c, stream, &graph));
+    for (int replay = 0; replay < 6; replay++) {
+        for (int b = 0; b < BATCH; b++) {
+            qo_indptr[b + 1] = qo_indptr[b] + TEST_ONE_OF(0, 1, 1, 3, TOKENS / BATCH);
+            kv_lens[b] = test_between(0, KEYS);
+        }
+        CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c.problem));
+        const attnd_plan_info_t *info = attnd_plan_info(test_rig->plan);
+        CHECK(info->table_bytes <= TABLE_BYTES && info->workspace_bytes <= WORKSPACE_BYTES);
+        CHECK_OK(attnd_copy(test_rig->device, table.data, info->table, info->table_bytes, stream));
+        CHECK_OK(buffer_poison(&c.o, 0, c.o.count));
+        CHECK_OK(graph_launch(test_rig->device, graph, stream));
+        CHECK_OK(paged_case_check(&c, 24));
+    }
+    graph_destroy(test_rig->device, graph);
+}
+
+/* ---- Large cases ---- */
+
+TEST(more_than_65535_sequences) {
+    enum { BATCH = 70000 };
+    int32_t *q_lens, *kv_lens;
+    test_needs_large();
+    CHECK_OK(RIG_ARRAY(test_rig, q_lens, BATCH));
+    CHECK_OK(RIG_ARRAY(test_rig, kv_lens, BATCH));
+    for (int32_t b = 0; b < BATCH; b++) {
+        q_lens[b] = b % 1000 == 999 ? 40 : 1;
+        kv_lens[b] = test_between(0, 40);
+    }
+    attnd_attention_t attention = {
+        .dtype = ATTND_FP16, .num_q_heads = 2, .num_kv_heads = 1, .head_dim = 64};
+    paged_case_t c = case_of(attention, BATCH, q_lens, kv_lens);
+    c.problem.batch.page_size = 1;
+    check_case(&c, 2000);
+}
+
+/* 2.6 billion elements in each pool. */
+TEST(pools_past_2_to_the_31_elements) {
+    test_needs_large();
+    paged_case_t c = case_of(llama, 3, (int32_t[]){1, 70, 2}, (int32_t[]){4000, 3000, 3000});
+    c.other_layers = 255;
+    check_case(&c, 64);
+}
+
+TEST(an_fp8_context_of_131072_tokens) {
+    test_needs_large();
+    paged_case_t c = case_of(llama, 2, (int32_t[]){1, 64}, (int32_t[]){131072, 131072});
+    c.problem.kv_dtype = ATTND_FP8_E4M3;
+    check_case(&c, 2);
+}
+
+/* ---- Refusals ---- */
+
+TEST(bad_arguments_are_named) {
+    paged_case_t good = case_of(llama, 1, (int32_t[]){1}, (int32_t[]){20}), c;
+    CHECK_OK(paged_case_make(test_rig, &good));
+    attnd_plan_t *plan = test_rig->plan;
+    c = good, c.problem.kv_dtype = ATTND_FP16;
+    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem),
+                  "kv_dtype is FP16; use BF16 or FP8");
+    c = good, c.problem.batch.page_size = 24;
+    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "page_size is 24");
+    c = good, c.problem.attention.head_dim = 192, c.problem.attention.head_dim_v = 128;
+    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "head_dim is 192");
+
+    plan_and_run(&good);
+    c = good, c.tensors.k_scale = 2;
+    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "k_scale is 2, but the pool is BF16");
+    c = good, c.tensors.kv_indices = NULL;
+    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "kv_indices is NULL");
+    c = good, c.tensors.v.token_stride = 1028;
+    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "v.token_stride is 1028");
+}
+
+int main(int argc, char **argv) {
+    return run_kernel_tests(argc, argv);
+}
