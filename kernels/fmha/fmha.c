@@ -9,11 +9,11 @@
 enum { MAX_HEADS = 1 << 14, MAX_ROWS = 1 << 30 };
 
 static const kernel_t *const forward_kernels[] = {
-    NULL,
+    &fmha_fwd_cpu,
 };
 
 static const kernel_t *const backward_kernels[] = {
-    NULL,
+    &fmha_bwd_cpu,
 };
 
 static attnd_status_t keep_problem(attnd_plan_t *plan, const attnd_fmha_problem_t *given) {
@@ -42,7 +42,7 @@ static bool nothing_to_run(const attnd_plan_t *plan) {
 attnd_status_t attnd_fmha_fwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
     TRY(plan_begin(plan, "fmha_fwd", problem));
     TRY(keep_problem(plan, problem));
-    return plan_choose(plan, forward_kernels, COUNT_OF(forward_kernels) - 1);
+    return plan_choose(plan, forward_kernels, COUNT_OF(forward_kernels));
 }
 
 attnd_status_t attnd_fmha_fwd_run(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
@@ -60,7 +60,7 @@ attnd_status_t attnd_fmha_fwd_run(const attnd_plan_t *plan, const attnd_fmha_fwd
 attnd_status_t attnd_fmha_bwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
     TRY(plan_begin(plan, "fmha_bwd", problem));
     TRY(keep_problem(plan, problem));
-    return plan_choose(plan, backward_kernels, COUNT_OF(backward_kernels) - 1);
+    return plan_choose(plan, backward_kernels, COUNT_OF(backward_kernels));
 }
 
 attnd_status_t attnd_fmha_bwd_run(const attnd_plan_t *plan, const attnd_fmha_bwd_tensors_t *tensors,

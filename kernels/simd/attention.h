@@ -16,7 +16,8 @@ typedef struct {
     attnd_paged_batch_t batch;
 } cpu_attention_problem_t;
 
-/* A block of softmax weights, on their way to the values: weights[key * stride + query]. */
+/* A block of softmax weights, on their way to the values: weights[key * stride + query].
+ * Each row is padded to whole vectors. */
 typedef struct {
     int32_t sequence, head;
     int32_t first_query, num_queries, first_key, num_keys;

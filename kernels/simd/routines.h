@@ -129,9 +129,9 @@ ROUTINE void blend(float *y, float y_factor, const float *x, float x_factor, int
         y[i] = y[i] * y_factor + x[i] * x_factor;
 }
 
-ROUTINE void shifted_exp(float *x, float shift, int64_t width) {
+ROUTINE void shifted_exp(float *x, const float *shifts, int64_t width) {
     for (int64_t i = 0; i < width; i += LANES)
-        store(x + i, exponential(load(x + i) - shift));
+        store(x + i, exponential(load(x + i) - load(shifts + i)));
 }
 
 ROUTINE void soft_cap(float *x, float cap, int64_t width) {

@@ -38,8 +38,8 @@ typedef struct {
 
     /* y = y * y_factor + x * x_factor */
     void (*blend)(float *y, float y_factor, const float *x, float x_factor, int64_t count);
-    /* x = exp(x - shift). Results below 1e-34 become 0. */
-    void (*exp)(float *x, float shift, int64_t width);
+    /* x = exp(x - shifts). Results below 1e-34 become 0. */
+    void (*exp)(float *x, const float *shifts, int64_t width);
     /* x = cap * tanh(x / cap) */
     void (*soft_cap)(float *x, float cap, int64_t width);
     /* to = silu(gate) * up */

@@ -124,10 +124,12 @@ SIMD_TEST(exp_is_accurate_and_keeps_special_values) {
     fill(a, 20);
     memcpy(a, (float[]){-INFINITY, NAN, 2, -1e30f}, 4 * sizeof *a);
     memcpy(before, a, sizeof a);
-    simd->exp(a, 2, AREA);
+    for (int i = 0; i < AREA; i++)
+        b[i] = (float)(i % 3);
+    simd->exp(a, b, AREA);
     CHECK(a[0] == 0 && isnan(a[1]) && a[2] == 1 && a[3] == 0);
     for (int i = 4; i < AREA; i++) /* an FP32 argument near 70 is itself off by 4e-6 */
-        CHECK_NEAR(a[i] / exp(before[i] - 2.0), 1, 1e-5);
+        CHECK_NEAR(a[i] / exp((double)before[i] - b[i]), 1, 1e-5);
 }
 
 SIMD_TEST(the_soft_cap_is_accurate_for_small_and_huge_caps) {

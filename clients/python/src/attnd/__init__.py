@@ -1,0 +1,1 @@
+"""Attention and grouped GEMM from attnd. `attnd.kernels` runs its kernels on PyTorch tensors."""

@@ -1,0 +1,46 @@
+"""attnd's kernels in this process, on PyTorch tensors and the current stream.
+
+Each op is a function, which plans and runs. Ops that have a plan are also a class, whose `plan` does
+the host's work once and whose `run` only launches, so it can be repeated or captured in a CUDA graph.
+
+A bad argument raises ValueError. Indices in host memory are checked; those on a GPU are trusted.
+"""
+
+from ._abi import library_path
+from ._attention import (
+    MlaPlan,
+    PagedAttentionPlan,
+    PagedBatch,
+    PrefillPlan,
+    State,
+    merge_states,
+    mla,
+    paged_attention,
+    prefill,
+)
+from ._fmha import FmhaPlan, fmha
+from ._gemm import GroupedGemmPlan, MoePlan, grouped_gemm, moe
+from ._movement import kv_append, qkv_split
+from ._plan import family
+
+__all__ = [
+    "FmhaPlan",
+    "GroupedGemmPlan",
+    "MlaPlan",
+    "MoePlan",
+    "PagedAttentionPlan",
+    "PagedBatch",
+    "PrefillPlan",
+    "State",
+    "family",
+    "fmha",
+    "grouped_gemm",
+    "kv_append",
+    "library_path",
+    "merge_states",
+    "mla",
+    "moe",
+    "paged_attention",
+    "prefill",
+    "qkv_split",
+]

@@ -1,0 +1,162 @@
+"""Checks tensors and turns them into the library's pointers. The library sees no shapes, so every one
+is checked here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from . import _abi
+
+Integers = Tensor | Sequence[int] | NDArray[np.integer]
+Shape = Sequence[int | None]  # None stands for any size
+
+_DTYPES = {
+    torch.float16: _abi.FP16,
+    torch.bfloat16: _abi.BF16,
+    torch.float32: _abi.FP32,
+    torch.float8_e4m3fn: _abi.FP8_E4M3,
+}
+
+
+def dtype_code(name: str, dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
+        raise ValueError(f"{name} is {dtype}; attnd computes on {', '.join(map(str, _DTYPES))}")
+    return _DTYPES[dtype]
+
+
+def scale(name: str, value: float | None) -> float:
+    """The library reads 0 as its default, so a 0 that was asked for must be refused here."""
+    if value is not None and abs(value) < np.finfo(np.float32).tiny:
+        raise ValueError(f"{name} is {value}; use a positive number")
+    return value or 0.0
+
+
+def shape_of(name: str, tensor: Tensor, shape: Shape) -> torch.Size:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; use a torch.Tensor")
+    if tensor.dim() != len(shape) or any(
+        want not in (None, got) for got, want in zip(tensor.shape, shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; use [{wanted}]")
+    return tensor.shape
+
+
+def host_integers(name: str, values: Integers, count: int | None = None) -> NDArray[np.int32]:
+    """A private copy in host memory. Fetching one from a GPU waits for it."""
+    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if array.ndim != 1 or count not in (None, len(array)):
+        raise ValueError(f"{name} has shape {list(array.shape)}; use [{'any' if count is None else count}]")
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} holds {array.dtype} values; use integers")
+    check_range(name, array, 0, 2**31)
+    return array.astype(np.int32)
+
+
+def host_indptr(name: str, values: Integers, count: int | None = None) -> NDArray[np.int32]:
+    """The bounds of `count` runs."""
+    indptr = host_integers(name, values, None if count is None else count + 1)
+    if len(indptr) == 0 or indptr[0] != 0:
+        raise ValueError(f"{name} starts with {indptr[:1].tolist()}; it must start at 0")
+    for i in np.flatnonzero(np.diff(indptr) < 0)[:1]:
+        raise ValueError(f"{name}[{i + 1}] is {indptr[i + 1]}, after {indptr[i]}; it must never fall")
+    return indptr
+
+
+def check_range(
+    name: str, values: NDArray[np.integer], least: int, end: int, where: NDArray[np.bool_] | bool = True
+) -> None:
+    for at in np.argwhere(((values < least) | (values >= end)) & where)[:1]:
+        raise ValueError(
+            f"{name}{at.tolist()} is {values[tuple(at)]}; use at least {least} and less than {end}"
+        )
+
+
+class Arguments:
+    """The tensors of one call. It keeps any that it had to copy until the call has been launched."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._copies: list[Tensor] = []
+
+    def check(self, name: str, tensor: Tensor, dtype: torch.dtype, shape: Shape) -> None:
+        shape_of(name, tensor, shape)
+        if tensor.dtype != dtype:
+            raise ValueError(f"{name} is {tensor.dtype}; use {dtype}")
+        if tensor.device != self.device:
+            raise ValueError(f"{name} is on {tensor.device}; move it to {self.device}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, which this call does not give; use torch.no_grad()"
+            )
+
+    def new(self, given: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device) if given is None else given
+
+    def packed(self, name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int | None) -> int:
+        if tensor is None:
+            return 0
+        self.check(name, tensor, dtype, shape)
+        if not tensor.is_contiguous():
+            raise ValueError(f"{name} has strides {list(tensor.stride())}; use {name}.contiguous()")
+        return tensor.data_ptr()
+
+    def strides(self, name: str, tensor: Tensor, dtype: torch.dtype, shape: Shape) -> list[int]:
+        """In the library's terms: 0, which means packed, for a dimension that is never stepped along."""
+        self.check(name, tensor, dtype, shape)
+        stepped = [size > 1 and tensor.numel() > 0 for size in tensor.shape]
+        if any(steps and stride == 0 for steps, stride in zip(stepped, tensor.stride(), strict=True)):
+            raise ValueError(
+                f"{name} is broadcast, with strides {list(tensor.stride())}; use {name}.contiguous()"
+            )
+        return [stride * steps for steps, stride in zip(stepped, tensor.stride(), strict=True)]
+
+    def _outer_strides(self, name: str, tensor: Tensor, dtype: torch.dtype, shape: Shape) -> list[int]:
+        *outer, last = self.strides(name, tensor, dtype, shape)
+        if last > 1:
+            raise ValueError(f"{name} has strides {list(tensor.stride())}; the last must be 1")
+        return outer
+
+    def rows(self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> _abi.Struct:
+        """[tokens, heads, dim], or [tokens, dim] for one head."""
+        token, head, *_ = *self._outer_strides(name, tensor, dtype, shape), 0
+        return _abi.Rows(data=tensor.data_ptr(), token_stride=token, head_stride=head)
+
+    def pool(self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> _abi.Struct:
+        """[pages, page_size, heads, dim], or [pages, page_size, dim] for one head."""
+        page, token, head, *_ = *self._outer_strides(name, tensor, dtype, shape), 0
+        return _abi.Pool(data=tensor.data_ptr(), page_stride=page, token_stride=token, head_stride=head)
+
+    def indices(
+        self,
+        name: str,
+        values: Integers,
+        shape: Shape,
+        allowed: range,
+        *,
+        used: NDArray[np.bool_] | None = None,
+        dtype: torch.dtype = torch.int32,
+    ) -> int:
+        """Indices on the device. Those that come from the host, or the `used` of them, are checked."""
+        tensor = values if isinstance(values, Tensor) else torch.tensor(np.array(values))
+        shape_of(name, tensor, shape)
+        if tensor.numel() and tensor.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"{name} is {tensor.dtype}; use torch.int32 or torch.int64")
+        if tensor.device.type == "cpu":
+            if is_capturing(self.device):
+                raise ValueError(
+                    f"{name} is on the host, which a CUDA graph cannot read; move it to {self.device}"
+                )
+            checked = tensor.numpy() if used is None else tensor.numpy()[: len(used)]
+            check_range(name, checked, allowed.start, allowed.stop, True if used is None else used)
+        elif tensor.device != self.device:
+            raise ValueError(f"{name} is on {tensor.device}; move it to {self.device}")
+        self._copies.append(tensor.to(self.device, dtype).contiguous())
+        return self._copies[-1].data_ptr()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

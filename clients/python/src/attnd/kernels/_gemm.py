@@ -1,0 +1,209 @@
+"""Grouped GEMM and the mixture-of-experts layer. Tensors are contiguous."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from . import _abi
+from ._arguments import Arguments, Integers, dtype_code, host_indptr, shape_of
+from ._plan import Plan
+
+Layout = Literal["nk", "kn"]
+
+_SCALE_BLOCK = 128
+
+
+def _scaling(name: str, scale: Tensor | None, shapes: list[list[int]]) -> int:
+    """`shapes` are those of a scale for each tensor, row and block."""
+    if scale is None:
+        return _abi.SCALE_NONE
+    if list(scale.shape) not in shapes:
+        raise ValueError(f"{name} has shape {list(scale.shape)}; use one of {shapes}")
+    return _abi.SCALE_TENSOR + shapes.index(list(scale.shape))
+
+
+def _shape(tensor: Tensor | None) -> torch.Size | None:
+    return None if tensor is None else tensor.shape
+
+
+def _is_on_host(values: Integers) -> bool:
+    return not (isinstance(values, Tensor) and values.is_cuda)
+
+
+def _host_segments(seg_indptr: Integers, num_rows: int) -> Tensor:
+    indptr = host_indptr("seg_indptr", seg_indptr)
+    if indptr[-1] != num_rows:
+        raise ValueError(f"seg_indptr ends at {indptr[-1]}; it must end at the {num_rows} rows of x")
+    return torch.from_numpy(indptr)
+
+
+class GroupedGemmPlan(Plan):
+    """y[rows of segment b] = x[those rows] @ w[weight_indices[b]].T
+
+    The kernel reads the segments as it runs, so one plan, or one captured run, serves any of them.
+    """
+
+    _op = "grouped_gemm"
+
+    def plan(
+        self,
+        x: Tensor,
+        w: Tensor,
+        seg_indptr: Integers,
+        *,
+        x_scale: Tensor | None = None,
+        w_scale: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        w_layout: Layout = "nk",
+        fast_accum: bool = False,
+    ) -> Self:
+        """Plans for tensors of these shapes and types. Segments on the host also guide the choice of tiles.
+
+        x is [M, K], and w [G, N, K] or, with w_layout "kn", [G, K, N]. FP32 scales multiply FP8 values:
+        x_scale is [1], [M] or [M, K/128], and w_scale [G], [G, N] or [G, N/128, K/128], rounded up.
+        """
+        if w_layout not in ("nk", "kn"):
+            raise ValueError(f'w_layout is {w_layout!r}; use "nk" or "kn"')
+        m, k = shape_of("x", x, [None, None])
+        groups = shape_of("w", w, [None, None, k] if w_layout == "nk" else [None, k, None])[0]
+        n = w.shape[1 if w_layout == "nk" else 2]
+        n_blocks, k_blocks = -(-n // _SCALE_BLOCK), -(-k // _SCALE_BLOCK)
+        out_dtype = out_dtype or (torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype)
+        expected = _host_segments(seg_indptr, m) if _is_on_host(seg_indptr) else None
+        self._plan(
+            _abi.GroupedGemmProblem(
+                dtype=dtype_code("x", x.dtype),
+                out_dtype=dtype_code("out_dtype", out_dtype),
+                m=m,
+                n=n,
+                k=k,
+                num_segments=len(seg_indptr) - 1,
+                num_weights=groups,
+                w_is_kn=w_layout == "kn",
+                fast_accum=fast_accum,
+                x_scaling=_scaling("x_scale", x_scale, [[1], [m], [m, k_blocks]]),
+                w_scaling=_scaling("w_scale", w_scale, [[groups], [groups, n], [groups, n_blocks, k_blocks]]),
+                expected_indptr=0 if expected is None else expected.data_ptr(),
+            )
+        )
+        self._dtype, self._out_dtype, self._num_segments = x.dtype, out_dtype, len(seg_indptr) - 1
+        self._x_shape, self._w_shape, self._y_shape = x.shape, w.shape, (m, n)
+        self._scale_shapes = {"x_scale": _shape(x_scale), "w_scale": _shape(w_scale)}
+        return self
+
+    def _scale(self, arguments: Arguments, name: str, scale: Tensor | None) -> int:
+        shape = self._scale_shapes[name]
+        if scale is not None and shape is None:
+            raise ValueError(f"{name} is given, but the plan has none; give it to `plan` too")
+        return arguments.packed(name, scale, torch.float32, *shape or ())
+
+    def run(
+        self,
+        x: Tensor,
+        w: Tensor,
+        seg_indptr: Integers,
+        weight_indices: Integers | None = None,
+        *,
+        x_scale: Tensor | None = None,
+        w_scale: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        a, segments, rows = self._arguments(), self._num_segments, self._x_shape[0]
+        if _is_on_host(seg_indptr):
+            seg_indptr = _host_segments(seg_indptr, rows)
+        out = a.new(out, self._out_dtype, *self._y_shape)
+        tensors = _abi.GroupedGemmTensors(
+            x=a.packed("x", x, self._dtype, *self._x_shape),
+            w=a.packed("w", w, self._dtype, *self._w_shape),
+            seg_indptr=a.indices("seg_indptr", seg_indptr, [segments + 1], range(rows + 1)),
+            x_scale=self._scale(a, "x_scale", x_scale),
+            w_scale=self._scale(a, "w_scale", w_scale),
+            y=a.packed("out", out, self._out_dtype, *self._y_shape),
+        )
+        if weight_indices is not None:
+            tensors.weight_indices = a.indices("weight_indices", weight_indices, [segments], range(len(w)))
+        self._run(tensors)
+        return out
+
+
+class MoePlan(Plan):
+    """y = sum over a token's experts of weight * (silu(x @ gate.T) * (x @ up.T)) @ down.T"""
+
+    _op = "moe"
+
+    def plan(self, x: Tensor, topk_ids: Tensor, w_down: Tensor) -> Self:
+        """Plans for tensors of these shapes and types."""
+        tokens, hidden = shape_of("x", x, [None, None])
+        _, top_k = shape_of("topk_ids", topk_ids, [tokens, None])
+        experts, _, intermediate = shape_of("w_down", w_down, [None, hidden, None])
+        self._plan(
+            _abi.MoeProblem(
+                dtype=dtype_code("x", x.dtype),
+                num_tokens=tokens,
+                top_k=top_k,
+                num_experts=experts,
+                hidden_size=hidden,
+                intermediate_size=intermediate,
+            )
+        )
+        self._dtype, self._sizes = x.dtype, (tokens, top_k, experts, hidden, intermediate)
+        return self
+
+    def run(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        w_gate_up: Tensor,
+        w_down: Tensor,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """w_gate_up is [E, 2I, K], gate first, and w_down [E, K, I]. An id of -1 is skipped."""
+        a, dtype = self._arguments(), self._dtype
+        tokens, top_k, experts, hidden, intermediate = self._sizes
+        out = a.new(out, dtype, tokens, hidden)
+        self._run(
+            _abi.MoeTensors(
+                x=a.packed("x", x, dtype, tokens, hidden),
+                topk_ids=a.indices("topk_ids", topk_ids, [tokens, top_k], range(-1, experts)),
+                topk_weights=a.packed("topk_weights", topk_weights, torch.float32, tokens, top_k),
+                w_gate_up=a.packed("w_gate_up", w_gate_up, dtype, experts, 2 * intermediate, hidden),
+                w_down=a.packed("w_down", w_down, dtype, experts, hidden, intermediate),
+                y=a.packed("out", out, dtype, tokens, hidden),
+            )
+        )
+        return out
+
+
+def grouped_gemm(
+    x: Tensor,
+    w: Tensor,
+    seg_indptr: Integers,
+    weight_indices: Integers | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    w_layout: Layout = "nk",
+    fast_accum: bool = False,
+) -> Tensor:
+    """Plans and runs a GroupedGemmPlan."""
+    plan = GroupedGemmPlan(x.device).plan(
+        x,
+        w,
+        seg_indptr,
+        x_scale=x_scale,
+        w_scale=w_scale,
+        out_dtype=out_dtype,
+        w_layout=w_layout,
+        fast_accum=fast_accum,
+    )
+    return plan.run(x, w, seg_indptr, weight_indices, x_scale=x_scale, w_scale=w_scale)
+
+
+def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+    """Plans and runs a MoePlan."""
+    return MoePlan(x.device).plan(x, topk_ids, w_down).run(x, topk_ids, topk_weights, w_gate_up, w_down)
