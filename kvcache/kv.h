@@ -12,7 +12,7 @@ enum { KV_MAX_LENGTH = 1 << 30, KV_MAX_LAYERS = 1024, KV_MAX_MIRRORS = 8 };
 
 /* Where a copy of a sequence's page list is kept elsewhere. The books only lower `num_current`. */
 typedef struct {
-    uint32_t generation;
+    uint64_t generation;
     int32_t start, capacity;
     int32_t num_current; /* this many leading entries are up to date */
 } kv_mirror_t;

@@ -117,8 +117,10 @@ static attnd_status_t allocate(cache_t *cache) {
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "cache %s", cache->named.name);
     TRY(memory_alloc(cache->memory, what, bytes, &cache->block));
-    return kv_init(&cache->kv, (int32_t)config->num_pages, (int32_t)config->page_size,
-                   (int32_t)config->num_layers);
+    TRY(kv_init(&cache->kv, (int32_t)config->num_pages, (int32_t)config->page_size,
+                (int32_t)config->num_layers));
+    cache->kv.now_ns = now_ns();
+    return ATTND_OK;
 }
 
 attnd_status_t cache_create(memory_t *memory, const char *name, const cache_config_t *config,

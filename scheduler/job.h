@@ -102,8 +102,9 @@ struct job {
 
     enum { JOB_NEW, JOB_BLOCKED, JOB_READY, JOB_RUNNING, JOB_FINISHED } state;
     int lane;
+    bool took_effect; /* its rows may have been written, so it commits even if it failed later */
     int32_t turns_to_wait;
     int64_t cost_ns;
-    size_t moved_bytes;
+    size_t joined_bytes;
     link_t link, waiting_link;
 };

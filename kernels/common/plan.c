@@ -26,7 +26,13 @@ void attnd_plan_destroy(attnd_plan_t *plan) {
     mem_free(plan);
 }
 
+static void empty(attnd_plan_t *plan) {
+    plan->kernel = NULL;
+    plan->info = (attnd_plan_info_t){.num_slices = 1};
+}
+
 void attnd_plan_configure(attnd_plan_t *plan, const attnd_plan_options_t *options) {
+    empty(plan);
     plan->options = options ? *options : (attnd_plan_options_t){0};
 }
 
@@ -37,9 +43,8 @@ const attnd_plan_info_t *attnd_plan_info(const attnd_plan_t *plan) {
 attnd_status_t plan_begin(attnd_plan_t *plan, const char *op, const void *problem) {
     if (!plan || !problem)
         return INVALID("%s is NULL", plan ? "problem" : "plan");
+    empty(plan);
     plan->op = op;
-    plan->kernel = NULL;
-    plan->info = (attnd_plan_info_t){.num_slices = 1};
     plan->num_arrays = 0;
     memset(plan->state, 0, sizeof plan->state);
     if (plan->options.slice_us < 0)

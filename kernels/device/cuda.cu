@@ -70,7 +70,12 @@ attnd_status_t alloc(memory_kind_t kind, size_t bytes, void **block) {
 }
 
 attnd_status_t pin(void *block, size_t bytes) {
-    return cuda_status(cudaHostRegister(block, bytes, cudaHostRegisterMapped), "pinning memory");
+    TRY(cuda_status(cudaHostRegister(block, bytes, cudaHostRegisterMapped), "pinning memory"));
+    void *on_device = nullptr;
+    if (cudaHostGetDevicePointer(&on_device, block, 0) == cudaSuccess && on_device == block)
+        return ATTND_OK;
+    cudaHostUnregister(block);
+    return cuda_status(cudaErrorNotSupported, "mapping pinned memory at its host address");
 }
 
 // The runtime cannot tell an allocation's size; the driver can.

@@ -67,7 +67,7 @@ typedef struct attnd_plan_info {
 ATTND_API attnd_status_t attnd_plan_create(const attnd_device_t *device, attnd_plan_t **plan);
 ATTND_API void attnd_plan_destroy(attnd_plan_t *plan);
 
-/* Applies to every later planning call. */
+/* Empties the plan, and applies to every later planning call. */
 ATTND_API void attnd_plan_configure(attnd_plan_t *plan, const attnd_plan_options_t *options);
 
 /* Describes the latest successful planning call. The plan owns the result. */

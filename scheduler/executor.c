@@ -1,0 +1,309 @@
+#include "scheduler/executor.h"
+
+#include "scheduler/operands.h"
+
+#include <assert.h>
+
+/* One part of a batch's device memory. */
+typedef struct {
+    bool is_used;
+    size_t offset, bytes;
+    const void *contents; /* host memory to fill it from, or NULL */
+} piece_t;
+
+enum { PIECE_TABLE = MAX_OPERANDS, PIECE_SLOTS, PIECE_WORKSPACE, NUM_PIECES };
+
+/* A batch in progress. */
+typedef struct {
+    batch_t batch;
+    executor_t *executor;
+    const job_t *first;
+    kv_entry_t **entries; /* of all the jobs */
+    int32_t num_entries, num_rows;
+    piece_t pieces[NUM_PIECES];
+    block_t borrowed;
+    char *base;
+} run_t;
+
+attnd_status_t executor_init(executor_t *executor, const executor_config_t *config) {
+    const attnd_device_t *device = memory_device(config->memory);
+    *executor = (executor_t){.config = *config};
+    TRY(mover_init(&executor->mover, device, config->is_urgent));
+    TRY(tables_init(&executor->tables, config->memory, config->index, config->table_bytes));
+    TRY(memory_alloc(config->memory, "a worker's workspace", config->workspace_bytes,
+                     &executor->workspace));
+    return attnd_plan_create(device, &executor->plan);
+}
+
+void executor_destroy(executor_t *executor) {
+    if (!executor->config.memory)
+        return;
+    arena_free(&executor->scratch);
+    attnd_plan_destroy(executor->plan);
+    memory_free(executor->config.memory, &executor->workspace);
+    tables_destroy(&executor->tables);
+    mover_destroy(&executor->mover);
+}
+
+void *batch_scratch(batch_t *batch, size_t bytes) {
+    return arena_alloc(&CONTAINER_OF(batch, run_t, batch)->executor->scratch, bytes ? bytes : 1);
+}
+
+static void *stage(run_t *run, int which, size_t bytes) {
+    void *contents = batch_scratch(&run->batch, bytes);
+    run->pieces[which] = (piece_t){.is_used = true, .bytes = bytes, .contents = contents};
+    return contents;
+}
+
+void *batch_stage(batch_t *batch, int slot, size_t bytes) {
+    assert(slot >= 0 && slot < MAX_OPERANDS);
+    return stage(CONTAINER_OF(batch, run_t, batch), slot, bytes);
+}
+
+/* ---- Preparing: nothing here changes a sequence's rows ---- */
+
+static attnd_status_t describe_sequences(run_t *run) {
+    batch_t *batch = &run->batch;
+    size_t count = 0;
+    for (int j = 0; j < batch->num_jobs; j++)
+        count += (size_t)batch->jobs[j]->access.num_entries;
+    run->entries = batch_scratch(batch, count * sizeof *run->entries);
+    int32_t *qo_indptr = batch_scratch(batch, (3 * count + 1) * sizeof *qo_indptr);
+    if (!run->entries || !qo_indptr)
+        return ATTND_OUT_OF_MEMORY;
+
+    int32_t *kv_lens = qo_indptr + count + 1, *kv_starts = kv_lens + count;
+    qo_indptr[0] = 0;
+    for (int j = 0; j < batch->num_jobs; j++)
+        for (int32_t i = 0; i < batch->jobs[j]->access.num_entries; i++) {
+            kv_entry_t *entry = run->entries[run->num_entries] = &batch->jobs[j]->access.entries[i];
+            kv_lens[run->num_entries] = entry->length;
+            kv_starts[run->num_entries] = 0;
+            qo_indptr[++run->num_entries] = run->num_rows += entry->num_rows;
+        }
+    if (run->first->op->run)
+        TRY(tables_place(&run->executor->tables, run->entries, run->num_entries, kv_starts));
+
+    const cache_t *cache = run->first->cache;
+    batch->paged =
+        (attnd_paged_batch_t){run->num_entries, cache->kv.page_size, qo_indptr, kv_starts, kv_lens};
+    batch->num_pages = cache->config.num_pages;
+    batch->kv_indices = (const int32_t *)run->executor->tables.block.data;
+    for (int part = 0; part < NUM_PARTS; part++) {
+        batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
+        batch->scales[part] = cache->config.scales[part][run->first->access.layer];
+    }
+    return ATTND_OK;
+}
+
+static bool appends(const run_t *run) {
+    return run->first->cache && run->first->access.writes && run->num_rows > 0;
+}
+
+static attnd_status_t stage_slots(run_t *run) {
+    int64_t *slots = stage(run, PIECE_SLOTS, (size_t)run->num_rows * sizeof *slots);
+    if (!slots)
+        return ATTND_OUT_OF_MEMORY;
+    int32_t page_size = run->batch.paged.page_size;
+    for (int32_t i = 0; i < run->num_entries; i++) {
+        const kv_entry_t *entry = run->entries[i];
+        for (int32_t at = entry->length - entry->num_rows; at < entry->length; at++)
+            *slots++ = (int64_t)entry->sequence->pages[at / page_size] * page_size + at % page_size;
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t plan(run_t *run, int32_t slice_us) {
+    batch_t *batch = &run->batch;
+    attnd_plan_options_t options = {.batch_invariant = run->first->batch_invariant,
+                                    .slice_us = slice_us};
+    attnd_plan_configure(batch->plan, &options);
+    if (run->first->op->plan)
+        TRY(run->first->op->plan(batch));
+    const attnd_plan_info_t *info = attnd_plan_info(batch->plan);
+    run->pieces[PIECE_TABLE] = (piece_t){true, .bytes = info->table_bytes, .contents = info->table};
+    run->pieces[PIECE_WORKSPACE] = (piece_t){true, .bytes = info->workspace_bytes};
+    if (!batch->kernel)
+        batch->kernel = info->kernel;
+    return ATTND_OK;
+}
+
+static attnd_status_t lay_out(run_t *run) {
+    batch_t *batch = &run->batch;
+    for (int slot = 0; slot < MAX_OPERANDS; slot++) {
+        piece_t *piece = &run->pieces[slot];
+        if (!piece->is_used && run->first->operands[slot].place != PLACE_NONE) {
+            batch->data[slot] = operands_in_place(batch, slot, &piece->bytes);
+            piece->is_used = !batch->data[slot];
+        }
+    }
+    size_t total = 0;
+    for (piece_t *piece = run->pieces; piece < run->pieces + NUM_PIECES; piece++) {
+        piece->offset = total;
+        size_t bytes = (size_t)min64((int64_t)piece->bytes, (int64_t)1 << 56);
+        total += piece->is_used ? (size_t)round_up((int64_t)bytes, 256) : 0;
+    }
+    run->base = run->executor->workspace.data;
+    if (total > run->executor->workspace.bytes) {
+        TRY(memory_borrow(run->executor->config.memory, "the request", total, &run->borrowed));
+        run->base = run->borrowed.data;
+    }
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (run->pieces[slot].is_used)
+            batch->data[slot] = run->base + run->pieces[slot].offset;
+    return ATTND_OK;
+}
+
+static attnd_status_t copy_shared_pages(const job_t *job, mover_t *mover) {
+    const cache_t *cache = job->cache;
+    for (size_t i = 0; i < job->access.num_copies; i++)
+        for (int32_t layer = 0; layer < cache->kv.num_layers; layer++)
+            TRY(mover_copy(mover, cache_page(cache, layer, job->access.copies[i].to),
+                           cache_page(cache, layer, job->access.copies[i].from),
+                           cache->page_bytes));
+    return ATTND_OK;
+}
+
+static attnd_status_t copy_in(run_t *run) {
+    executor_t *executor = run->executor;
+    mover_t *mover = &executor->mover;
+    for (int i = 0; i < NUM_PIECES; i++) {
+        const piece_t *piece = &run->pieces[i];
+        if (piece->contents)
+            TRY(mover_upload(mover, run->base + piece->offset, piece->contents, piece->bytes));
+        else if (i < MAX_OPERANDS && piece->is_used && !run->first->operands[i].is_output)
+            TRY(operands_gather(&run->batch, i, executor->config.buffers, mover));
+    }
+    for (int j = 0; j < run->batch.num_jobs; j++)
+        TRY(copy_shared_pages(run->batch.jobs[j], mover));
+
+    attnd_status_t status = ATTND_OK;
+    if (run->first->op->run)
+        status = tables_upload(&executor->tables, run->entries, run->num_entries, mover);
+    if (status == ATTND_OK)
+        status = mover_launch(mover);
+    if (status != ATTND_OK)
+        tables_forget(&executor->tables);
+    return status;
+}
+
+static attnd_status_t prepare(run_t *run, int32_t slice_us) {
+    if (run->first->cache)
+        TRY(describe_sequences(run));
+    if (appends(run))
+        TRY(stage_slots(run));
+    TRY(plan(run, slice_us));
+    TRY(operands_prepare(&run->batch, run->executor->config.memory));
+    TRY(lay_out(run));
+    return copy_in(run);
+}
+
+/* ---- Computing ---- */
+
+static attnd_status_t append_rows(const run_t *run) {
+    const batch_t *batch = &run->batch;
+    const cache_t *cache = run->first->cache;
+    attnd_kv_append_t append = {
+        .dtype = run->first->new_rows_dtype,
+        .kv_dtype = cache->config.dtype,
+        .num_tokens = run->num_rows,
+        .num_heads = cache_heads(cache),
+        .k_dim = cache_dim(cache, PART_K),
+        .v_dim = cache_dim(cache, PART_V),
+        .page_size = batch->paged.page_size,
+        .k_scale = batch->scales[PART_K],
+        .v_scale = batch->scales[PART_V],
+        .slots = (const int64_t *)(run->base + run->pieces[PIECE_SLOTS].offset),
+        .k = {.data = batch->data[run->first->new_rows[PART_K]]},
+        .v = {.data = batch->data[run->first->new_rows[PART_V]]},
+        .k_pool = batch->pools[PART_K],
+        .v_pool = batch->pools[PART_V],
+    };
+    return attnd_kv_append(batch->device, &append, run->executor->mover.transfer.stream);
+}
+
+static attnd_status_t launch_slices(run_t *run) {
+    executor_t *executor = run->executor;
+    attnd_launch_t launch = {
+        .stream = executor->mover.transfer.stream,
+        .table = run->base + run->pieces[PIECE_TABLE].offset,
+        .workspace = run->base + run->pieces[PIECE_WORKSPACE].offset,
+    };
+    int32_t num_slices = attnd_plan_info(run->batch.plan)->num_slices;
+    if (num_slices == 1)
+        return run->first->op->run(&run->batch, &launch);
+    for (launch.slice = 1; launch.slice <= num_slices; launch.slice++) {
+        if (launch.slice > 1) {
+            TRY(mover_wait(&executor->mover));
+            executor->config.between_slices(executor->config.context);
+        }
+        TRY(run->first->op->run(&run->batch, &launch));
+    }
+    return ATTND_OK;
+}
+
+static bool is_copied_out(const run_t *run, int slot) {
+    const operand_t *operand = &run->first->operands[slot];
+    return run->pieces[slot].is_used && operand->place != PLACE_NONE && operand->is_output;
+}
+
+static attnd_status_t compute(run_t *run) {
+    executor_t *executor = run->executor;
+    if (appends(run))
+        TRY(append_rows(run));
+    for (int j = 0; j < run->batch.num_jobs; j++)
+        run->batch.jobs[j]->took_effect = true;
+    if (run->first->op->run)
+        TRY(launch_slices(run));
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (is_copied_out(run, slot))
+            TRY(operands_scatter(&run->batch, slot, executor->config.buffers, &executor->mover));
+    TRY(mover_launch(&executor->mover));
+    return mover_wait(&executor->mover);
+}
+
+static void finish(run_t *run, int64_t launched_ns) {
+    const batch_t *batch = &run->batch;
+    int64_t computed_ns = now_ns();
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (is_copied_out(run, slot))
+            operands_collect(batch, slot, run->executor->config.buffers, &run->executor->mover);
+    for (int j = 0; j < batch->num_jobs; j++) {
+        job_t *job = batch->jobs[j];
+        job->kernel = batch->kernel;
+        job->batch_requests = batch->num_jobs;
+        job->leads_batch = j == 0;
+        job->launched_ns = launched_ns;
+        job->computed_ns = computed_ns;
+    }
+}
+
+/* Returns false if several jobs failed with no effect, so that each can have a try of its own. */
+static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
+    run_t run = {
+        .batch = {jobs, num_jobs, memory_device(executor->config.memory), executor->plan},
+        .executor = executor,
+        .first = jobs[0],
+    };
+    attnd_status_t status = prepare(&run, slice_us);
+    int64_t launched_ns = now_ns();
+    if (status == ATTND_OK)
+        status = compute(&run);
+    bool is_settled = status == ATTND_OK || num_jobs == 1 || jobs[0]->took_effect;
+    if (status == ATTND_OK) {
+        finish(&run, launched_ns);
+    } else {
+        for (int j = 0; is_settled && j < num_jobs; j++)
+            job_fail(jobs[j], status);
+        mover_wait(&executor->mover);
+    }
+    memory_return(executor->config.memory, &run.borrowed);
+    arena_reset(&executor->scratch);
+    return is_settled;
+}
+
+void executor_run(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
+    if (!run_together(executor, jobs, num_jobs, slice_us))
+        for (int j = 0; j < num_jobs; j++)
+            run_together(executor, &jobs[j], 1, slice_us);
+}

@@ -1,0 +1,122 @@
+#include "scheduler/operands.h"
+
+#include <stdio.h>
+
+void job_fail(job_t *job, attnd_status_t status) {
+    if (status == ATTND_OK || job->status != ATTND_OK)
+        return;
+    job->status = status;
+    snprintf(job->message, sizeof job->message, "%s", attnd_last_error());
+}
+
+attnd_status_t operands_prepare(const batch_t *batch, memory_t *memory) {
+    for (int j = 0; j < batch->num_jobs; j++)
+        for (int slot = 0; slot < MAX_OPERANDS; slot++) {
+            operand_t *operand = &batch->jobs[j]->operands[slot];
+            if (operand->place == PLACE_REGION)
+                TRY(region_check(operand->region, operand->offset, operand->bytes));
+            if (operand->place == PLACE_KEEP && !operand->tensor)
+                TRY(tensor_create(memory, operand->keep_name, operand->keep_type,
+                                  &operand->tensor));
+        }
+    return ATTND_OK;
+}
+
+void operands_release_kept(job_t *job) {
+    for (operand_t *operand = job->operands; operand < job->operands + MAX_OPERANDS; operand++)
+        if (operand->place == PLACE_KEEP) {
+            named_release(operand->tensor);
+            operand->tensor = NULL;
+        }
+}
+
+/* The operand's address if it is in the device's own memory. */
+static char *local_address(const batch_t *batch, const operand_t *operand) {
+    if (operand->place == PLACE_TENSOR || operand->place == PLACE_KEEP)
+        return operand->tensor->block.data;
+    if (operand->place == PLACE_REGION && operand->region->kind == REGION_CUDA)
+        return operand->region->data + operand->offset;
+    return operand->place == PLACE_HOST && !device_is_gpu(batch->device) ? operand->host : NULL;
+}
+
+/* The same, or in pinned memory. */
+static char *reachable_address(const batch_t *batch, const operand_t *operand,
+                               const buffers_t *buffers) {
+    if (operand->place == PLACE_HOST && buffer_is_pinned(buffers, operand->host))
+        return operand->host;
+    if (operand->place == PLACE_REGION && operand->region->data)
+        return operand->region->data + operand->offset;
+    return local_address(batch, operand);
+}
+
+static int count_parts(const batch_t *batch, int slot) {
+    return batch->jobs[0]->operands[slot].is_shared ? 1 : batch->num_jobs;
+}
+
+void *operands_in_place(const batch_t *batch, int slot, size_t *bytes) {
+    int parts = count_parts(batch, slot);
+    *bytes = 0;
+    for (int j = 0; j < parts; j++)
+        *bytes += batch->jobs[j]->operands[slot].bytes;
+    char *address = parts == 1 ? local_address(batch, &batch->jobs[0]->operands[slot]) : NULL;
+    return (uintptr_t)address % 16 == 0 ? address : NULL;
+}
+
+static attnd_status_t read_region(void *context, void *host, size_t offset, size_t bytes) {
+    const operand_t *operand = context;
+    return region_read(operand->region, NULL, operand->offset + offset, host, bytes);
+}
+
+static attnd_status_t write_region(void *context, void *host, size_t offset, size_t bytes) {
+    const operand_t *operand = context;
+    return region_write(operand->region, NULL, operand->offset + offset, host, bytes);
+}
+
+attnd_status_t operands_gather(const batch_t *batch, int slot, const buffers_t *buffers,
+                               mover_t *mover) {
+    char *to = batch->data[slot];
+    for (int j = 0, parts = count_parts(batch, slot); j < parts; j++) {
+        operand_t *operand = &batch->jobs[j]->operands[slot];
+        const char *from = reachable_address(batch, operand, buffers);
+        if (from)
+            TRY(mover_copy(mover, to, from, operand->bytes));
+        else if (operand->place == PLACE_HOST)
+            TRY(mover_upload(mover, to, operand->host, operand->bytes));
+        else
+            TRY(transfer_in(&mover->transfer, to, operand->bytes, read_region, operand));
+        to += operand->bytes;
+    }
+    return ATTND_OK;
+}
+
+attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t *buffers,
+                                mover_t *mover) {
+    const char *from = batch->data[slot];
+    for (int j = 0; j < batch->num_jobs; j++) {
+        const operand_t *operand = &batch->jobs[j]->operands[slot];
+        char *to = reachable_address(batch, operand, buffers);
+        if (to)
+            TRY(mover_copy(mover, to, from, operand->bytes));
+        from += operand->bytes;
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t collect(const batch_t *batch, operand_t *operand, const char *from,
+                              const buffers_t *buffers, transfer_t *transfer) {
+    bool is_region = operand->place == PLACE_REGION;
+    if (operand->place == PLACE_DEVICE || reachable_address(batch, operand, buffers))
+        return is_region ? region_check(operand->region, operand->offset, operand->bytes)
+                         : ATTND_OK;
+    return is_region ? transfer_out(transfer, from, operand->bytes, write_region, operand)
+                     : transfer_download(transfer, operand->host, from, operand->bytes);
+}
+
+void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers, mover_t *mover) {
+    const char *from = batch->data[slot];
+    for (int j = 0; j < batch->num_jobs; j++) {
+        operand_t *operand = &batch->jobs[j]->operands[slot];
+        job_fail(batch->jobs[j], collect(batch, operand, from, buffers, &mover->transfer));
+        from += operand->bytes;
+    }
+}

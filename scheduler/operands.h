@@ -1,0 +1,27 @@
+/* Brings the operands of a batch to the device, and takes its results away. Worker threads. */
+#pragma once
+
+#include "scheduler/batch.h"
+#include "scheduler/mover.h"
+#include "tensors/buffers.h"
+
+/* Checks that regions still hold their operands, and creates the tensors that are to be kept. */
+attnd_status_t operands_prepare(const batch_t *batch, memory_t *memory);
+
+/* Loop thread: lets go of those tensors, once they are in the registry or the job has failed. */
+void operands_release_kept(job_t *job);
+
+/* Where the kernel can use a slot as it is. Otherwise NULL, and `*bytes` is the room it needs. */
+void *operands_in_place(const batch_t *batch, int slot, size_t *bytes);
+
+/* Copy a slot's operands, end to end, to or from batch->data[slot]. `operands_scatter` queues the
+ * copies that can follow the kernel on its stream; `operands_collect` does the rest afterwards,
+ * and fails only the jobs concerned. */
+attnd_status_t operands_gather(const batch_t *batch, int slot, const buffers_t *buffers,
+                               mover_t *mover);
+attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t *buffers,
+                                mover_t *mover);
+void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers, mover_t *mover);
+
+/* Records a failure, with the thread's message, unless the job has one already. */
+void job_fail(job_t *job, attnd_status_t status);

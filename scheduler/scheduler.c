@@ -1,0 +1,364 @@
+/* A job's way:  BLOCKED (behind others on its sequences) -> READY (in its lane) -> RUNNING (pages
+ * reserved, on a worker) -> FINISHED (committed or refused, waiting for its `done`). */
+#include "scheduler/scheduler.h"
+
+#include "core/alloc.h"
+#include "scheduler/expiry.h"
+#include "scheduler/operands.h"
+#include "scheduler/turns.h"
+#include "scheduler/worker.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#define NEVER INT64_MAX
+#define TRIM_AFTER_IDLE_NS ((int64_t)5000000000)
+
+struct sched {
+    crew_t crew;
+    policy_t policy;
+    int num_workers;                   /* not counting the last one, which does chores */
+    worker_t workers[MAX_WORKERS + 1]; /* the quick ones first */
+
+    list_t waiting; /* BLOCKED and READY, by waiting_link */
+    list_t ready[NUM_LANES];
+    list_t finished;
+    size_t num_running;
+
+    int64_t now_ns;
+    int64_t deadline_ns, expiry_ns, trim_ns; /* nothing of each kind is due before these */
+    char fault[ERROR_MESSAGE_BYTES];
+};
+
+static void read_clock(sched_t *sched) {
+    const sched_config_t *config = &sched->crew.config;
+    sched->now_ns = config->clock_ns ? config->clock_ns(config->context) : now_ns();
+}
+
+/* ---- Starting and stopping ---- */
+
+static attnd_status_t start(sched_t *sched) {
+    crew_t *crew = &sched->crew;
+    const attnd_device_t *device = crew->store.device = crew->config.device;
+    /* Two quick workers keep a GPU busy: one plans and copies while the other's kernel runs. */
+    int count = crew->config.num_workers ? crew->config.num_workers : device_is_gpu(device) ? 3 : 2;
+    assert(count >= 1 && count <= MAX_WORKERS);
+    sched->num_workers = count;
+    TRY(memory_create(device, crew->config.memory_limit_bytes, &crew->store.memory));
+    TRY(buffers_create(device, &crew->store.buffers));
+
+    size_t share = memory_limit(crew->store.memory) / 8 / (size_t)count;
+    crew->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
+    crew->table_bytes = crew->workspace_bytes / 8;
+    sched->policy = policy_for(device, crew->workspace_bytes);
+    for (int i = 0; i <= count; i++) {
+        lane_t lane = i == count ? LANE_CHORE : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
+        TRY(worker_start(&sched->workers[i], crew, i, lane));
+    }
+    return ATTND_OK;
+}
+
+attnd_status_t sched_create(const sched_config_t *config, sched_t **result) {
+    sched_t *sched = mem_zalloc(1, sizeof *sched);
+    if (!sched)
+        return ATTND_OUT_OF_MEMORY;
+    sched->crew.config = *config;
+    sched->deadline_ns = sched->trim_ns = NEVER;
+    attnd_status_t status = start(sched);
+    if (status == ATTND_OK)
+        *result = sched;
+    else
+        sched_destroy(sched);
+    return status;
+}
+
+void sched_destroy(sched_t *sched) {
+    if (!sched)
+        return;
+    assert(!sched->waiting.count && !sched->num_running && !sched->finished.count);
+    for (int i = 0; i <= sched->num_workers; i++)
+        worker_stop(&sched->workers[i]);
+    store_t *store = &sched->crew.store;
+    registry_destroy(&store->caches);
+    registry_destroy(&store->tensors);
+    registry_destroy(&store->regions);
+    buffers_destroy(store->buffers);
+    memory_destroy(store->memory);
+    mem_free(sched);
+}
+
+store_t *sched_store(sched_t *sched) {
+    return &sched->crew.store;
+}
+
+sched_load_t sched_load(const sched_t *sched) {
+    return (sched_load_t){sched->waiting.count, sched->num_running + sched->finished.count,
+                          sched->num_workers};
+}
+
+const char *sched_fault(const sched_t *sched) {
+    return sched->fault[0] ? sched->fault : NULL;
+}
+
+/* ---- A job's changes of state ---- */
+
+static void make_ready(void *context, job_t *job) {
+    sched_t *sched = context;
+    policy_place(&sched->policy, job);
+    job->state = JOB_READY;
+    list_append(&sched->ready[job->lane], &job->link);
+}
+
+static void finish(sched_t *sched, job_t *job, attnd_status_t status) {
+    job_fail(job, status);
+    job->state = JOB_FINISHED;
+    job->finished_ns = sched->now_ns;
+    list_append(&sched->finished, &job->link);
+    if (job->cache)
+        sched->expiry_ns = min64(sched->expiry_ns, expiry_due_ns(job->cache, sched->now_ns));
+    turns_leave(job, make_ready, sched);
+}
+
+static void refuse_waiting(sched_t *sched, job_t *job, attnd_status_t status) {
+    if (job->state == JOB_READY)
+        list_remove(&sched->ready[job->lane], &job->link);
+    list_remove(&sched->waiting, &job->waiting_link);
+    job->started_ns = sched->now_ns;
+    finish(sched, job, status);
+}
+
+static int64_t deadline_of(const job_t *job) {
+    return job->timeout_us > 0 ? job->arrived_ns + min64(job->timeout_us, NEVER / 4000) * 1000
+                               : NEVER;
+}
+
+static attnd_status_t check_deadline(const sched_t *sched, const job_t *job) {
+    if (sched->now_ns <= deadline_of(job))
+        return ATTND_OK;
+    return FAIL(ATTND_DEADLINE_EXCEEDED,
+                "timeout is %" PRId64 " us, and the request had not started by then",
+                job->timeout_us);
+}
+
+/* For a job just taken from its lane: the last chance to refuse it with no effect. */
+static attnd_status_t admit(sched_t *sched, job_t *job) {
+    const sched_config_t *config = &sched->crew.config;
+    list_remove(&sched->waiting, &job->waiting_link);
+    job->started_ns = sched->now_ns;
+    TRY(check_deadline(sched, job));
+    if (!job->cache || job->chore)
+        return ATTND_OK;
+    if (job->access.writes && config->before_write)
+        TRY(config->before_write(config->context));
+    job->cache->kv.now_ns = sched->now_ns;
+    return job->op ? kv_reserve(&job->cache->kv, &job->access) : ATTND_OK;
+}
+
+static attnd_status_t keep_outputs(sched_t *sched, const job_t *job) {
+    registry_t *tensors = &sched->crew.store.tensors;
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (job->operands[slot].place == PLACE_KEEP) {
+            TRY(registry_reserve(tensors, (size_t)(MAX_OPERANDS - slot)));
+            TRY(registry_put(tensors, job->operands[slot].tensor));
+        }
+    return ATTND_OK;
+}
+
+static void complete(sched_t *sched, job_t *job) {
+    sched->num_running--;
+    if (job->op && job->cache) {
+        job->cache->kv.now_ns = sched->now_ns;
+        (job->took_effect ? kv_commit : kv_abort)(&job->cache->kv, &job->access);
+    }
+    attnd_status_t status = job->status == ATTND_OK ? keep_outputs(sched, job) : ATTND_OK;
+    operands_release_kept(job);
+    finish(sched, job, status);
+}
+
+/* ---- Moving work along ---- */
+
+static attnd_status_t lost_device(const sched_t *sched) {
+    return FAIL(ATTND_DEVICE_ERROR, "the device is lost: %.400s", sched->fault);
+}
+
+static void collect(sched_t *sched, worker_t *worker) {
+    for (int j = 0; j < worker->num_jobs; j++)
+        complete(sched, worker->jobs[j]);
+    if (worker->num_jobs)
+        sched->trim_ns = sched->now_ns + TRIM_AFTER_IDLE_NS;
+    if (worker->fault[0] && !sched->fault[0])
+        snprintf(sched->fault, sizeof sched->fault, "%s", worker->fault);
+    worker->state = WORKER_IDLE;
+}
+
+static void apply(sched_t *sched, job_t *job) {
+    attnd_status_t status = admit(sched, job);
+    if (status == ATTND_OK)
+        status = job->apply(job);
+    /* A fork lists its source and then its target. */
+    int32_t count = job->cache ? job->access.num_entries : 0;
+    if (count && (status == ATTND_SEQUENCE_NOT_FOUND || status == ATTND_CONTEXT_GAP))
+        job->access.entries[0].at_fault = true;
+    if (count && status == ATTND_ALREADY_EXISTS)
+        job->access.entries[count - 1].at_fault = true;
+    finish(sched, job, status);
+}
+
+/* A lone worker serves both lanes, the older job first. */
+static list_t *lane_of(sched_t *sched, const worker_t *worker) {
+    list_t *own = &sched->ready[worker->lane], *bulk = &sched->ready[LANE_BULK];
+    if (sched->num_workers > 1 || worker->lane == LANE_CHORE || !bulk->first)
+        return own;
+    const job_t *quick_job = LIST_ITEM(own->first, job_t, link);
+    const job_t *bulk_job = CONTAINER_OF(bulk->first, job_t, link);
+    return quick_job && quick_job->arrived_ns <= bulk_job->arrived_ns ? own : bulk;
+}
+
+/* Returns whether it took any job from a lane. */
+static bool dispatch(sched_t *sched, worker_t *worker) {
+    int taken = policy_take_batch(&sched->policy, lane_of(sched, worker), worker->jobs);
+    worker->num_jobs = 0;
+    for (int j = 0; j < taken; j++) {
+        job_t *job = worker->jobs[j];
+        attnd_status_t status = admit(sched, job);
+        if (status != ATTND_OK) {
+            finish(sched, job, status);
+            continue;
+        }
+        job->state = JOB_RUNNING;
+        job->worker = (int)(worker - sched->workers);
+        worker->jobs[worker->num_jobs++] = job;
+    }
+    sched->num_running += (size_t)worker->num_jobs;
+    worker->should_trim = false;
+    if (worker->num_jobs)
+        worker_assign(worker, sched->now_ns);
+    return taken > 0;
+}
+
+static void advance(sched_t *sched) {
+    read_clock(sched);
+    worker_t *workers = sched->workers, *end = workers + sched->num_workers + 1;
+    for (worker_t *worker = workers; worker < end; worker++)
+        if (worker->state == WORKER_DONE)
+            collect(sched, worker);
+
+    while (sched->fault[0] && sched->waiting.first)
+        refuse_waiting(sched, CONTAINER_OF(sched->waiting.first, job_t, waiting_link),
+                       lost_device(sched));
+
+    /* Every job that ends here can make others ready. */
+    for (bool moved = true; moved && sched->waiting.first;) {
+        moved = false;
+        for (link_t *link; (link = list_shift(&sched->ready[LANE_APPLY]));)
+            apply(sched, CONTAINER_OF(link, job_t, link));
+        for (worker_t *worker = workers; worker < end; worker++)
+            moved |= worker->state == WORKER_IDLE && dispatch(sched, worker);
+    }
+}
+
+attnd_status_t sched_submit(sched_t *sched, job_t *job) {
+    assert(job->done && !!job->apply + !!job->chore + !!job->op == 1);
+    if (sched->fault[0])
+        return lost_device(sched);
+    if (!job->chore && sched->waiting.count >= sched->crew.config.max_queue)
+        return FAIL(ATTND_OVERLOADED, "%zu requests are waiting, which is --max-queue; try again",
+                    sched->waiting.count);
+    TRY(turns_join(job));
+
+    read_clock(sched);
+    job->status = ATTND_OK;
+    job->took_effect = false;
+    job->arrived_ns = sched->now_ns;
+    job->state = JOB_BLOCKED;
+    list_append(&sched->waiting, &job->waiting_link);
+    sched->deadline_ns = min64(sched->deadline_ns, deadline_of(job));
+    if (job->turns_to_wait == 0)
+        make_ready(sched, job);
+    advance(sched);
+    return ATTND_OK;
+}
+
+void sched_cancel(sched_t *sched, job_t *job) {
+    if (job->state == JOB_BLOCKED || job->state == JOB_READY)
+        refuse_waiting(sched, job, FAIL(ATTND_CONFLICT, "the client left before its turn"));
+}
+
+/* ---- What falls due with time. A result is when to look again. ---- */
+
+static void enforce_timeouts(sched_t *sched) {
+    if (sched->now_ns <= sched->deadline_ns)
+        return;
+    sched->deadline_ns = NEVER;
+    for (link_t *link = sched->waiting.first; link;) {
+        job_t *job = CONTAINER_OF(link, job_t, waiting_link);
+        link = link->next;
+        attnd_status_t status = check_deadline(sched, job);
+        if (status == ATTND_OK)
+            sched->deadline_ns = min64(sched->deadline_ns, deadline_of(job));
+        else
+            refuse_waiting(sched, job, status);
+    }
+}
+
+static int64_t watch_launches(sched_t *sched) {
+    int64_t timeout_ms = sched->crew.config.launch_timeout_ms, next_ns = NEVER;
+    for (int i = 0; timeout_ms && !sched->fault[0] && i < sched->num_workers; i++) {
+        if (sched->workers[i].state != WORKER_BUSY)
+            continue;
+        int64_t due_ns = sched->workers[i].progress_ns + timeout_ms * 1000000;
+        if (sched->now_ns > due_ns)
+            snprintf(sched->fault, sizeof sched->fault,
+                     "a launch has not ended after %" PRId64 " ms", timeout_ms);
+        next_ns = min64(next_ns, due_ns);
+    }
+    return next_ns;
+}
+
+static int64_t expire_sequences(sched_t *sched) {
+    if (sched->now_ns >= sched->expiry_ns)
+        sched->expiry_ns =
+            expiry_sweep(&sched->crew.store.caches, &sched->crew.config, sched->now_ns);
+    return sched->expiry_ns;
+}
+
+/* The chore worker wakes the loop when it is done, so a busy one needs no timer. */
+static int64_t tidy(sched_t *sched) {
+    worker_t *worker = &sched->workers[sched->num_workers];
+    bool should_trim = sched->now_ns >= sched->trim_ns;
+    if (worker->state != WORKER_IDLE || sched->fault[0])
+        return should_trim ? NEVER : sched->trim_ns;
+    if (should_trim) {
+        buffers_trim(sched->crew.store.buffers);
+        sched->trim_ns = NEVER;
+    }
+    if (should_trim || memory_has_remains(sched->crew.store.memory)) {
+        worker->num_jobs = 0;
+        worker->should_trim = should_trim;
+        worker_assign(worker, sched->now_ns);
+    }
+    return sched->trim_ns;
+}
+
+int64_t sched_poll(sched_t *sched) {
+    read_clock(sched);
+    enforce_timeouts(sched);
+    watch_launches(sched);
+    /* Replies take time to write, so workers are served again between them. */
+    advance(sched);
+    for (job_t *job; (job = LIST_ITEM(list_shift(&sched->finished), job_t, link)); advance(sched))
+        job->done(job);
+
+    int64_t next_ns = min64(sched->deadline_ns, watch_launches(sched));
+    next_ns = min64(next_ns, min64(expire_sequences(sched), tidy(sched)));
+    return next_ns == NEVER ? -1 : max64(next_ns - sched->now_ns, 0) + 1;
+}
+
+bool sched_step(sched_t *sched, int worker) {
+    assert(sched->crew.config.is_simulated && worker <= sched->num_workers);
+    if (sched->workers[worker].state != WORKER_BUSY)
+        return false;
+    worker_work(&sched->workers[worker]);
+    return true;
+}

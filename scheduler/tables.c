@@ -1,0 +1,92 @@
+#include "scheduler/tables.h"
+
+attnd_status_t tables_init(tables_t *tables, memory_t *memory, int mirror, size_t bytes) {
+    *tables = (tables_t){.memory = memory, .mirror = mirror, .generation = 1};
+    return memory_alloc(memory, "a worker's page table", bytes, &tables->block);
+}
+
+void tables_destroy(tables_t *tables) {
+    if (tables->memory)
+        memory_free(tables->memory, &tables->block);
+}
+
+void tables_forget(tables_t *tables) {
+    tables->generation++;
+    tables->used = 0;
+}
+
+static bool is_read(const kv_entry_t *entry) {
+    return entry->num_rows > 0 && entry->length > 0;
+}
+
+static int64_t room_for(const kv_entry_t *entry) {
+    return round_up(entry->num_pages + entry->num_pages / 2 + 8, 4);
+}
+
+static bool has_place(const tables_t *tables, const kv_entry_t *entry) {
+    const kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
+    return mirror->generation == tables->generation && mirror->capacity >= entry->num_pages;
+}
+
+static int64_t room_wanted(const tables_t *tables, kv_entry_t *const *entries, int32_t count) {
+    int64_t wanted = 0;
+    for (int32_t i = 0; i < count; i++)
+        if (is_read(entries[i]) && !has_place(tables, entries[i]))
+            wanted += room_for(entries[i]);
+    return wanted;
+}
+
+static attnd_status_t make_room(tables_t *tables, kv_entry_t *const *entries, int32_t count) {
+    int64_t capacity = (int64_t)(tables->block.bytes / sizeof(int32_t));
+    if (tables->used + room_wanted(tables, entries, count) <= capacity)
+        return ATTND_OK;
+    tables_forget(tables);
+    int64_t wanted = room_wanted(tables, entries, count);
+    if (wanted <= capacity)
+        return ATTND_OK;
+    if (wanted > INT32_MAX)
+        return FAIL(ATTND_TOO_LARGE, "seq_ids reach too many pages for one launch; send fewer");
+    block_t larger;
+    TRY(memory_alloc(tables->memory, "the request's page table", (size_t)wanted * sizeof(int32_t),
+                     &larger));
+    memory_free(tables->memory, &tables->block);
+    tables->block = larger;
+    return ATTND_OK;
+}
+
+attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_t count,
+                            int32_t *starts) {
+    TRY(make_room(tables, entries, count));
+    for (int32_t i = 0; i < count; i++) {
+        const kv_entry_t *entry = entries[i];
+        starts[i] = 0;
+        if (!is_read(entry))
+            continue;
+        kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
+        if (!has_place(tables, entry)) {
+            *mirror = (kv_mirror_t){tables->generation, (int32_t)tables->used,
+                                    (int32_t)room_for(entry), .num_current = 0};
+            tables->used += mirror->capacity;
+        }
+        starts[i] = mirror->start;
+    }
+    return ATTND_OK;
+}
+
+attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
+                             mover_t *mover) {
+    for (int32_t i = 0; i < count; i++) {
+        const kv_entry_t *entry = entries[i];
+        if (!is_read(entry))
+            continue;
+        kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
+        int32_t first = mirror->num_current;
+        if (first >= entry->num_pages)
+            continue;
+        TRY(mover_upload(mover, (int32_t *)tables->block.data + mirror->start + first,
+                         entry->sequence->pages + first,
+                         (size_t)(entry->num_pages - first) * sizeof(int32_t)));
+        mirror->num_current = entry->num_pages;
+    }
+    return ATTND_OK;
+}

@@ -1,0 +1,135 @@
+#include "scheduler/worker.h"
+
+#include "scheduler/operands.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { SLICE_US = 1000 };
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+/* A slice holds every SM, and stream priority evicts nothing, so quick batches get the device to
+ * themselves for up to a slice's time. Each side then has at least half of it. */
+static void give_way(void *context) {
+    worker_t *worker = context;
+    int64_t until_ns = now_ns() + SLICE_US * 1000;
+    while (worker->lane == LANE_BULK && worker->crew->num_quick_batches > 0 && now_ns() < until_ns)
+        relax();
+    worker->progress_ns = now_ns();
+}
+
+static void do_chore(worker_t *worker) {
+    memory_t *memory = worker->crew->store.memory;
+    memory_sweep(memory);
+    if (worker->should_trim)
+        memory_trim(memory);
+    if (worker->num_jobs)
+        job_fail(worker->jobs[0], worker->jobs[0]->chore(worker->jobs[0], &worker->transfer));
+}
+
+/* A refused launch leaves the device usable. After a lasting fault even waiting fails. */
+static void check_device(worker_t *worker) {
+    bool is_suspect = false;
+    for (int j = 0; j < worker->num_jobs; j++)
+        is_suspect |= worker->jobs[j]->status == ATTND_DEVICE_ERROR;
+    transfer_t *transfer =
+        worker->lane == LANE_CHORE ? &worker->transfer : &worker->executor.mover.transfer;
+    if (is_suspect && transfer_wait(transfer) != ATTND_OK)
+        snprintf(worker->fault, sizeof worker->fault, "%s", attnd_last_error());
+}
+
+void worker_work(worker_t *worker) {
+    crew_t *crew = worker->crew;
+    if (worker->lane == LANE_CHORE) {
+        do_chore(worker);
+    } else {
+        bool is_quick = worker->jobs[0]->lane == LANE_QUICK;
+        crew->num_quick_batches += is_quick;
+        executor_run(&worker->executor, worker->jobs, worker->num_jobs, is_quick ? 0 : SLICE_US);
+        crew->num_quick_batches -= is_quick;
+    }
+    check_device(worker);
+    worker->state = WORKER_DONE;
+    crew->config.wake(crew->config.context);
+}
+
+/* Spins for a moment first: waking a sleeping thread costs about as much as a small request. */
+static bool await_work(worker_t *worker) {
+    int64_t poll_us = worker->lane == LANE_CHORE ? 0 : worker->crew->config.poll_us;
+    for (int64_t until_ns = now_ns() + poll_us * 1000; now_ns() < until_ns; relax())
+        if (worker->state == WORKER_BUSY)
+            return true;
+
+    pthread_mutex_lock(&worker->lock);
+    worker->is_asleep = true;
+    while (worker->state != WORKER_BUSY && !worker->should_stop)
+        pthread_cond_wait(&worker->assigned, &worker->lock);
+    worker->is_asleep = false;
+    pthread_mutex_unlock(&worker->lock);
+    return worker->state == WORKER_BUSY;
+}
+
+static void *serve(void *argument) {
+    worker_t *worker = argument;
+    static const char *const names[] = {"attnd-quick", "attnd-bulk", "attnd-chores"};
+    pthread_setname_np(pthread_self(), names[worker->lane]);
+    device_bind_thread(worker->crew->store.device); /* a failure shows in the first launch */
+    while (await_work(worker))
+        worker_work(worker);
+    return NULL;
+}
+
+static void rouse(worker_t *worker) {
+    pthread_mutex_lock(&worker->lock);
+    pthread_mutex_unlock(&worker->lock); /* it has now either seen the news or begun to wait */
+    pthread_cond_signal(&worker->assigned);
+}
+
+void worker_assign(worker_t *worker, int64_t now_ns) {
+    worker->progress_ns = now_ns;
+    worker->state = WORKER_BUSY;
+    if (worker->is_asleep)
+        rouse(worker);
+}
+
+attnd_status_t worker_start(worker_t *worker, crew_t *crew, int index, lane_t lane) {
+    worker->crew = crew;
+    worker->lane = lane;
+    executor_config_t config = {
+        .memory = crew->store.memory,
+        .buffers = crew->store.buffers,
+        .index = index,
+        .is_urgent = lane == LANE_QUICK,
+        .workspace_bytes = crew->workspace_bytes,
+        .table_bytes = crew->table_bytes,
+        .between_slices = give_way,
+        .context = worker,
+    };
+    TRY(lane == LANE_CHORE ? transfer_init(&worker->transfer, crew->store.device, false)
+                           : executor_init(&worker->executor, &config));
+    if (crew->config.is_simulated)
+        return ATTND_OK;
+
+    pthread_mutex_init(&worker->lock, NULL);
+    pthread_cond_init(&worker->assigned, NULL);
+    int error = pthread_create(&worker->thread, NULL, serve, worker);
+    if (error)
+        return FAIL(ATTND_OUT_OF_MEMORY, "cannot start a worker: %s", strerror(error));
+    worker->has_thread = true;
+    return ATTND_OK;
+}
+
+void worker_stop(worker_t *worker) {
+    if (worker->has_thread) {
+        worker->should_stop = true;
+        rouse(worker);
+        pthread_join(worker->thread, NULL);
+    }
+    executor_destroy(&worker->executor);
+    transfer_destroy(&worker->transfer);
+}
