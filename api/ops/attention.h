@@ -1,0 +1,30 @@
+/* The parameters and rules that the attention ops share. */
+#pragma once
+
+#include "api/ops/op.h"
+
+#include <float.h>
+
+/* clang-format off */
+#define SCALE_PARAMETER(name, required)                                                            \
+    {name, IS_REAL, FLT_MIN, FLT_MAX, .wanted = "a positive number", .is_required = (required)}
+
+/* The four rows that read_attention expects, from the row `first` on. */
+#define ATTENTION_PARAMETERS(first)                                                                \
+    [first] = SCALE_PARAMETER("sm_scale", false),                                                  \
+    {"causal", .kind = IS_FLAG},                                                                           \
+    {"window_left", IS_INTEGER, .low = -1, .high = INT32_MAX},                                                    \
+    {"logits_soft_cap", IS_REAL, 0, FLT_MAX, .wanted = "a positive number, or 0 for none"}
+/* clang-format on */
+
+enum { AT_SM_SCALE, AT_CAUSAL, AT_WINDOW_LEFT, AT_SOFT_CAP, NUM_ATTENTION_PARAMETERS };
+
+/* Checks the heads of the queries in slot 0 against KV_HEADS, HEAD_DIM and VALUE_DIM, and fills in
+ * `attention` from them and from `parameters`. */
+attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
+                              attnd_attention_t *attention);
+
+/* The work for one query token and one KV token. */
+static inline double attention_pair_flops(const call_t *call) {
+    return 2.0 * SIZE(call, HEADS) * ((double)SIZE(call, HEAD_DIM) + SIZE(call, VALUE_DIM));
+}

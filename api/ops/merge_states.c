@@ -1,0 +1,41 @@
+/* merge_states: joins attention over parts of a context into attention over the whole. */
+#include "api/ops/op.h"
+
+enum { O_PARTS, LSE_PARTS, O, LSE };
+
+static attnd_status_t check(call_t *call) {
+    if (SIZE(call, HEAD_DIM) == 0 || SIZE(call, HEAD_DIM) % 8)
+        return refuse_shape(call, O_PARTS, "use a head_dim that is a positive multiple of 8");
+    call->job->flops = 2.0 * (double)call->args[O_PARTS].count;
+    return ATTND_OK;
+}
+
+static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
+    const call_t *call = call_of(batch->jobs[0]);
+    attnd_merge_states_t merge = {
+        .dtype = call->dtype,
+        .num_parts = SIZE(call, PARTS),
+        .num_rows = (int64_t)SIZE(call, TOKENS) * SIZE(call, HEADS),
+        .head_dim = SIZE(call, HEAD_DIM),
+        .o_parts = batch->data[O_PARTS],
+        .lse_parts = batch->data[LSE_PARTS],
+        .o = batch->data[O],
+        .lse = batch->data[LSE],
+    };
+    batch->kernel = device_is_gpu(batch->device) ? "portable_merge_states" : "cpu_merge_states";
+    return attnd_merge_states(batch->device, &merge, launch->stream);
+}
+
+/* clang-format off */
+const op_t op_merge_states = {
+    .name = "merge_states",
+    .tensors = {
+        [O_PARTS] = {"o_parts", DT_HALF, {PARTS, TOKENS, HEADS, HEAD_DIM}, MAIN_TYPE},
+        [LSE_PARTS] = {"lse_parts", DT(FP32), {PARTS, TOKENS, HEADS}, 0},
+        [O] = {"o", DT_HALF, {TOKENS, HEADS, HEAD_DIM}, OUTPUT | MAIN_TYPE},
+        [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT},
+    },
+    .check = check,
+    .runner = {.run = run},
+};
+/* clang-format on */

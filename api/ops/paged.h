@@ -1,0 +1,43 @@
+/* Where paged KV comes from, for mla, paged_attention and kv_append: a daemon's cache, or the
+ * caller's pages. These ops number the tensors and parameters that they share alike. */
+#pragma once
+
+#include "api/ops/indices.h"
+
+/* Slots 0 and 1 are the op's own, and so is every slot after those that it uses. */
+enum { NEW_K = 2, NEW_V, QO_INDPTR, SEQ_IDS, START_POS, STEPS, CACHE_SLOTS_END };
+enum { POOL_K = CACHE_SLOTS_END, POOL_V, KV_INDPTR, KV_INDICES, KV_LENS, PAGED_SLOTS_END };
+enum { CACHE, LAYER, CACHE_PARAMETERS_END };
+
+/* clang-format off */
+#define CACHE_INPUTS(need)                                                                         \
+    [QO_INDPTR] = {"qo_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},                              \
+    [SEQ_IDS] = {"seq_ids", DT_INDEX, {SEQUENCES}, INDICES | WIDE | (need)},                       \
+    [START_POS] = {"start_pos", DT_INDEX, {SEQUENCES}, INDICES | WIDE | (need)},                   \
+    [STEPS] = {"steps", DT_INDEX, {SEQUENCES}, INDICES | WIDE | OPTIONAL}
+
+#define PAGE_TABLE_INPUTS                                                                          \
+    [KV_INDPTR] = {"kv_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},                              \
+    [KV_INDICES] = {"kv_indices", DT_INDEX, {ANY}, INDICES | OPTIONAL},                            \
+    [KV_LENS] = {"kv_lens", DT_INDEX, {SEQUENCES}, INDICES | OPTIONAL}
+
+#define CACHE_PARAMETERS(required)                                                                 \
+    [CACHE] = {"cache", IS_CACHE, .is_required = (required)},                                       \
+    [LAYER] = {"layer", IS_INTEGER, .low = 0, .high = KV_MAX_LAYERS - 1}
+/* clang-format on */
+
+/* ---- In `check` ---- */
+
+/* Checks a call on a cache and fills in the job's access. Slot `rows` has a row for each token; new
+ * rows, if there are any, are in `new_k` and the slot after it. */
+attnd_status_t check_cache_access(call_t *call, int rows, int new_k);
+
+/* Checks either source for the queries in slot 0, and whether the call may merge. `pair_flops` is
+ * the work for one query token and one KV token. */
+attnd_status_t check_paged_source(call_t *call, cache_kind_t kind, const parameter_t *causal,
+                                  double pair_flops);
+
+/* ---- On a worker. These describe the caller's pages in `batch` as it describes a cache. ---- */
+
+attnd_status_t plan_callers_pages(batch_t *batch);
+void locate_callers_pages(batch_t *batch);
