@@ -61,6 +61,11 @@ struct exchange {
 /* A query parameter, decoded, or NULL. The route's row lists those that are accepted. */
 const char *exchange_query(const exchange_t *x, const char *key);
 
+/* The same as a number. `value` is left alone if the parameter is absent. */
+attnd_status_t exchange_query_int(const exchange_t *x, const char *key, int64_t low, int64_t high,
+                                  int64_t *value);
+attnd_status_t exchange_query_number(const exchange_t *x, const char *key, double *value);
+
 /* Reads the next `bytes` (at least 1) of a streamed body into `to`. In `next`, x->read_bytes is
  * less only if the body has ended. `next` never runs before this returns. */
 attnd_status_t exchange_read(exchange_t *x, void *to, size_t bytes, step_t next);
@@ -70,7 +75,10 @@ attnd_status_t exchange_read(exchange_t *x, void *to, size_t bytes, step_t next)
 /* Replies 200 with x->text, which is JSON. */
 attnd_status_t exchange_reply(exchange_t *x);
 
-/* The same, followed by binary tensors, which must stay until the exchange ends. */
+/* Replies 200 with {}. */
+attnd_status_t exchange_reply_empty(exchange_t *x);
+
+/* Replies 200 with x->text, followed by binary tensors, which must stay until the exchange ends. */
 attnd_status_t exchange_reply_tensors(exchange_t *x, const piece_t *tensors, size_t count);
 
 /* Replies 200 with x->text, which is of another type. */

@@ -9,20 +9,23 @@
 
 #include <cjson/cJSON.h>
 
-enum { JSON_MAX_BYTES = 8 * MIB, JSON_MAX_DEPTH = 32 };
+enum { JSON_MAX_BYTES = 8 * MIB };
 
 /* The largest whole number that JSON carries exactly. */
 #define JSON_MAX_INT ((INT64_C(1) << 53) - 1)
 
 /* ---- Reading ---- */
 
-/* Parses RFC 8259 text, after any byte-order mark. Refuses invalid UTF-8, \u0000, a repeated key
- * and nesting beyond JSON_MAX_DEPTH. The tree lives in `arena`, at up to 40 times the text's size.
+/* Parses one object, after any byte-order mark. Refuses invalid UTF-8, \u0000, a repeated key
+ * and nesting beyond SCAN_MAX_DEPTH. The tree lives in `arena`, at up to 40 times the text's size.
  * Walk it with cJSON_ArrayForEach, since indexing takes linear time. */
 attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root);
 
 /* The member of an object, or NULL. */
 const cJSON *json_get(const cJSON *object, const char *key);
+
+/* The string, or "" for a value that is missing or of another type. */
+const char *json_text(const cJSON *value);
 
 /* Each of these refuses a missing (NULL) value, or one of another type or out of range, with a
  * message that calls it `name`. Numbers and booleans may be spelt as strings, 2.0 is a whole
@@ -58,6 +61,8 @@ void json_put_raw(text_t *text, const char *key, const char *json);
 
 /* Enough digits to read back as the same float. Infinities are 1e999 and -1e999, NaN is null. */
 void json_put_float(text_t *text, const char *key, float value);
+
+void json_put_double(text_t *text, const char *key, double value); /* finite */
 
 /* A time that was counted in nanoseconds, as microseconds with three decimals. */
 void json_put_microseconds(text_t *text, const char *key, int64_t ns);

@@ -1,152 +1,10 @@
 /* From text to a tree: a strict check of the grammar, then cJSON, then a search for repeated keys.
  */
 #include "api/json.h"
+#include "api/scan.h"
 
 #include <pthread.h>
 #include <stdlib.h>
-
-/* ---- The grammar ---- */
-
-enum { MAX_NUMBER_BYTES = 63 }; /* what every cJSON reads in full */
-
-typedef struct {
-    const char *start, *at, *end;
-} scanner_t;
-
-static attnd_status_t expected(const scanner_t *s, const char *what) {
-    if (s->at == s->end)
-        return INVALID("the JSON ends after %td bytes, where %s should follow", s->at - s->start,
-                       what);
-    return INVALID("the JSON is not valid at byte %td, which should be %s", s->at - s->start, what);
-}
-
-static char peek(const scanner_t *s) {
-    return (char)(s->at < s->end ? *s->at : '\0');
-}
-
-static bool take(scanner_t *s, char c) {
-    bool found = peek(s) == c;
-    s->at += found;
-    return found;
-}
-
-static bool take_word(scanner_t *s, const char *word) {
-    size_t length = strlen(word);
-    bool found = (size_t)(s->end - s->at) >= length && memcmp(s->at, word, length) == 0;
-    s->at += found ? length : 0;
-    return found;
-}
-
-static bool take_digits(scanner_t *s) {
-    const char *first = s->at;
-    while (peek(s) >= '0' && peek(s) <= '9')
-        s->at++;
-    return s->at > first;
-}
-
-static void skip_space(scanner_t *s) {
-    for (char c; (c = peek(s)) == ' ' || c == '\n' || c == '\r' || c == '\t';)
-        s->at++;
-}
-
-static attnd_status_t scan_number(scanner_t *s) {
-    const char *first = s->at;
-    take(s, '-');
-    if (!take(s, '0') && !take_digits(s))
-        return expected(s, "a value");
-    if (take(s, '.') && !take_digits(s))
-        return expected(s, "a digit");
-    if (take(s, 'e') || take(s, 'E')) {
-        if (!take(s, '+'))
-            take(s, '-');
-        if (!take_digits(s))
-            return expected(s, "a digit");
-    }
-    if (s->at - first > MAX_NUMBER_BYTES)
-        return INVALID("the JSON has a number of %td characters at byte %td; use at most %d",
-                       s->at - first, first - s->start, MAX_NUMBER_BYTES);
-    return ATTND_OK;
-}
-
-/* The four digits after \u, or -1. */
-static long take_code_unit(scanner_t *s) {
-    char digits[5] = "";
-    if (s->end - s->at < 4)
-        return -1;
-    memcpy(digits, s->at, 4);
-    if (strspn(digits, "0123456789abcdefABCDEF") < 4)
-        return -1;
-    s->at += 4;
-    return strtol(digits, NULL, 16);
-}
-
-static attnd_status_t scan_escape(scanner_t *s) {
-    if (peek(s) && strchr("\"\\/bfnrt", peek(s))) {
-        s->at++;
-        return ATTND_OK;
-    }
-    const char *first = s->at;
-    long unit = take(s, 'u') ? take_code_unit(s) : -1;
-    bool valid = unit > 0 && (unit & 0xFC00) != 0xDC00;
-    if (valid && (unit & 0xFC00) == 0xD800)
-        valid = take_word(s, "\\u") && (take_code_unit(s) & 0xFC00) == 0xDC00;
-    if (valid)
-        return ATTND_OK;
-    s->at = first;
-    return expected(s, "the escape of a whole character other than \\u0000");
-}
-
-static attnd_status_t scan_string(scanner_t *s) {
-    if (!take(s, '"'))
-        return expected(s, "a string");
-    while (!take(s, '"')) {
-        unsigned char c = (unsigned char)peek(s);
-        if (c < ' ')
-            return expected(s, "a printable character or '\"'");
-        int length = c < 0x80 ? 1 : utf8_length(s->at, (size_t)(s->end - s->at));
-        if (length == 0)
-            return expected(s, "UTF-8");
-        s->at += length;
-        if (c == '\\')
-            TRY(scan_escape(s));
-    }
-    return ATTND_OK;
-}
-
-static attnd_status_t scan_value(scanner_t *s, int depth);
-
-static attnd_status_t scan_members(scanner_t *s, char closer, int depth) {
-    if (depth > JSON_MAX_DEPTH)
-        return INVALID("the JSON nests deeper than %d levels", JSON_MAX_DEPTH);
-    skip_space(s);
-    if (take(s, closer))
-        return ATTND_OK;
-    do {
-        if (closer == '}') {
-            skip_space(s);
-            TRY(scan_string(s));
-            skip_space(s);
-            if (!take(s, ':'))
-                return expected(s, "':'");
-        }
-        TRY(scan_value(s, depth));
-        skip_space(s);
-    } while (take(s, ','));
-    return take(s, closer) ? ATTND_OK : expected(s, closer == '}' ? "',' or '}'" : "',' or ']'");
-}
-
-static attnd_status_t scan_value(scanner_t *s, int depth) {
-    skip_space(s);
-    if (take(s, '{'))
-        return scan_members(s, '}', depth + 1);
-    if (take(s, '['))
-        return scan_members(s, ']', depth + 1);
-    if (peek(s) == '"')
-        return scan_string(s);
-    if (take_word(s, "true") || take_word(s, "false") || take_word(s, "null"))
-        return ATTND_OK;
-    return scan_number(s);
-}
 
 /* ---- Repeated keys ---- */
 
@@ -194,9 +52,12 @@ static attnd_status_t check_tree(arena_t *arena, const cJSON *node) {
 /* ---- cJSON, whose allocator is one for the whole process ---- */
 
 static _Thread_local arena_t *parsing_into;
+static _Thread_local bool ran_out;
 
 static void *allocate_node(size_t bytes) {
-    return arena_alloc(parsing_into, bytes);
+    void *node = arena_alloc(parsing_into, bytes);
+    ran_out |= !node;
+    return node;
 }
 
 static void leave_node(void *node) {
@@ -209,21 +70,20 @@ static void install_allocator(void) {
 
 attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (bytes == 0)
-        return INVALID("the JSON is empty; send an object");
-    scanner_t scanner = {.start = text, .at = text, .end = text + bytes};
-    take_word(&scanner, "\xEF\xBB\xBF");
-    const char *first = scanner.at;
-    TRY(scan_value(&scanner, 0));
-    skip_space(&scanner);
-    if (scanner.at != scanner.end)
-        return expected(&scanner, "its end");
+    scan_t scan;
+    TRY(scan_open(&scan, "the body", text, bytes));
+    if (memmem(text, bytes, "\\u0000", strlen("\\u0000")))
+        return INVALID("the body has \\u0000, which no field may hold");
 
     pthread_once(&once, install_allocator);
     parsing_into = arena;
-    *root = cJSON_ParseWithLength(first, (size_t)(scanner.end - first));
+    ran_out = false;
+    *root = cJSON_ParseWithLength(scan.at, (size_t)(text + bytes - scan.at));
+    if (ran_out)
+        return ATTND_OUT_OF_MEMORY;
     if (!*root)
-        return FAIL(ATTND_OUT_OF_MEMORY, "the host has no memory to parse %zu bytes of JSON",
-                    bytes);
+        return INVALID(
+            "the body has NaN, Infinity, an overlong number or half of a surrogate pair; "
+            "use plain JSON");
     return check_tree(arena, *root);
 }

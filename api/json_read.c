@@ -15,6 +15,10 @@ const cJSON *json_get(const cJSON *object, const char *key) {
     return member;
 }
 
+const char *json_text(const cJSON *value) {
+    return cJSON_IsString(value) ? value->valuestring : "";
+}
+
 attnd_status_t json_refuse(const cJSON *value, const char *name, const char *wanted) {
     if (cJSON_IsNumber(value))
         return INVALID("%s is %.16g; use %s", name, value->valuedouble, wanted);
@@ -62,7 +66,7 @@ attnd_status_t json_as_number(const cJSON *value, const char *name, double *resu
 }
 
 attnd_status_t json_as_bool(const cJSON *value, const char *name, bool *result) {
-    const char *word = cJSON_IsString(value) ? value->valuestring : "";
+    const char *word = json_text(value);
     *result = cJSON_IsTrue(value) || strcmp(word, "true") == 0;
     if (*result || cJSON_IsFalse(value) || strcmp(word, "false") == 0)
         return ATTND_OK;
@@ -70,9 +74,8 @@ attnd_status_t json_as_bool(const cJSON *value, const char *name, bool *result) 
 }
 
 attnd_status_t json_as_string(const cJSON *value, const char *name, const char **result) {
-    bool is_string = value && value->type & cJSON_String;
-    *result = is_string ? value->valuestring : "";
-    return is_string ? ATTND_OK : json_refuse(value, name, "a string");
+    *result = json_text(value);
+    return cJSON_IsString(value) ? ATTND_OK : json_refuse(value, name, "a string");
 }
 
 attnd_status_t json_as_array(const cJSON *value, const char *name) {

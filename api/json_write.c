@@ -71,6 +71,14 @@ void json_put_float(text_t *text, const char *key, float value) {
     json_put_raw(text, key, value == 0 && signbit(value) ? "-0.0" : digits);
 }
 
+void json_put_double(text_t *text, const char *key, double value) {
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.*g", DBL_DIG, value);
+    if (strtod(digits, NULL) != value)
+        snprintf(digits, sizeof digits, "%.*g", DBL_DECIMAL_DIG, value);
+    json_put_raw(text, key, digits);
+}
+
 void json_put_microseconds(text_t *text, const char *key, int64_t ns) {
     ns = max64(ns, 0);
     json_put_int(text, key, ns / 1000);

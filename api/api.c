@@ -1,0 +1,105 @@
+#include "api/flight.h"
+#include "api/stats.h"
+#include "api/trace.h"
+#include "core/alloc.h"
+#include "core/log.h"
+
+static void wake(void *context) {
+    api_t *api = context;
+    api->config.wake(api->config.context);
+}
+
+static attnd_status_t before_write(void *api) {
+    return api_before_write(api);
+}
+
+static attnd_status_t start(api_t *api) {
+    const api_config_t *config = &api->config;
+    sched_config_t sched_config = {
+        .device = config->device,
+        .num_workers = config->num_workers,
+        .memory_limit_bytes = config->memory_limit_bytes,
+        .max_queue = config->max_queue,
+        .poll_us = config->poll_us,
+        .launch_timeout_ms = config->launch_timeout_ms,
+        .context = api,
+        .wake = wake,
+        .before_write = before_write,
+    };
+    TRY(stats_create(&api->stats));
+    TRY(sched_create(&sched_config, &api->sched));
+    api->store = sched_store(api->sched);
+    return ATTND_OK;
+}
+
+attnd_status_t api_create(const api_config_t *config, api_t **result) {
+    api_t *api = mem_zalloc(1, sizeof *api);
+    if (!api)
+        return ATTND_OUT_OF_MEMORY;
+    api->config = *config;
+    attnd_status_t status = start(api);
+    if (status == ATTND_OK)
+        *result = api;
+    else
+        api_destroy(api);
+    return status;
+}
+
+void api_destroy(api_t *api) {
+    if (!api)
+        return;
+    exchanges_free_spares(api);
+    sched_destroy(api->sched);
+    stats_destroy(api->stats);
+    mem_free(api);
+}
+
+attnd_status_t api_before_write(api_t *api) {
+    (void)api;
+    return ATTND_OK;
+}
+
+attnd_status_t api_save(api_t *api) {
+    (void)api;
+    return ATTND_OK;
+}
+
+static void fail_every_request(api_t *api) {
+    api->has_failed = true;
+    log_error("%s", api_fault(api));
+    for (link_t *link = api->exchanges.first, *next; link; link = next) {
+        next = link->next;
+        exchange_refuse(&LIST_ITEM(link, flight_t, link)->x,
+                        FAIL(ATTND_DEVICE_ERROR, "%s", api_fault(api)));
+    }
+}
+
+int64_t api_poll(api_t *api) {
+    int64_t sched_ns = sched_poll(api->sched), trace_ns = trace_poll(api);
+    if (!api->has_failed && api_fault(api))
+        fail_every_request(api);
+    return sched_ns < 0 || trace_ns < 0 ? max64(sched_ns, trace_ns) : min64(sched_ns, trace_ns);
+}
+
+const char *api_fault(const api_t *api) {
+    return sched_fault(api->sched);
+}
+
+void api_set_connections(api_t *api, int64_t count) {
+    api->connections = count;
+}
+
+void api_drain(api_t *api) {
+    api->draining = true;
+}
+
+bool api_is_drained(const api_t *api) {
+    for (link_t *link = api->exchanges.first; link; link = link->next)
+        if (LIST_ITEM(link, flight_t, link)->has_arrived)
+            return false;
+    return true;
+}
+
+bool api_is_idle(const api_t *api) {
+    return api->exchanges.count == 0;
+}

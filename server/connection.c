@@ -1,0 +1,459 @@
+#include "server/connection.h"
+
+#include "core/alloc.h"
+#include "server/http.h"
+
+#include <inttypes.h>
+
+enum {
+    /* After an early reply, a body with this much left is skipped and the connection kept. */
+    MAX_SKIPPED_BYTES = MIB,
+    LINGER_MS = 5000,
+    SPARE_TIMEOUT_MS = 1000,
+};
+
+typedef enum {
+    AWAITING_HEAD,
+    SERVING,   /* there is an exchange */
+    SKIPPING,  /* the rest of a body whose request has been answered */
+    LINGERING, /* closing a socket with unread input would destroy the reply, so drain it first */
+    CLOSED,
+} phase_t;
+
+typedef struct {
+    socket_t socket;
+    loop_t *loop;
+    link_t link, runnable_link;
+    phase_t phase;
+    exchange_t *exchange;
+    bool via_loopback, is_spare, has_served, is_runnable;
+    uint64_t waiting_since_ms;
+
+    http_parser_t parser;
+    text_t backlog; /* input that came before it was wanted; reading pauses until it is used up */
+    size_t backlog_at;
+    size_t asked_bytes; /* the exchange's read, or 0 */
+    bool is_reading, body_ended, hung_up;
+
+    uv_write_t write;
+    uv_shutdown_t shutdown;
+    size_t unsent_bytes; /* when last seen */
+    bool is_writing, is_last_write, owes_written, closes_after_reply;
+    char reply_head[HTTP_REPLY_HEAD_BYTES];
+} connection_t;
+
+static const transport_t transport;
+
+static void restart_clock(connection_t *c) {
+    c->waiting_since_ms = uv_now(&c->loop->uv);
+}
+
+static void make_runnable(connection_t *c) {
+    if (!c->is_runnable)
+        list_append(&c->loop->runnable, &c->runnable_link);
+    c->is_runnable = true;
+    loop_note_activity(c->loop);
+}
+
+/* ---- Closing ---- */
+
+static void detach_exchange(connection_t *c) {
+    exchange_t *x = c->exchange;
+    c->exchange = NULL;
+    if (x)
+        exchange_detach(x);
+}
+
+static void on_closed(uv_handle_t *handle) {
+    connection_t *c = handle->data;
+    detach_exchange(c);
+    loop_t *loop = c->loop;
+    if (c->is_runnable)
+        list_remove(&loop->runnable, &c->runnable_link);
+    list_remove(&loop->connections, &c->link);
+    api_set_connections(loop->api, (int64_t)loop->connections.count);
+    http_free(&c->parser);
+    text_free(&c->backlog);
+    mem_free(c);
+}
+
+static void close_connection(void *peer) {
+    connection_t *c = peer;
+    if (c->phase != CLOSED)
+        uv_close(&c->socket.handle, on_closed);
+    c->phase = CLOSED;
+}
+
+static void close_gently(connection_t *c) {
+    bool input_may_follow = !c->body_ended || c->parser.keeps_alive || c->backlog.length > 0;
+    if (c->hung_up || !input_may_follow || uv_shutdown(&c->shutdown, &c->socket.stream, NULL)) {
+        close_connection(c);
+        return;
+    }
+    c->phase = LINGERING;
+    restart_clock(c);
+    make_runnable(c);
+}
+
+/* ---- Writing ---- */
+
+static void finish_reply(connection_t *c) {
+    c->has_served = true;
+    restart_clock(c);
+    if (c->closes_after_reply || c->hung_up) {
+        close_gently(c);
+    } else {
+        c->phase = c->body_ended ? AWAITING_HEAD : SKIPPING;
+        c->parser.to = NULL;
+        c->parser.room = SIZE_MAX;
+        if (!c->is_reading)
+            make_runnable(c);
+    }
+    detach_exchange(c);
+}
+
+static void finish_write(connection_t *c) {
+    c->is_writing = false;
+    if (c->is_last_write) {
+        finish_reply(c);
+    } else {
+        c->owes_written = true;
+        make_runnable(c);
+    }
+}
+
+static void on_write(uv_write_t *write, int error) {
+    connection_t *c = CONTAINER_OF(write, connection_t, write);
+    if (error)
+        close_connection(c);
+    else if (c->phase != CLOSED)
+        finish_write(c);
+}
+
+/* Most replies leave in this one call; libuv queues what the socket does not take. */
+static void send_buffers(connection_t *c, uv_buf_t *buffers, unsigned count) {
+    int sent = count ? uv_try_write(&c->socket.stream, buffers, count) : 0;
+    if (sent < 0 && sent != UV_EAGAIN) {
+        close_connection(c);
+        return;
+    }
+    size_t done = sent < 0 ? 0 : (size_t)sent;
+    for (; count > 0 && done >= buffers->len; buffers++, count--)
+        done -= buffers->len;
+    if (count == 0) {
+        finish_write(c);
+        return;
+    }
+    buffers->base += done;
+    buffers->len -= done;
+    c->is_writing = true;
+    if (uv_write(&c->write, &c->socket.stream, buffers, count, on_write))
+        close_connection(c);
+    c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
+    restart_clock(c);
+}
+
+static bool can_serve_another(const connection_t *c) {
+    const http_parser_t *parser = &c->parser;
+    bool can_skip_body = !parser->expects_continue && parser->body_left >= 0 &&
+                         parser->body_left <= MAX_SKIPPED_BYTES;
+    return parser->keeps_alive && parser->refusal == ATTND_OK && !c->is_spare &&
+           !c->loop->draining && (c->body_ended || can_skip_body);
+}
+
+static uv_buf_t as_buffer(piece_t piece) {
+    return (uv_buf_t){.base = (char *)piece.data, .len = piece.bytes};
+}
+
+static void write_reply(void *peer, const reply_head_t *head, const piece_t *pieces, size_t count,
+                        bool last) {
+    connection_t *c = peer;
+    if (c->phase == CLOSED)
+        return;
+    uv_buf_t buffers[1 + REPLY_MAX_PIECES];
+    unsigned used = 0;
+    if (head) {
+        c->closes_after_reply = !can_serve_another(c);
+        buffers[used++] =
+            as_buffer(http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head));
+    }
+    for (size_t i = 0; i < count && c->parser.wants_body; i++)
+        if (pieces[i].bytes > 0)
+            buffers[used++] = as_buffer(pieces[i]);
+    loop_note_activity(c->loop);
+    c->is_last_write = last;
+    if (last)
+        c->asked_bytes = 0;
+    send_buffers(c, buffers, used);
+}
+
+/* For a few bytes when nothing else is queued. */
+static bool send_now(connection_t *c, const char *text) {
+    uv_buf_t buffer = as_buffer((piece_t){text, strlen(text)});
+    return uv_try_write(&c->socket.stream, &buffer, 1) == (int)buffer.len;
+}
+
+/* ---- Requests ---- */
+
+static bool open_exchange(connection_t *c) {
+    c->exchange = exchange_open(c->loop->api, &transport, c);
+    c->phase = SERVING;
+    if (!c->exchange) {
+        send_now(c, reply_without_memory);
+        close_gently(c);
+    }
+    return c->exchange != NULL;
+}
+
+/* Answers with the thread's error message, and closes. */
+static void refuse(connection_t *c, attnd_status_t status) {
+    c->parser.refusal = status;
+    c->body_ended = false;
+    if (c->phase == SKIPPING)
+        close_gently(c);
+    else if (c->phase == SERVING || open_exchange(c))
+        exchange_refuse(c->exchange, status);
+}
+
+static void begin_request(connection_t *c, piece_t *input) {
+    request_head_t *head = &c->parser.head;
+    head->via_loopback = c->via_loopback;
+    head->over_limit = c->is_spare;
+    c->body_ended = head->content_length == 0 && http_parse(&c->parser, input) == PARSED_REQUEST;
+    if (open_exchange(c))
+        exchange_start(c->exchange, head);
+}
+
+static void finish_read(connection_t *c) {
+    size_t bytes = c->asked_bytes - c->parser.room;
+    c->asked_bytes = 0;
+    exchange_on_read(c->exchange, bytes, c->body_ended);
+}
+
+/* Acts on `input` while it is wanted, but starts at most one request. */
+static void advance(connection_t *c, piece_t *input) {
+    bool may_begin = true;
+    while (c->phase == SKIPPING || (c->phase == SERVING && c->asked_bytes > 0) ||
+           (c->phase == AWAITING_HEAD && may_begin && input->bytes > 0)) {
+        bool is_over = c->phase == SERVING && c->body_ended;
+        switch (is_over ? PARSED_REQUEST : http_parse(&c->parser, input)) {
+        case PARSED_INPUT:
+            return;
+        case PARSED_HEAD:
+            may_begin = false;
+            begin_request(c, input);
+            break;
+        case PARSED_SINKFUL:
+            finish_read(c);
+            break;
+        case PARSED_REQUEST:
+            c->body_ended = true;
+            if (c->phase == SERVING)
+                finish_read(c);
+            else
+                c->phase = AWAITING_HEAD;
+            break;
+        case PARSED_ERROR:
+            refuse(c, c->parser.refusal);
+            return;
+        }
+    }
+    if (c->phase == LINGERING)
+        input->bytes = 0;
+    if (c->phase == AWAITING_HEAD && input->bytes > 0)
+        make_runnable(c);
+}
+
+static void read_body(void *peer, void *to, size_t bytes) {
+    connection_t *c = peer;
+    c->parser.to = to;
+    c->parser.room = c->asked_bytes = bytes;
+    restart_clock(c);
+    if (c->parser.expects_continue && !c->body_ended && c->phase != CLOSED) {
+        c->parser.expects_continue = false;
+        if (!send_now(c, "HTTP/1.1 100 Continue\r\n\r\n"))
+            close_connection(c);
+    }
+    if (!c->is_reading || c->body_ended)
+        make_runnable(c);
+}
+
+/* ---- The socket ---- */
+
+/* Headers and small bodies arrive together in the loop's buffer, in one read. The rest of a body
+ * is read straight into its place. */
+static void on_alloc(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
+    (void)suggested;
+    connection_t *c = handle->data;
+    int64_t direct = min64(min64((int64_t)c->parser.room, c->parser.body_left), READ_BYTES);
+    if (c->asked_bytes > 0 && direct > 0)
+        *buffer = as_buffer((piece_t){c->parser.to, (size_t)direct});
+    else
+        *buffer = as_buffer((piece_t){c->loop->input, READ_BYTES});
+}
+
+static void on_hangup(connection_t *c) {
+    c->hung_up = true;
+    if (c->phase == SERVING && (c->body_ended || c->is_writing))
+        exchange_on_hangup(c->exchange);
+    else
+        close_connection(c);
+}
+
+static void keep_for_later(connection_t *c, piece_t input) {
+    text_append(&c->backlog, input.data, input.bytes);
+    uv_read_stop(&c->socket.stream);
+    c->is_reading = false;
+    if (c->backlog.failed)
+        close_connection(c);
+}
+
+static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) {
+    connection_t *c = stream->data;
+    if (bytes == UV_EOF)
+        on_hangup(c);
+    else if (bytes < 0)
+        close_connection(c);
+    if (bytes <= 0)
+        return;
+    bool is_mid_head = c->phase == AWAITING_HEAD && http_in_request(&c->parser);
+    if (!is_mid_head && c->phase != LINGERING)
+        restart_clock(c);
+    piece_t input = {buffer->base, (size_t)bytes};
+    advance(c, &input);
+    if (input.bytes > 0 && c->phase != CLOSED)
+        keep_for_later(c, input);
+    api_poll(c->loop->api);
+    loop_note_activity(c->loop);
+}
+
+static void resume_reading(connection_t *c) {
+    text_free(&c->backlog);
+    c->backlog_at = 0;
+    if (c->is_reading || c->phase == CLOSED)
+        return;
+    c->is_reading = true;
+    if (uv_read_start(&c->socket.stream, on_alloc, on_read))
+        close_connection(c);
+}
+
+static void take_turn(connection_t *c) {
+    if (c->owes_written && c->phase == SERVING) {
+        c->owes_written = false;
+        exchange_on_written(c->exchange);
+    }
+    piece_t input = {c->backlog.data ? c->backlog.data + c->backlog_at : NULL,
+                     c->backlog.length - c->backlog_at};
+    advance(c, &input);
+    c->backlog_at = c->backlog.length - input.bytes;
+    if (input.bytes == 0)
+        resume_reading(c);
+}
+
+void connections_run(loop_t *loop) {
+    for (size_t due = loop->runnable.count; due > 0; due--) {
+        connection_t *c = LIST_ITEM(list_shift(&loop->runnable), connection_t, runnable_link);
+        c->is_runnable = false;
+        take_turn(c);
+    }
+}
+
+/* ---- Work off the loop ---- */
+
+static void on_work(uv_work_t *work) {
+    exchange_work(work->data);
+}
+
+static void on_worked(uv_work_t *work, int cancelled) {
+    (void)cancelled;
+    loop_note_activity(CONTAINER_OF(work->loop, loop_t, uv));
+    exchange_on_worked(work->data);
+}
+
+static attnd_status_t offload(void *peer, exchange_t *x) {
+    connection_t *c = peer;
+    uv_work_t *work = arena_alloc(&x->arena, sizeof *work);
+    if (!work)
+        return ATTND_OUT_OF_MEMORY;
+    work->data = x;
+    uv_queue_work(&c->loop->uv, work, on_work, on_worked);
+    return ATTND_OK;
+}
+
+static const transport_t transport = {
+    .read = read_body, .write = write_reply, .abort = close_connection, .offload = offload};
+
+/* ---- Timeouts ---- */
+
+/* How long the client may keep the connection waiting; -1 while it is the daemon's turn. */
+static int64_t patience_ms(const connection_t *c) {
+    const settings_t *settings = c->loop->settings;
+    if (c->phase == CLOSED || (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
+        return -1;
+    if (c->is_spare)
+        return SPARE_TIMEOUT_MS;
+    if (c->phase == LINGERING)
+        return LINGER_MS;
+    if (c->phase != AWAITING_HEAD)
+        return settings->transfer_timeout_ms;
+    bool is_idle = c->has_served && !http_in_request(&c->parser);
+    return is_idle ? settings->idle_timeout_ms : settings->header_timeout_ms;
+}
+
+static void expire(connection_t *c) {
+    if (c->is_writing && uv_stream_get_write_queue_size(&c->socket.stream) < c->unsent_bytes) {
+        c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
+        restart_clock(c);
+    }
+    int64_t ms = patience_ms(c);
+    if (ms < 0 || uv_now(&c->loop->uv) < c->waiting_since_ms + (uint64_t)ms)
+        return;
+    if (c->phase == AWAITING_HEAD && http_in_request(&c->parser))
+        refuse(c, FAIL(ATTND_REQUEST_TIMEOUT,
+                       "the headers took over %" PRId64 " ms to arrive (--header-timeout)", ms));
+    else if (c->phase == SERVING && !c->is_writing)
+        refuse(c, FAIL(ATTND_REQUEST_TIMEOUT,
+                       "the body stopped arriving for %" PRId64 " ms (--transfer-timeout)", ms));
+    else
+        close_connection(c);
+}
+
+void connections_expire(loop_t *loop) {
+    for (link_t *at = loop->connections.first; at; at = at->next)
+        expire(CONTAINER_OF(at, connection_t, link));
+}
+
+void connections_close(loop_t *loop) {
+    for (link_t *at = loop->connections.first; at; at = at->next)
+        close_connection(CONTAINER_OF(at, connection_t, link));
+}
+
+/* ---- Accepting ---- */
+
+bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
+    int64_t others = (int64_t)loop->connections.count;
+    if (others >= loop->max_connections + SPARE_CONNECTIONS)
+        return false;
+    connection_t *c = mem_zalloc(1, sizeof *c);
+    if (!c)
+        return false;
+    c->loop = loop;
+    c->via_loopback = via_loopback;
+    c->is_spare = others >= loop->max_connections;
+    api_set_connections(loop->api, others + 1);
+    http_init(&c->parser);
+    list_append(&loop->connections, &c->link);
+    restart_clock(c);
+
+    if (listener->type == UV_TCP) {
+        uv_tcp_init(&loop->uv, &c->socket.tcp);
+        uv_tcp_nodelay(&c->socket.tcp, true);
+    } else {
+        uv_pipe_init(&loop->uv, &c->socket.pipe, false);
+    }
+    c->socket.handle.data = c;
+    if (uv_accept(listener, &c->socket.stream))
+        close_connection(c);
+    resume_reading(c);
+    return true;
+}

@@ -1,0 +1,19 @@
+/* Client connections: each reads requests one at a time, and carries the bytes of its exchange. */
+#pragma once
+
+#include "server/loop.h"
+
+/* Beyond --max-connections this many more are let in for one short request, so that they get a
+ * 503 rather than silence, and health checks still pass. */
+enum { SPARE_CONNECTIONS = 16 };
+
+/* Takes the connection that waits on `listener`. False if there is no room for it yet. */
+bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback);
+
+/* Gives each runnable connection a turn. */
+void connections_run(loop_t *loop);
+
+/* Enforces the timeouts. */
+void connections_expire(loop_t *loop);
+
+void connections_close(loop_t *loop);

@@ -1,0 +1,78 @@
+#include "server/loop.h"
+
+#include "server/connection.h"
+
+static void on_alarm(uv_timer_t *alarm) {
+    loop_note_activity(CONTAINER_OF(alarm, loop_t, alarm));
+}
+
+/* Workers wake only a loop that is not polling, so it looks once more after saying so. */
+static void stop_polling(loop_t *loop) {
+    loop->polling = false;
+    atomic_thread_fence(memory_order_seq_cst);
+    uv_idle_stop(&loop->poller);
+    int64_t due_ns = api_poll(loop->api);
+    if (due_ns >= 0)
+        uv_timer_start(&loop->alarm, on_alarm, (uint64_t)ceil_div(due_ns, 1000000), 0);
+    else
+        uv_timer_stop(&loop->alarm);
+}
+
+static void on_turn(uv_idle_t *poller) {
+    loop_t *loop = CONTAINER_OF(poller, loop_t, poller);
+    connections_run(loop);
+    api_poll(loop->api);
+    int64_t now = now_ns();
+    if (loop->was_active)
+        loop->poll_until_ns = now + loop->settings->poll_us * 1000;
+    else if (now >= loop->poll_until_ns && !loop->runnable.first)
+        stop_polling(loop);
+    loop->was_active = false;
+}
+
+void loop_note_activity(loop_t *loop) {
+    loop->was_active = true;
+    if (atomic_load_explicit(&loop->polling, memory_order_relaxed) ||
+        uv_is_closing((uv_handle_t *)&loop->poller))
+        return;
+    loop->polling = true;
+    uv_idle_start(&loop->poller, on_turn);
+}
+
+static void on_wake(uv_async_t *waker) {
+    loop_note_activity(CONTAINER_OF(waker, loop_t, waker));
+}
+
+void loop_wake(void *context) {
+    loop_t *loop = context;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (!loop->polling)
+        uv_async_send(&loop->waker);
+}
+
+attnd_status_t loop_init(loop_t *loop, const settings_t *settings) {
+    loop->settings = settings;
+    int error = uv_loop_init(&loop->uv);
+    if (error)
+        return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));
+    uv_idle_init(&loop->uv, &loop->poller);
+    uv_timer_init(&loop->uv, &loop->alarm);
+    error = uv_async_init(&loop->uv, &loop->waker, on_wake);
+    if (error) {
+        loop_close(loop);
+        return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));
+    }
+    return ATTND_OK;
+}
+
+static void close_handle(uv_handle_t *handle, void *unused) {
+    (void)unused;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+void loop_close(loop_t *loop) {
+    uv_walk(&loop->uv, close_handle, NULL);
+    uv_run(&loop->uv, UV_RUN_DEFAULT);
+    uv_loop_close(&loop->uv);
+}

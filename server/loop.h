@@ -1,0 +1,51 @@
+/* What the loop thread's parts share: the listeners, the connections and the policy of polling. */
+#pragma once
+
+#include "api/api.h"
+#include "core/list.h"
+#include "server/settings.h"
+
+#include <stdatomic.h>
+#include <uv.h>
+
+/* One read. libuv makes at most 32 in a row, which bounds a connection's turn. */
+enum { READ_BYTES = 64 * KIB };
+
+/* A socket of either kind. */
+typedef union {
+    uv_handle_t handle;
+    uv_stream_t stream;
+    uv_tcp_t tcp;
+    uv_pipe_t pipe;
+} socket_t;
+
+typedef struct loop {
+    uv_loop_t uv;
+    const settings_t *settings;
+    api_t *api;
+    bool draining;
+
+    list_t listeners, connections;
+    list_t runnable; /* connections with work to do that no socket event will bring */
+    int64_t max_connections;
+
+    uv_idle_t poller;
+    uv_timer_t alarm;
+    uv_async_t waker;
+    atomic_bool polling;
+    bool was_active;
+    int64_t poll_until_ns;
+
+    char input[READ_BYTES];
+} loop_t;
+
+attnd_status_t loop_init(loop_t *loop, const settings_t *settings);
+
+/* Closes the handles that are left, and waits for them. */
+void loop_close(loop_t *loop);
+
+/* Keeps the loop polling for --poll-us more: waking a sleeper costs as much as a short request. */
+void loop_note_activity(loop_t *loop);
+
+/* From any thread: has api_poll called soon. */
+void loop_wake(void *loop);

@@ -1,0 +1,35 @@
+/* The flags of `attnd serve`, from the environment and the command line. */
+#pragma once
+
+#include "core/arena.h"
+
+#include <stdio.h>
+
+enum { MAX_REPEATS = 64 };
+
+typedef struct {
+    const char *items[MAX_REPEATS];
+    size_t count;
+} words_t;
+
+typedef struct {
+    words_t listen, weights, allow_host;
+    const char *device, *kernels, *api_key_file, *state_dir;
+    bool allow_shm, no_auth;
+    int64_t workers; /* 0 leaves the choice to the scheduler */
+    int64_t max_queue, max_connections, poll_us;
+    size_t memory_limit; /* likewise */
+    size_t max_body, max_inflight;
+    int64_t header_timeout_ms, transfer_timeout_ms, idle_timeout_ms, drain_timeout_ms,
+        launch_timeout_ms;
+    int log_level, log_format;
+    arena_t arena;
+} settings_t;
+
+/* Applies the defaults, then the environment, then `argv`. `accepted` lists the only flags to
+ * consider and ends with NULL; NULL accepts them all. Call settings_free even after a failure. */
+attnd_status_t settings_parse(settings_t *settings, const char *const *accepted, int argc,
+                              char **argv);
+void settings_free(settings_t *settings);
+
+void settings_print_help(const char *const *accepted, FILE *out);
