@@ -4,6 +4,12 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &gemm_sm90,
+#endif
+#if ATTND_HAVE_CUDA
+    &gemm_portable,
+#endif
     &gemm_cpu,
 };
 
@@ -34,6 +40,7 @@ static attnd_status_t check_sizes(const attnd_grouped_gemm_problem_t *problem) {
     TRY(check_multiple("k", problem->k, 16));
     TRY(check_range("n", problem->n, 16, GEMM_MAX_EXTENT));
     TRY(check_range("k", problem->k, 16, GEMM_MAX_EXTENT));
+    TRY(check_range("m x n", (int64_t)problem->m * problem->n, 0, GEMM_MAX_OUTPUTS));
     TRY(check_range("num_segments", problem->num_segments, problem->m > 0, GEMM_MAX_EXTENT));
     return check_range("num_weights", problem->num_weights, problem->m > 0, GEMM_MAX_EXTENT);
 }

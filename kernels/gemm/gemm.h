@@ -14,4 +14,7 @@ enum { GEMM_SCALE_BLOCK = 128 };
 /* The most rows of x, and the largest n or k. It leaves room to round up in 32 bits. */
 enum { GEMM_MAX_EXTENT = 1 << 30 };
 
+/* The most elements of y. It keeps the number of tiles within 31 bits. */
+#define GEMM_MAX_OUTPUTS ((int64_t)1 << 36)
+
 END_C

@@ -7,6 +7,12 @@
 enum { MAX_EXPERTS = 1 << 16 };
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &moe_sm90,
+#endif
+#if ATTND_HAVE_CUDA
+    &moe_portable,
+#endif
     &moe_cpu,
 };
 
@@ -23,6 +29,9 @@ attnd_status_t attnd_moe_plan(attnd_plan_t *plan, const attnd_moe_problem_t *pro
     TRY(check_range("num_experts", problem->num_experts, 1, MAX_EXPERTS));
     TRY(check_width("hidden_size", problem->hidden_size));
     TRY(check_width("intermediate_size", problem->intermediate_size));
+    int64_t widest = max64(problem->hidden_size, 2 * (int64_t)problem->intermediate_size);
+    TRY(check_range("num_tokens x top_k x the widest row",
+                    (int64_t)problem->num_tokens * problem->top_k * widest, 0, GEMM_MAX_OUTPUTS));
     plan->problem.moe = *problem;
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }

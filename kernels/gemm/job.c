@@ -1,0 +1,56 @@
+/* The GPU families' rows of the grouped GEMM: one job, planned and launched. */
+#include "kernels/gemm/job.h"
+
+int gemm_knobs[8];
+
+attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
+    const attnd_grouped_gemm_problem_t *problem = &job->problem;
+    const gemm_tiling_t *tiling = &job->tiling;
+    const gemm_shape_t *shape = &tiling->shape;
+    /* However the segments turn out, only the last strip of each is short. */
+    int64_t most_strips =
+        min64(problem->m, problem->num_segments + (problem->m - 1) / shape->tokens);
+    int64_t most_items =
+        most_strips * gemm_columns(problem, shape) * tiling->token_parts * tiling->k_parts;
+    job->num_teams =
+        (int32_t)min64(most_items, gemm_resident_teams(plan->device, job->family, shape));
+    if (tiling->k_parts == 1)
+        return ATTND_OK;
+    size_t rows = (size_t)job->num_teams * (size_t)(shape->cluster * shape->weight_rows);
+    job->partials_at = plan_workspace_add(plan, rows * (size_t)shape->tokens * sizeof(float));
+    return plan_table_add(plan, rows / GEMM_GROUP_ROWS * sizeof(uint32_t), &job->counters_at);
+}
+
+attnd_status_t gemm_job_plan(attnd_plan_t *plan, gemm_job_t *job) {
+    job->tiling = gemm_choose_tiling(plan->device, job->family, &job->problem);
+    return gemm_job_reserve(plan, job);
+}
+
+#if ATTND_HAVE_CUDA
+
+attnd_status_t gemm_job_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,
+                               const attnd_launch_t *launch) {
+#if ATTND_HAVE_SM90
+    if (job->family == FAMILY_SM90)
+        return gemm_sm90_launch(job, tensors, launch);
+#endif
+    return gemm_portable_launch(job, tensors, launch);
+}
+
+static attnd_status_t plan_gemm(attnd_plan_t *plan) {
+    gemm_job_t *job = PLAN_STATE(plan, gemm_job_t);
+    *job = (gemm_job_t){.family = plan->device->family, .problem = plan->problem.gemm};
+    TRY(gemm_job_plan(plan, job));
+    plan->info.kernel = job->tiling.shape.name;
+    return ATTND_OK;
+}
+
+static attnd_status_t run_gemm(const attnd_plan_t *plan, const void *tensors,
+                               const attnd_launch_t *launch) {
+    return gemm_job_launch(PLAN_STATE(plan, const gemm_job_t), tensors, launch);
+}
+
+const kernel_t gemm_sm90 = {"sm90_gemm", FAMILY_SM90, NULL, plan_gemm, run_gemm};
+const kernel_t gemm_portable = {"portable_gemm", FAMILY_PORTABLE, NULL, plan_gemm, run_gemm};
+
+#endif

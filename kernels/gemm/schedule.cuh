@@ -1,0 +1,172 @@
+/* Turns the segments in device memory into each team's tiles.
+ *
+ * A segment is cut evenly into strips of at most a tile's tokens, and a strip into `columns` tiles.
+ * Tiles are numbered segment by segment, in bands of a few strips with the strip running fastest,
+ * so that the tiles of one wave share both operands in L2. Teams take them in turn. */
+#pragma once
+
+#include "kernels/gemm/job.h"
+#include "kernels/ptx/math.cuh"
+
+struct tile_schedule {
+    const int32_t *seg_indptr, *weight_indices;
+    uint32_t num_segments, m;
+    uint32_t tokens, columns, k_steps;
+    uint32_t num_teams, token_parts, k_parts;
+
+    tile_schedule() = default;
+    tile_schedule(const gemm_job_t &job, const attnd_grouped_gemm_tensors_t &tensors)
+        : seg_indptr(tensors.seg_indptr), weight_indices(tensors.weight_indices),
+          num_segments(job.problem.num_segments), m(job.problem.m), tokens(job.tiling.shape.tokens),
+          columns(gemm_columns(&job.problem, &job.tiling.shape)),
+          k_steps(gemm_k_steps(&job.problem)), num_teams(job.num_teams),
+          token_parts(job.tiling.token_parts), k_parts(job.tiling.k_parts) {
+    }
+};
+
+struct alignas(16) gemm_tile {
+    int first_token, tokens; /* no tokens: the team has finished */
+    int weight, column;
+    int first_step, steps;
+    uint16_t k_part, k_parts; /* the parts belong to consecutive teams */
+    bool shares_weights;      /* with another team's tile */
+
+    __device__ int pieces() const {
+        return (uint32_t)(tokens + GEMM_PIECE - 1) / GEMM_PIECE;
+    }
+};
+
+/* A whole warp calls each method, and all its lanes get the same answers. */
+class tile_walker {
+  public:
+    __device__ tile_walker(const tile_schedule &schedule, uint32_t team)
+        : s(schedule), item(team), stride(schedule.num_teams) {
+        load_window();
+        uint32_t strips = window_end();
+        for (uint32_t first = 32; first < s.num_segments; first += 32)
+            strips += __reduce_add_sync(ALL_LANES, strips_of(rows_of(first + lane_id())));
+        share_out(strips * s.columns);
+    }
+
+    __device__ gemm_tile next() {
+        if (item >= num_items)
+            return {};
+        bool is_part = item >= num_whole;
+        gemm_tile tile =
+            locate(is_part ? num_whole + (item - num_whole) / (token_parts * k_parts) : item);
+        if (is_part)
+            narrow_to_part(tile, item - num_whole);
+        item += stride;
+        return tile;
+    }
+
+  private:
+    static constexpr uint32_t BAND_STRIPS = 8;
+
+    struct range {
+        uint32_t first, count;
+    };
+
+    const tile_schedule &s;
+    /* Items are whole tiles, then the parts of those in the last wave. */
+    uint32_t item, stride, num_whole, num_items, token_parts = 1, k_parts = 1;
+    /* A window of 32 segments, one in each lane. `strips_end` counts from segment 0. */
+    uint32_t window = 0, strips_end = 0, weight;
+    range rows;
+
+    __device__ static uint32_t divide_up(uint32_t a, uint32_t b) {
+        return (a + b - 1) / b;
+    }
+
+    /* Part `index` of `parts` near-equal parts, cut at multiples of a piece. */
+    __device__ static range cut(range whole, uint32_t index, uint32_t parts) {
+        if (parts == 1)
+            return whole;
+        uint32_t size = divide_up(whole.count, parts * GEMM_PIECE) * GEMM_PIECE;
+        uint32_t skipped = min(index * size, whole.count);
+        return {whole.first + skipped, min(size, whole.count - skipped)};
+    }
+
+    __device__ range rows_of(uint32_t segment) const {
+        if (segment >= s.num_segments)
+            return {};
+        if (s.num_segments == 1) /* spares a trip to memory before the first load */
+            return {0, s.m};
+        uint32_t first = s.seg_indptr[segment];
+        return {first, s.seg_indptr[segment + 1] - first};
+    }
+
+    __device__ uint32_t strips_of(range segment) const {
+        return divide_up(segment.count, s.tokens);
+    }
+
+    __device__ uint32_t window_end() const {
+        return __shfl_sync(ALL_LANES, strips_end, 31);
+    }
+
+    __device__ void load_window() {
+        uint32_t segment = window + lane_id(), before = window_end();
+        weight = s.weight_indices && segment < s.num_segments ? s.weight_indices[segment] : segment;
+        rows = rows_of(segment);
+        strips_end = before + warp_inclusive_sum(strips_of(rows));
+    }
+
+    __device__ void share_out(uint32_t tiles) {
+        uint32_t waves = tiles / stride, last_wave = tiles - waves * stride;
+        num_whole = num_items = tiles;
+        if (last_wave == 0)
+            return;
+        if (s.token_parts * s.k_parts > 1 && 2 * last_wave <= stride) {
+            uint32_t room = stride / last_wave;
+            token_parts = min(room, s.token_parts);
+            k_parts = min(room / token_parts, s.k_parts);
+            num_whole = tiles - last_wave;
+            num_items = num_whole + last_wave * token_parts * k_parts;
+        } else if (waves >
+                   0) { /* as many waves, but equal ones, so none is too thin to fill DRAM */
+            stride = divide_up(tiles, waves + 1);
+            num_items = item < stride ? tiles : 0;
+        }
+    }
+
+    /* Indices must not fall from one call to the next. */
+    __device__ gemm_tile locate(uint32_t index) {
+        while (index >= window_end() * s.columns) {
+            window += 32;
+            load_window();
+        }
+        int lane = __popc(__ballot_sync(ALL_LANES, index >= strips_end * s.columns));
+        range segment = {__shfl_sync(ALL_LANES, rows.first, lane),
+                         __shfl_sync(ALL_LANES, rows.count, lane)};
+        uint32_t strips = strips_of(segment);
+        uint32_t column = index - (__shfl_sync(ALL_LANES, strips_end, lane) - strips) * s.columns;
+        if (strips > 1) {
+            uint32_t band = column / (BAND_STRIPS * s.columns) * BAND_STRIPS;
+            uint32_t in_band = column - band * s.columns, height = min(BAND_STRIPS, strips - band);
+            column = in_band / height;
+            segment = cut(segment, band + in_band % height, strips);
+        }
+        return {.first_token = (int)segment.first,
+                .tokens = (int)segment.count,
+                .weight = (int)__shfl_sync(ALL_LANES, weight, lane),
+                .column = (int)column,
+                .first_step = 0,
+                .steps = (int)s.k_steps,
+                .k_part = 0,
+                .k_parts = 1,
+                .shares_weights = strips > 1};
+    }
+
+    __device__ void narrow_to_part(gemm_tile &tile, uint32_t index) const {
+        uint32_t k_part = index % k_parts;
+        range tokens = {(uint32_t)tile.first_token, (uint32_t)tile.tokens};
+        tokens = cut(tokens, index / k_parts % token_parts, token_parts);
+        tile.first_token = tokens.first;
+        tile.tokens = tokens.count;
+        tile.first_step = k_part * s.k_steps / k_parts;
+        tile.steps = (k_part + 1) * s.k_steps / k_parts - tile.first_step;
+        tile.k_part = k_part;
+        tile.k_parts = k_parts;
+        tile.shares_weights |= token_parts > 1;
+    }
+};

@@ -1,0 +1,60 @@
+/* How the GPU families cut a grouped GEMM into tiles, and the cost model that chooses.
+ *
+ * A tile is some tokens (rows of x) of one segment times some rows of its weight. The host chooses
+ * how large a tile may be; the kernel reads the segments and finds the tiles (schedule.cuh). */
+#pragma once
+
+#include "kernels/gemm/gemm.h"
+
+BEGIN_C
+
+enum {
+    GEMM_STEP_BYTES = 128, /* of k, in one stage of the pipeline */
+    GEMM_PIECE = 32,       /* a tile's tokens are loaded and multiplied in multiples of this */
+    GEMM_GROUP_ROWS = 64,  /* weight rows of one multiplying warp group */
+    GEMM_MAX_GROUPS = 2,
+    GEMM_MAX_TOKENS = 256,
+};
+
+typedef struct {
+    const char *name;
+    int32_t weight_rows; /* of one block */
+    int32_t tokens;      /* at most */
+    int32_t cluster;     /* blocks in a team, which share tokens and take neighbouring rows */
+} gemm_shape_t;
+
+typedef struct {
+    gemm_shape_t shape;
+    /* Where the last wave leaves teams idle, its tiles are cut into at most this many parts along
+     * the tokens, and then along k. */
+    int32_t token_parts, k_parts;
+} gemm_tiling_t;
+
+static inline int32_t gemm_k_steps(const attnd_grouped_gemm_problem_t *problem) {
+    int64_t element_bytes = problem->dtype == ATTND_FP8_E4M3 ? 1 : 2;
+    return (int32_t)ceil_div(problem->k * element_bytes, GEMM_STEP_BYTES);
+}
+
+static inline bool gemm_has_block_scales(const attnd_grouped_gemm_problem_t *problem) {
+    return problem->x_scaling == ATTND_SCALE_BLOCK || problem->w_scaling == ATTND_SCALE_BLOCK;
+}
+
+/* How many teams it takes to cover n. */
+static inline int32_t gemm_columns(const attnd_grouped_gemm_problem_t *problem,
+                                   const gemm_shape_t *shape) {
+    return (int32_t)ceil_div(problem->n, (int64_t)shape->weight_rows * shape->cluster);
+}
+
+/* Every shape that the planner can choose on this family. Returns their number. */
+size_t gemm_shapes(family_t family, const gemm_shape_t **shapes);
+
+/* How many teams the device runs at once. */
+int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,
+                            const gemm_shape_t *shape);
+
+/* The tiling that should be fastest for the expected segments. Without any, it expects each row to
+ * have chosen its segment at random. */
+gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
+                                 const attnd_grouped_gemm_problem_t *problem);
+
+END_C
