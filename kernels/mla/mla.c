@@ -4,6 +4,12 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &mla_sm90,
+#endif
+#if ATTND_HAVE_CUDA
+    &mla_portable,
+#endif
     &mla_cpu,
 };
 
@@ -30,14 +36,7 @@ static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_ml
     TRY(check_pool("ckv", &t->ckv, dtype, t->num_pages, page_size, 1, ATTND_MLA_LATENT_DIM));
     TRY(check_pool("kpe", &t->kpe, dtype, t->num_pages, page_size, 1, ATTND_MLA_ROPE_DIM));
     TRY(check_pointer("lse", t->lse, sizeof *t->lse, true));
-    if (t->num_pages > 0 && t->kv_indices)
-        return check_pointer("kv_indices", t->kv_indices, sizeof *t->kv_indices, false);
-    for (int32_t b = 0; b < problem->batch.batch_size; b++)
-        if (problem->batch.kv_lens[b] > 0)
-            return INVALID("%s, but kv_lens[%d] is %d",
-                           t->num_pages ? "kv_indices is NULL" : "num_pages is 0", b,
-                           problem->batch.kv_lens[b]);
-    return ATTND_OK;
+    return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
 }
 
 attnd_status_t attnd_mla_run(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,

@@ -1,0 +1,203 @@
+/* MLA on mma.sync and cp.async: O = softmax(scale Q K^T) V, where V is the first 512 of K's 576
+ * columns. 16-bit operands, FP32 sums.
+ *
+ * Tile    64 query rows x 32 keys. A block works through its list of items (plan.h).
+ * Warps   Four pairs, with 16 rows each. A warp keeps every other 16 columns of Q and half of O in
+ *         registers, so partners add their halves of S and then both take its softmax.
+ * Shared  Two 36 KiB stages of K, and 16 KiB through which partners trade S.
+ * Sync    One barrier of the block and one of each pair for every tile. */
+#include "kernels/mla/mla.h"
+#include "kernels/mla/softmax.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace {
+
+constexpr int KEYS = 32, WARPS = MLA_TILE_ROWS / 16 * 2, THREADS = 32 * WARPS;
+constexpr int PANELS = (LATENT + ROPE) / 64, PANEL_BYTES = KEYS * 128;
+constexpr int Q_STEPS = (LATENT + ROPE) / 16 / 2, HALF_COLUMNS = LATENT / 2;
+constexpr int FIRST_PAIR_BARRIER = 1;
+static_assert(THREADS == 8 * KEYS, "eight threads copy each key");
+
+struct shared_t {
+    char stages[2][PANELS * PANEL_BYTES];
+    float4 scores[WARPS][KEYS / 8][32];
+};
+static_assert(sizeof(shared_t) <= 99 * KIB);
+
+__device__ __forceinline__ int warp_half() {
+    return threadIdx.x / 32 % 2;
+}
+
+/* The first of this thread's two rows; the other is 8 further on. */
+__device__ __forceinline__ int fragment_row() {
+    return threadIdx.x / 64 * 16 + threadIdx.x % 32 / 4;
+}
+
+/* The page of the key that this thread copies in the tile at `key`. */
+__device__ __forceinline__ int fetch_page(const mla_params &p, const mla_item_t &item, int key) {
+    int mine = key + threadIdx.x / 8;
+    return mine < item.key_end ? p.page_of(item.kv_start, mine) : MLA_NONE;
+}
+
+/* Missing keys become zeros. */
+__device__ __forceinline__ void copy_keys(const mla_params &p, char *stage, int key, int page) {
+    uint32_t row = threadIdx.x / 8, chunk = threadIdx.x % 8, slot = (key + row) & p.slot_mask;
+    uint32_t to = shared_address(stage) + swizzle_128b(row, chunk, KEYS);
+    const char *latent = p.ckv.row(max(page, 0), slot) + chunk * 16;
+    const char *rope = p.kpe.row(max(page, 0), slot) + chunk * 16;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++)
+        cp_async_16(to + panel * PANEL_BYTES, panel < PANELS - 1 ? latent + panel * 128 : rope,
+                    page != MLA_NONE);
+    cp_async_commit();
+}
+
+/* Rows beyond the item's repeat its last, and are never written. */
+__device__ __forceinline__ void load_queries(const mla_params &p, const mla_item_t &item,
+                                             uint32_t (&q)[4 * Q_STEPS]) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        int row = item.first_row + min(fragment_row() + 8 * h, item.num_rows - 1);
+        int first = warp_half() * 8 + threadIdx.x % 4;
+        auto *latent = (const uint32_t *)p.query_row(p.q_nope, row) + first;
+        auto *rope = (const uint32_t *)p.query_row(p.q_pe, row) + first;
+#pragma unroll
+        for (int step = 0; step < Q_STEPS; step++) {
+            auto *from = step < LATENT / 32 ? latent + 16 * step : rope + 16 * step - LATENT / 2;
+            q[4 * step + h] = from[0];
+            q[4 * step + h + 2] = from[4];
+        }
+    }
+}
+
+template <typename T>
+__device__ __forceinline__ void multiply_keys(const char *stage, const uint32_t *q,
+                                              float (&s)[KEYS / 2]) {
+    uint32_t lane = threadIdx.x % 32;
+    uint32_t first = shared_address(stage) +
+                     swizzle_128b(lane / 16 * 8 + lane % 8, 2 * warp_half() + lane / 8 % 2, KEYS);
+#pragma unroll
+    for (int step = 0; step < Q_STEPS; step++) {
+#pragma unroll
+        for (int key = 0; key < KEYS; key += 16) {
+            uint32_t k[4];
+            ldmatrix_x4(k, (first ^ step % 2 * 64) + step / 2 * PANEL_BYTES + key * 128);
+            mma_16x8x16<T>(&s[key / 2], &q[4 * step], k[0], k[1]);
+            mma_16x8x16<T>(&s[key / 2 + 4], &q[4 * step], k[2], k[3]);
+        }
+    }
+}
+
+__device__ __forceinline__ void add_partner_scores(shared_t &shared, float (&s)[KEYS / 2]) {
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; i++)
+        shared.scores[warp][i][lane] = {s[4 * i], s[4 * i + 1], s[4 * i + 2], s[4 * i + 3]};
+    named_barrier_sync(FIRST_PAIR_BARRIER + warp / 2, 64);
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; i++) {
+        float4 other = shared.scores[warp ^ 1][i][lane];
+        s[4 * i] += other.x, s[4 * i + 1] += other.y;
+        s[4 * i + 2] += other.z, s[4 * i + 3] += other.w;
+    }
+}
+
+template <typename T>
+__device__ __forceinline__ void multiply_values(const char *stage, const float (&s)[KEYS / 2],
+                                                float (&o)[HALF_COLUMNS / 2]) {
+    uint32_t lane = threadIdx.x % 32;
+    uint32_t first = shared_address(stage) +
+                     swizzle_128b(lane % 16, warp_half() * (HALF_COLUMNS / 8) + lane / 16, KEYS);
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+        uint32_t weights[4];
+        pack_fragment<T>(weights, &s[key / 2]);
+#pragma unroll
+        for (int step = 0; step < HALF_COLUMNS / 16; step++) {
+            uint32_t v[4];
+            ldmatrix_x4_trans(v, (first ^ step % 4 * 32) + step / 4 * PANEL_BYTES + key * 128);
+            mma_16x8x16<T>(&o[8 * step], weights, v[0], v[1]);
+            mma_16x8x16<T>(&o[8 * step + 4], weights, v[2], v[3]);
+        }
+    }
+}
+
+template <typename T>
+__device__ __forceinline__ void write_output(const mla_params &p, const mla_item_t &item,
+                                             softmax_row (&rows)[2],
+                                             const float (&o)[HALF_COLUMNS / 2]) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        int r = fragment_row() + 8 * h;
+        float inverse = rows[h].finish();
+        if (r >= item.num_rows)
+            continue;
+        auto *to = (uint32_t *)p.result_row(item, r) + warp_half() * (HALF_COLUMNS / 2);
+#pragma unroll
+        for (int i = 2 * h; i < HALF_COLUMNS / 2; i += 4)
+            to[i / 4 * 4 + threadIdx.x % 4] = pack_pair<T>(o[i] * inverse, o[i + 1] * inverse);
+        if (warp_half() == 0 && threadIdx.x % 4 == 0)
+            p.write_log2_sum(item, r, rows[h].reference);
+    }
+}
+
+template <typename T>
+__device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
+                                         const mla_item_t &item) {
+    copy_keys(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
+    int next_page = fetch_page(p, item, item.key_begin + KEYS);
+    uint32_t q[4 * Q_STEPS];
+    load_queries(p, item, q);
+    softmax_row rows[2];
+    float o[HALF_COLUMNS / 2] = {};
+
+    for (int key = item.key_begin; key < item.key_end; key += KEYS) {
+        int stage = key / KEYS % 2;
+        cp_async_wait<0>();
+        __syncthreads();
+        if (key + KEYS < item.key_end)
+            copy_keys(p, shared.stages[stage ^ 1], key + KEYS, next_page);
+        next_page = fetch_page(p, item, key + 2 * KEYS);
+        if ((int)threadIdx.x / 64 * 16 >= item.num_rows)
+            continue;
+
+        float s[KEYS / 2] = {}, factors[2];
+        multiply_keys<T>(shared.stages[stage], q, s);
+        add_partner_scores(shared, s);
+        if (key + KEYS > unmasked_end(item))
+            mask_scores(p, item, fragment_row(), key, s);
+        update_softmax(p.scale, rows, s, factors);
+        rescale_output(factors, o);
+        multiply_values<T>(shared.stages[stage], s, o);
+    }
+    write_output<T>(p, item, rows, o);
+    cp_async_wait<0>();
+    __syncthreads();
+}
+
+template <typename T>
+__global__ __launch_bounds__(THREADS,
+                             1) void mla_portable_kernel(const __grid_constant__ mla_params p) {
+    extern __shared__ __align__(1024) char memory[];
+    follow_previous_kernel();
+    const mla_item_t *items = mla_items(p.slice);
+    for (int at = blockIdx.x; at != MLA_NONE && items[at].num_rows > 0; at = items[at].next)
+        run_item<T>(p, *(shared_t *)memory, items[at]);
+}
+
+attnd_status_t plan_portable(attnd_plan_t *plan) {
+    return mla_plan_work(plan, 4000);
+}
+
+attnd_status_t run_portable(const attnd_plan_t *plan, const void *tensors,
+                            const attnd_launch_t *launch) {
+    mla_kernel_t kernel = plan->problem.mla.dtype == ATTND_FP16 ? mla_portable_kernel<half>
+                                                                : mla_portable_kernel<bfloat16>;
+    return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
+                      launch);
+}
+
+} // namespace
+
+const kernel_t mla_portable = {"portable_mla", FAMILY_PORTABLE, nullptr, plan_portable,
+                               run_portable};

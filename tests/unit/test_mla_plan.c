@@ -1,0 +1,208 @@
+/* Properties of the GPU kernels' planner, on a device that exists only on paper. */
+#include "core/alloc.h"
+#include "core/random.h"
+#include "kernels/mla/mla.h"
+#include "kernels/mla/plan.h"
+#include "tests/support/check.h"
+
+#include <string.h>
+
+enum { MAX_BATCH = 300, TILE_NS = 1700, MAX_ITEMS = 1 << 17 };
+
+static attnd_device_t device = {.family = FAMILY_SM90, .num_units = 132};
+static attnd_plan_t *plan;
+static int32_t qo_indptr[MAX_BATCH + 1], kv_starts[MAX_BATCH], kv_lens[MAX_BATCH];
+static attnd_mla_problem_t problem = {.batch = {0, 1, qo_indptr, kv_starts, kv_lens}};
+
+static int32_t between(int32_t low, int32_t high) {
+    return (int32_t)random_between(&test_rng, low, high);
+}
+
+/* A sequence's kv_start is its number, so that items tell whose they are. */
+static void add_sequence(int32_t q_len, int32_t kv_len) {
+    int32_t b = problem.batch.batch_size++;
+    qo_indptr[b + 1] = qo_indptr[b] + q_len;
+    kv_starts[b] = b;
+    kv_lens[b] = kv_len;
+}
+
+static void even_batch(int32_t batch_size, int32_t kv_len, int32_t num_heads) {
+    problem.num_heads = num_heads;
+    problem.batch.batch_size = 0;
+    for (int32_t b = 0; b < batch_size; b++)
+        add_sequence(1, kv_len);
+}
+
+static void random_batch(void) {
+    even_batch(0, 0, between(0, 1) ? 16 << between(0, 3) : between(1, 128));
+    problem.causal = between(0, 1);
+    int32_t batch_size = between(0, 1 << between(0, 8)), usual_q_len = between(1, 4);
+    bool mixed = between(0, 1);
+    for (int32_t b = 0; b < batch_size; b++)
+        add_sequence(mixed ? between(0, 1 << between(0, 5)) : usual_q_len,
+                     between(0, 1 << between(0, 15)));
+}
+
+static const mla_slice_t *make_plan(attnd_plan_options_t options) {
+    attnd_plan_configure(plan, &options);
+    CHECK_OK(plan_begin(plan, "mla", &problem));
+    plan->problem.mla = problem;
+    CHECK_OK(mla_plan_work(plan, TILE_NS));
+    return PLAN_TABLE(plan, mla_slice_t, 0);
+}
+
+static int32_t visible_keys(int32_t b, int32_t row) {
+    int32_t later_tokens = qo_indptr[b + 1] - 1 - row / problem.num_heads;
+    return kv_lens[b] - (problem.causal ? later_tokens : 0);
+}
+
+/* `parts` are the items of one tile of rows, in order. Counts the rows in `written`. */
+static void check_rows_done(const mla_item_t *const *parts, int count, uint8_t *written) {
+    const mla_item_t *first = parts[0];
+    int32_t b = first->kv_start, row_end = first->first_row + first->num_rows, covered = 0;
+    CHECK(first->num_rows > 0 && first->num_rows <= MLA_TILE_ROWS);
+    CHECK(first->first_row >= qo_indptr[b] * problem.num_heads);
+    CHECK(row_end <= qo_indptr[b + 1] * problem.num_heads);
+    for (int i = 0; i < count; i++) {
+        const mla_item_t *part = parts[i];
+        CHECK(part->first_row == first->first_row && part->num_rows == first->num_rows);
+        CHECK_EQ(part->last_visible, visible_keys(b, first->first_row) - 1);
+        CHECK_EQ(part->key_begin % MLA_TILE_KEYS, 0);
+        if (part->key_end == part->key_begin)
+            continue;
+        CHECK_EQ(part->key_begin, covered);
+        covered = part->key_end;
+    }
+    CHECK_EQ(covered, max64(visible_keys(b, row_end - 1), 0));
+    for (int32_t row = first->first_row; row < row_end; row++)
+        written[row]++;
+}
+
+static void check_slice(const mla_slice_t *slice, uint8_t *written) {
+    static const mla_item_t *by_partial[MAX_ITEMS], *parts[MAX_ITEMS];
+    const mla_item_t *items = mla_items(slice);
+    int64_t unmerged = 0, num_tasks = 0;
+    CHECK(slice->num_blocks <= device.num_units);
+    for (int block = 0; block < slice->num_blocks; block++) {
+        for (int at = block; at != MLA_NONE && items[block].num_rows; at = items[at].next) {
+            const mla_item_t *item = &items[at];
+            CHECK(at < slice->num_items);
+            if (item->partial == MLA_NONE) {
+                check_rows_done(&item, 1, written);
+                continue;
+            }
+            CHECK(item->partial < MAX_ITEMS && !by_partial[item->partial]);
+            CHECK((size_t)item->partial < plan->info.workspace_bytes / sizeof(mla_partial_t));
+            by_partial[item->partial] = item;
+            unmerged++;
+        }
+    }
+    for (int m = 0; m < slice->num_merges; m++) {
+        const mla_merge_t *merge = &mla_merges(slice)[m];
+        for (int i = 0; i < merge->num_parts; i++, unmerged--) {
+            const mla_item_t **part = &by_partial[merge->first_partial + i * merge->partial_stride];
+            CHECK(*part && (*part)->first_row == merge->first_row);
+            parts[i] = *part;
+            *part = NULL;
+        }
+        check_rows_done(parts, merge->num_parts, written);
+        CHECK_EQ(merge->task_begin, num_tasks);
+        num_tasks += 2L * merge->ways * parts[0]->num_rows;
+        CHECK_EQ(merge->task_end, num_tasks);
+    }
+    CHECK_EQ(unmerged, 0);
+    CHECK_EQ(slice->num_tasks, num_tasks);
+}
+
+/* In tiles, of the busiest block and of all. */
+static void measure_loads(const mla_slice_t *slice, int64_t *most, int64_t *total) {
+    const mla_item_t *items = mla_items(slice);
+    *most = *total = 0;
+    for (int block = 0; block < slice->num_blocks; block++) {
+        int64_t load = 0;
+        for (int at = block; at != MLA_NONE; at = items[at].next)
+            load += 2 + max64(ceil_div(items[at].key_end - items[at].key_begin, MLA_TILE_KEYS), 1);
+        *most = max64(*most, load);
+        *total += load;
+    }
+}
+
+TEST(every_row_meets_each_of_its_keys_once) {
+    static uint8_t written[MAX_BATCH * 32 * ATTND_MLA_MAX_HEADS];
+    for (int round = 0; round < 600; round++) {
+        test_case("round %d", round);
+        device.num_units = round % 2 ? 132 : between(1, 300);
+        random_batch();
+        const mla_slice_t *slice = make_plan((attnd_plan_options_t){
+            between(0, 3) == 0, between(0, 3) == 0, between(0, 1) * between(1, 300)});
+        size_t num_rows = (size_t)(mla_num_tokens(&problem) * problem.num_heads);
+        memset(written, 0, num_rows);
+        for (int i = 0; i < plan->info.num_slices; i++, slice = mla_next_slice(slice))
+            check_slice(slice, written);
+        CHECK_EQ((const char *)slice - plan->table.data, plan->info.table_bytes);
+        for (size_t row = 0; row < num_rows; row++)
+            CHECK_EQ(written[row], 1);
+    }
+    device.num_units = 132;
+}
+
+TEST(no_block_has_much_more_than_its_share) {
+    for (int round = 0; round < 300; round++) {
+        test_case("round %d", round);
+        random_batch();
+        int64_t most = 0, total = 0;
+        measure_loads(make_plan((attnd_plan_options_t){0}), &most, &total);
+        CHECK_MSG(most <= total / 120 + 8, "%lld of %lld", (long long)most, (long long)total);
+    }
+}
+
+TEST(cuts_are_made_only_where_they_pay) {
+    even_batch(64, 1024, 128);
+    CHECK_EQ(make_plan((attnd_plan_options_t){0})->num_merges, 0);
+    CHECK_EQ(plan->info.workspace_bytes, 0);
+    even_batch(1, 32768, 128);
+    CHECK(make_plan((attnd_plan_options_t){0})->num_blocks >= 128);
+}
+
+TEST(a_replayable_plan_keeps_its_launch_and_workspace) {
+    attnd_plan_options_t options = {.replayable = true, .slice_us = 1};
+    even_batch(0, 0, 16);
+    make_plan(options);
+    size_t workspace_bytes = plan->info.workspace_bytes;
+    for (int round = 0; round < 200; round++) {
+        random_batch();
+        CHECK_EQ(make_plan(options)->num_blocks, device.num_units);
+        CHECK_EQ(plan->info.num_slices, 1);
+        CHECK_EQ(plan->info.workspace_bytes, workspace_bytes);
+    }
+}
+
+TEST(slices_take_about_the_time_asked_for) {
+    even_batch(0, 0, 128);
+    add_sequence(8192, 8192);
+    problem.causal = true;
+    const mla_slice_t *slice = make_plan((attnd_plan_options_t){.slice_us = 1000});
+    for (int i = 0; i < plan->info.num_slices - 1; i++, slice = mla_next_slice(slice)) {
+        int64_t most = 0, total = 0;
+        measure_loads(slice, &most, &total);
+        CHECK_NEAR((double)most * TILE_NS, 1e6, 1e5);
+    }
+    CHECK(plan->info.num_slices > 10);
+}
+
+TEST(planning_again_allocates_nothing) {
+    even_batch(200, 5000, 128);
+    make_plan((attnd_plan_options_t){0});
+    mem_fail_nth(1);
+    make_plan((attnd_plan_options_t){0});
+    CHECK(mem_failure_pending());
+    mem_fail_nth(0);
+}
+
+int main(int argc, char **argv) {
+    if (attnd_plan_create(&device, &plan) != ATTND_OK)
+        return 1;
+    int status = run_tests(argc, argv);
+    attnd_plan_destroy(plan);
+    return status;
+}
