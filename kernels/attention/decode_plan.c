@@ -62,7 +62,7 @@ static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_le
     for (int32_t more = 2;
          kv_heads % more == 0 && more * round_up(rows, DECODE_WARP_ROWS) <= warp_rows; more *= 2) {
         double parts = (double)longest / (double)total * plan->device->num_units * more / kv_heads;
-        if (parts * more > 8.5)
+        if (parts > 1.1)
             break;
         heads = more;
     }
@@ -239,7 +239,7 @@ attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t 
         .block_rows = head_warps * DECODE_WARP_ROWS,
         .element_bytes = bytes,
         .piece_cost = PIECE_COST_BYTES / (2 * dim * bytes * decode->heads_per_block),
-        .round_keys = knob("ROUND", head_warps * decode_tile_keys(dim, bytes)),
+        .round_keys = knob("ROUND", 32),
     };
     TRY(for_each_piece(&p, tally));
     p.even_share = ceil_div(p.even_share + p.cost_left, decode->num_gangs);

@@ -1,0 +1,194 @@
+/* Properties of the decode planner, on seeded random batches. */
+#include "core/alloc.h"
+#include "core/random.h"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/decode.h"
+#include "tests/support/check.h"
+
+#include <string.h>
+
+enum { MAX_BATCH = 300, MAX_Q_LEN = 6, MAX_PIECES = 1 << 16, ROUNDS = 300 };
+
+static attnd_device_t gpu = {.family = FAMILY_PORTABLE, .num_units = 132};
+static int32_t qo_indptr[MAX_BATCH + 1], kv_starts[MAX_BATCH], kv_lens[MAX_BATCH];
+static attnd_paged_attention_problem_t problem;
+
+/* A planned table, with its chains walked in order. kv_start names a piece's sequence. */
+static decode_plan_t decode;
+static decode_piece_t pieces[MAX_PIECES];
+static int32_t gang_of[MAX_PIECES], num_pieces;
+static size_t workspace_bytes;
+
+static int32_t between(int32_t low, int32_t high) {
+    return (int32_t)random_between(&test_rng, low, high);
+}
+
+static void random_problem(int32_t max_q_len) {
+    int32_t kv_heads = (int32_t[]){1, 2, 5, 8, 8, 32, 200}[between(0, 6)];
+    int32_t batch_size = between(0, 1) ? between(0, 8) : between(0, MAX_BATCH);
+    for (int32_t b = 0; b < batch_size; b++) {
+        qo_indptr[b + 1] = qo_indptr[b] + (between(0, 1) ? 1 : between(0, max_q_len));
+        kv_starts[b] = b;
+        kv_lens[b] = between(0, 1 << between(0, 17));
+    }
+    problem = (attnd_paged_attention_problem_t){
+        .attention = {.num_q_heads = kv_heads * (int32_t[]){1, 4, 7, 16, 71}[between(0, 4)],
+                      .num_kv_heads = kv_heads,
+                      .head_dim = 32 << between(0, 3),
+                      .causal = between(0, 1),
+                      .window = between(0, 3) ? 0 : between(1, 5000)},
+        .kv_dtype = between(0, 1) ? ATTND_BF16 : ATTND_FP8_E4M3,
+        .batch = {batch_size, 16, qo_indptr, kv_starts, kv_lens},
+    };
+}
+
+static void even_problem(int32_t batch_size, int32_t kv_len) {
+    for (int32_t b = 0; b < batch_size; b++)
+        qo_indptr[b + 1] = b + 1, kv_starts[b] = b, kv_lens[b] = kv_len;
+    problem = (attnd_paged_attention_problem_t){
+        .attention = {.num_q_heads = 32, .num_kv_heads = 8, .head_dim = 128},
+        .kv_dtype = ATTND_BF16,
+        .batch = {batch_size, 16, qo_indptr, kv_starts, kv_lens},
+    };
+}
+
+static attnd_status_t plan_into(attnd_plan_t *plan) {
+    TRY(plan_begin(plan, "paged_attention", &problem));
+    plan->problem.paged = problem;
+    TRY(decode_reserve(plan, MAX_Q_LEN, &decode));
+    return decode_plan(plan, MAX_Q_LEN, &decode);
+}
+
+static void plan_problem(attnd_plan_options_t options) {
+    attnd_plan_t *plan;
+    CHECK_OK(attnd_plan_create(&gpu, &plan));
+    attnd_plan_configure(plan, &options);
+    CHECK_OK(plan_into(plan));
+    num_pieces = 0;
+    for (int32_t gang = 0; gang < decode.num_gangs; gang++) {
+        const decode_piece_t *piece = PLAN_TABLE(plan, decode_piece_t, 0) + gang;
+        for (; piece->num_rows;
+             piece = PLAN_TABLE(plan, decode_piece_t, (size_t)piece->next * 16)) {
+            CHECK(num_pieces < MAX_PIECES);
+            gang_of[num_pieces] = gang;
+            pieces[num_pieces++] = *piece;
+            if (!piece->next)
+                break;
+        }
+    }
+    workspace_bytes = plan->info.workspace_bytes;
+    attnd_plan_destroy(plan);
+}
+
+/* Checks the parts from `piece` on. `partials` counts the workspace rows used so far. */
+static void check_parts(const decode_piece_t *piece, uint32_t *partials) {
+    const attnd_attention_t *a = &problem.attention;
+    int32_t group = a->num_q_heads / a->num_kv_heads, kv_len = kv_lens[piece->kv_start];
+    int32_t last = piece->position + (piece->first_row + piece->num_rows - 1) / group;
+    int32_t key = keys_begin(a, piece->position + piece->first_row / group);
+    for (int32_t i = 0; i < piece->num_parts; key = piece[i++].key_end) {
+        CHECK_EQ(piece[i].part, i);
+        CHECK_EQ(piece[i].key_begin, key);
+        CHECK(piece[i].key_end > key || piece->num_parts == 1);
+        CHECK(piece[i].counters == piece->counters && piece[i].first_row == piece->first_row);
+        CHECK(piece->num_parts == 1 || piece[i].partials == *partials);
+    }
+    CHECK_EQ(key, keys_end(a, last, kv_len));
+    *partials += piece->num_parts > 1 ? piece->num_parts * piece->num_rows : 0;
+}
+
+TEST(every_row_meets_each_of_its_keys_once) {
+    for (int round = 0; round < ROUNDS; round++) {
+        test_case("round %d", round);
+        random_problem(MAX_Q_LEN + 2);
+        plan_problem((attnd_plan_options_t){.batch_invariant = round % 3 == 1,
+                                            .replayable = round % 4 == 1});
+        const attnd_attention_t *a = &problem.attention;
+        int32_t dim = decode_dim(a->head_dim), at = 0;
+        uint32_t partials = 0;
+        for (int32_t b = 0; b < problem.batch.batch_size; b++) {
+            int32_t q_len = qo_indptr[b + 1] - qo_indptr[b], row = 0;
+            int32_t rows = q_len > MAX_Q_LEN ? 0 : q_len * a->num_q_heads / a->num_kv_heads;
+            for (; row < rows; row += pieces[at].num_rows, at += pieces[at].num_parts) {
+                CHECK(at < num_pieces && pieces[at].kv_start == b && pieces[at].first_row == row);
+                CHECK(decode_row_warps(pieces[at].num_rows) * decode.heads_per_block <=
+                      decode_warps(dim));
+                check_parts(&pieces[at], &partials);
+            }
+            CHECK_EQ(row, rows);
+        }
+        CHECK_EQ(at, num_pieces);
+        CHECK_EQ(workspace_bytes,
+                 sizeof(float) * partials * a->num_kv_heads * (dim + DECODE_PARTIAL_EXTRA));
+    }
+}
+
+TEST(no_block_gets_much_more_than_an_sms_share) {
+    for (int round = 0; round < ROUNDS; round++) {
+        int32_t batch_size = between(1, 1 << between(0, 8));
+        even_problem(batch_size, between(32768 / batch_size + 512, 65536));
+        int64_t total = 0, keys[132] = {0};
+        for (int32_t b = 0; b < batch_size; b++)
+            total += kv_lens[b] = b && round % 2 ? between(512, kv_lens[0]) : kv_lens[0];
+        plan_problem((attnd_plan_options_t){0});
+        for (int32_t i = 0; i < num_pieces; i++)
+            keys[gang_of[i]] += pieces[i].key_end - pieces[i].key_begin;
+        test_case("round %d: %d sequences of up to %d", round, batch_size, kv_lens[0]);
+        for (int32_t gang = 0; gang < decode.num_gangs; gang++)
+            CHECK(keys[gang] * decode.heads_per_block <= total * 8 / gpu.num_units * 6 / 5);
+    }
+}
+
+TEST(sequences_that_nearly_fill_the_sms_are_not_split) {
+    for (int32_t batch_size = 16; batch_size <= 256; batch_size *= 2) {
+        even_problem(batch_size, 1024);
+        plan_problem((attnd_plan_options_t){0});
+        CHECK_EQ(num_pieces, batch_size);
+    }
+}
+
+TEST(batch_invariant_parts_depend_on_the_sequence_alone) {
+    static decode_piece_t together[MAX_PIECES];
+    for (int round = 0; round < ROUNDS / 4; round++) {
+        random_problem(MAX_Q_LEN);
+        plan_problem((attnd_plan_options_t){.batch_invariant = true});
+        memcpy(together, pieces, num_pieces * sizeof *pieces);
+        int32_t heads = decode.heads_per_block, count = problem.batch.batch_size, at = 0;
+        for (int32_t b = 0; b < count; b++) {
+            problem.batch = (attnd_paged_batch_t){1, 16, qo_indptr + b, kv_starts + b, kv_lens + b};
+            plan_problem((attnd_plan_options_t){.batch_invariant = true});
+            CHECK_EQ(decode.heads_per_block, heads);
+            for (int32_t i = 0; i < num_pieces; i++, at++)
+                CHECK(pieces[i].key_end == together[at].key_end &&
+                      pieces[i].num_rows == together[at].num_rows);
+        }
+    }
+}
+
+TEST(a_replayable_launch_does_not_depend_on_the_lengths) {
+    for (int round = 0; round < ROUNDS / 4; round++) {
+        random_problem(MAX_Q_LEN);
+        plan_problem((attnd_plan_options_t){.replayable = true});
+        decode_plan_t first = decode;
+        for (int32_t b = 0; b < problem.batch.batch_size; b++)
+            qo_indptr[b + 1] = b / 2, kv_lens[b] = between(0, 100);
+        plan_problem((attnd_plan_options_t){.replayable = true});
+        CHECK(memcmp(&first, &decode, sizeof first) == 0);
+    }
+}
+
+TEST(planning_survives_any_failed_allocation_and_needs_none_once_warm) {
+    even_problem(MAX_BATCH, 5000);
+    attnd_plan_t *plan;
+    CHECK_OK(attnd_plan_create(&gpu, &plan));
+    for (mem_fail_nth(2); plan_into(plan) != ATTND_OK; mem_fail_nth(2))
+        CHECK(!mem_failure_pending());
+    mem_fail_nth(1);
+    CHECK_OK(plan_into(plan));
+    mem_fail_nth(0);
+    attnd_plan_destroy(plan);
+}
+
+int main(int argc, char **argv) {
+    return run_tests(argc, argv);
+}
