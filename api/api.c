@@ -1,6 +1,8 @@
 #include "api/flight.h"
+#include "api/state_dir.h"
 #include "api/stats.h"
 #include "api/trace.h"
+#include "api/weights.h"
 #include "core/alloc.h"
 #include "core/log.h"
 
@@ -29,7 +31,8 @@ static attnd_status_t start(api_t *api) {
     TRY(stats_create(&api->stats));
     TRY(sched_create(&sched_config, &api->sched));
     api->store = sched_store(api->sched);
-    return ATTND_OK;
+    TRY(state_dir_open(config->state_dir, api->store, &api->state_dir));
+    return weights_load(api->store, config->weights, config->num_weights, config->stack_experts);
 }
 
 attnd_status_t api_create(const api_config_t *config, api_t **result) {
@@ -49,19 +52,18 @@ void api_destroy(api_t *api) {
     if (!api)
         return;
     exchanges_free_spares(api);
+    state_dir_close(api->state_dir);
     sched_destroy(api->sched);
     stats_destroy(api->stats);
     mem_free(api);
 }
 
 attnd_status_t api_before_write(api_t *api) {
-    (void)api;
-    return ATTND_OK;
+    return state_dir_retire(api->state_dir);
 }
 
 attnd_status_t api_save(api_t *api) {
-    (void)api;
-    return ATTND_OK;
+    return state_dir_save(api->state_dir, api->store);
 }
 
 static void fail_every_request(api_t *api) {

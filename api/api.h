@@ -19,7 +19,8 @@ typedef struct {
 
     const char *const *weights;
     size_t num_weights;
-    const char *state_dir; /* or NULL */
+    const char *stack_experts; /* or NULL */
+    const char *state_dir;     /* or NULL */
 
     /* Called on other threads when api_poll has something to do. */
     void (*wake)(void *context);

@@ -8,6 +8,7 @@ struct api {
     api_config_t config;
     sched_t *sched;
     store_t *store;
+    struct state_dir *state_dir; /* or NULL */
     struct stats *stats;
     struct trace *trace; /* the one being recorded, or NULL */
 

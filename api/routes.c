@@ -1,6 +1,8 @@
 #include "api/routes.h"
 
 #include "api/infer.h"
+#include "api/sequence_file.h"
+#include "api/weights.h"
 
 #define ROUTE(method_, path_, step_, id_, summary_, ...)                                           \
     {                                                                                              \
@@ -51,7 +53,15 @@ const route_t routes[] = {
     ROUTE("POST", SEQUENCE "/truncate", route_truncate_sequence, "truncate_sequence",
           "Cut every layer of a sequence back", .body = BODY_JSON, .request = "TruncateRequest",
           .reply = "Sequence"),
+    ROUTE("GET", SEQUENCE "/kv", route_export_sequence, "export_sequence",
+          "Read a sequence's KV as a safetensors file", .reply_type = CONTENT_BYTES),
+    ROUTE("PUT", SEQUENCE "/kv", route_import_sequence, "import_sequence",
+          "Create or replace a sequence from a safetensors file", .body = BODY_STREAM,
+          .reply = "Sequence"),
 
+    ROUTE("POST", "/v2/tensors", route_upload_tensors, "upload_tensors",
+          "Make every tensor of a safetensors file resident", .body = BODY_STREAM,
+          .reply = "TensorList"),
     ROUTE("GET", "/v2/tensors", route_list_tensors, "list_tensors", "List the resident tensors",
           .reply = "TensorList"),
     ROUTE("PUT", "/v2/tensors/{tensor}", route_put_tensor, "put_tensor",
@@ -61,6 +71,9 @@ const route_t routes[] = {
           "Describe a resident tensor", .reply = "Tensor"),
     ROUTE("DELETE", "/v2/tensors/{tensor}", route_delete_tensor, "delete_tensor",
           "Delete a resident tensor", .reply = "Empty"),
+    ROUTE("POST", "/v2/tensors/{tensor}/stack", route_stack_tensors, "stack_tensors",
+          "Stack numbered resident tensors into a new one", .body = BODY_JSON,
+          .request = "StackRequest", .reply = "Tensor"),
     ROUTE("GET", "/v2/tensors/{tensor}/data", route_get_tensor_data, "get_tensor_data",
           "Read a resident tensor's bytes", .reply_type = CONTENT_BYTES),
 

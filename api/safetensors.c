@@ -1,5 +1,6 @@
 #include "api/safetensors.h"
 
+#include "api/json.h"
 #include "api/scan.h"
 #include "core/alloc.h"
 
@@ -101,8 +102,8 @@ static attnd_status_t read_dtype(scan_t *scan, safetensors_entry_t *entry) {
     if (scan_string(scan, name, sizeof name))
         for (int i = 1; i < DTYPE_END; i++)
             if (strcmp(name, dtype_names[i]) == 0)
-                entry->dtype = (attnd_dtype_t)i;
-    if (!entry->dtype)
+                entry->type.dtype = (attnd_dtype_t)i;
+    if (!entry->type.dtype)
         return scan_refuse(&start, "a safetensors type, such as F16, BF16, F32 or F8_E4M3",
                            "dtype of tensor %s", entry->name);
     return ATTND_OK;
@@ -130,10 +131,10 @@ static attnd_status_t read_entry(scan_t *scan, safetensors_entry_t *entry) {
             return INVALID("tensor %s has no %s", name, fields[i]);
 
     TRY(read_dtype(&values[DTYPE], entry));
-    if (!scan_sizes(&values[SHAPE], entry->shape, SAFETENSORS_MAX_RANK, &entry->rank))
+    if (!scan_sizes(&values[SHAPE], entry->type.sides, TENSOR_MAX_RANK, &entry->type.rank))
         return scan_refuse(&values[SHAPE], "at most 8 whole numbers, none negative",
                            "shape of tensor %s", name);
-    if (!dtype_tensor_bytes(entry->dtype, entry->shape, entry->rank, &entry->bytes))
+    if (!dtype_tensor_bytes(entry->type.dtype, entry->type.sides, entry->type.rank, &entry->bytes))
         return INVALID("shape of tensor %s is too large, or not a whole number of bytes", name);
     int64_t offsets[2];
     int count;
@@ -194,6 +195,8 @@ attnd_status_t safetensors_parse(safetensors_t *header, const char *json, size_t
     while (scan_member(&reader.scan, reader.next_string, string_room(&reader))) {
         const char *name = keep_string(&reader);
         if (strcmp(name, "__metadata__") != 0) {
+            if (header->num_entries == SAFETENSORS_MAX_TENSORS)
+                return INVALID("the file has over %d tensors; split it", SAFETENSORS_MAX_TENSORS);
             TRY(RESERVE(header->entries, reader.entry_capacity, header->num_entries + 1));
             header->entries[header->num_entries] = (safetensors_entry_t){.name = name};
             TRY(read_entry(&reader.scan, &header->entries[header->num_entries++]));
@@ -230,4 +233,42 @@ const char *safetensors_note(const safetensors_t *header, const char *key) {
         if (strcmp(header->notes[i].key, key) == 0)
             return header->notes[i].value;
     return NULL;
+}
+
+/* ---- Writing ---- */
+
+static void put_entry(text_t *text, const safetensors_entry_t *entry) {
+    const int64_t offsets[] = {(int64_t)entry->offset, (int64_t)(entry->offset + entry->bytes)};
+    json_begin_object(text, entry->name);
+    json_put_string(text, "dtype", dtype_names[entry->type.dtype]);
+    json_put_ints(text, "shape", entry->type.sides, (size_t)entry->type.rank);
+    json_put_ints(text, "data_offsets", offsets, 2);
+    json_end_object(text);
+}
+
+attnd_status_t safetensors_write(safetensors_t *header, text_t *text) {
+    uint64_t json_bytes = 0;
+    text_append(text, &json_bytes, sizeof json_bytes);
+    text_add_char(text, '{');
+    json_begin_object(text, "__metadata__");
+    for (size_t i = 0; i < header->num_notes; i++)
+        json_put_string(text, header->notes[i].key, header->notes[i].value);
+    json_end_object(text);
+
+    header->data_bytes = 0;
+    for (size_t i = 0; i < header->num_entries; i++) {
+        safetensors_entry_t *entry = &header->entries[i];
+        if (!dtype_tensor_bytes(entry->type.dtype, entry->type.sides, entry->type.rank,
+                                &entry->bytes))
+            return INVALID("tensor %s is too large", entry->name);
+        entry->offset = header->data_bytes;
+        header->data_bytes += entry->bytes;
+        put_entry(text, entry);
+    }
+    json_end_object(text);
+    text_append(text, "       ", -text->length % 8); /* aligns the data */
+    TRY(text_status(text));
+    json_bytes = text->length - sizeof json_bytes;
+    memcpy(text->data, &json_bytes, sizeof json_bytes);
+    return ATTND_OK;
 }

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "core/text.h"
+#include "tensors/tensor.h"
 
-enum { SAFETENSORS_PREFIX_BYTES = 8, SAFETENSORS_MAX_RANK = 8 };
+enum { SAFETENSORS_PREFIX_BYTES = 8, SAFETENSORS_MAX_TENSORS = 1 << 18 };
 
 typedef struct {
     const char *name;
-    attnd_dtype_t dtype;
-    int rank;
-    int64_t shape[SAFETENSORS_MAX_RANK];
+    tensor_type_t type;
     size_t offset, bytes; /* within the data */
 } safetensors_entry_t;
 
@@ -41,3 +41,7 @@ attnd_status_t safetensors_check_data(const safetensors_t *header, size_t data_b
 
 /* NULL if absent. */
 const char *safetensors_note(const safetensors_t *header, const char *key);
+
+/* Lays the entries out in order, setting their offsets and sizes, and fills an empty `text` with
+ * all that precedes the data. */
+attnd_status_t safetensors_write(safetensors_t *header, text_t *text);

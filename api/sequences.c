@@ -1,5 +1,7 @@
 /* The routes of a cache's sequences. Each but the list waits its turn behind earlier requests on
  * the same sequence. */
+#include "api/sequences.h"
+
 #include "api/context.h"
 #include "api/routes.h"
 
@@ -28,13 +30,9 @@ attnd_status_t route_list_sequences(exchange_t *x) {
     return exchange_reply(x);
 }
 
-static attnd_status_t describe(exchange_t *x, int64_t id) {
-    const kv_t *kv = &((change_t *)x->state)->cache->kv;
-    sequence_t *sequence;
-    TRY(kv_find(kv, id, &sequence));
-    text_t *text = &x->text;
+void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence) {
     json_begin_object(text, NULL);
-    json_put_int(text, "id", id);
+    json_put_int(text, "id", sequence->id);
     json_begin_array(text, "lengths");
     for (int32_t layer = 0; layer < kv->num_layers; layer++)
         json_put_int(text, NULL, sequence->layers[layer].length);
@@ -45,6 +43,13 @@ static attnd_status_t describe(exchange_t *x, int64_t id) {
     json_end_array(text);
     json_put_int(text, "num_pages", sequence->num_pages);
     json_end_object(text);
+}
+
+static attnd_status_t describe(exchange_t *x, int64_t id) {
+    const kv_t *kv = &((change_t *)x->state)->cache->kv;
+    sequence_t *sequence;
+    TRY(kv_find(kv, id, &sequence));
+    json_put_sequence(&x->text, kv, sequence);
     return ATTND_OK;
 }
 

@@ -142,6 +142,7 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .allow_shm = settings->allow_shm,
         .weights = settings->weights.items,
         .num_weights = settings->weights.count,
+        .stack_experts = settings->stack_experts,
         .state_dir = settings->state_dir,
         .wake = loop_wake,
         .context = &server->loop,

@@ -136,6 +136,8 @@ static const flag_t flags[] = {
          .low = 1, .high = MAX_WORKERS),
     FLAG("weights", "PATH", add_word, weights, NULL,
          "A .safetensors file, index or folder to make resident. Repeatable."),
+    FLAG("stack-experts", "all|FIRST-LAST", set_text, stack_experts, NULL,
+         "Load these experts of --weights as the stacks that moe reads."),
     FLAG("state-dir", "PATH", set_text, state_dir, NULL,
          "Save caches here on SIGTERM, and restore them at start."),
     FLAG("allow-shm", NULL, set_switch, allow_shm, NULL, "Let clients register shared memory."),

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     words_t listen, weights, allow_host;
-    const char *device, *kernels, *api_key_file, *state_dir;
+    const char *device, *kernels, *api_key_file, *stack_experts, *state_dir;
     bool allow_shm, no_auth;
     int64_t workers; /* 0 leaves the choice to the scheduler */
     int64_t max_queue, max_connections, poll_us;

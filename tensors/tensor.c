@@ -4,6 +4,12 @@
 #include "core/dtype.h"
 
 #include <stdio.h>
+#include <string.h>
+
+bool tensor_same_type(const tensor_type_t *a, const tensor_type_t *b) {
+    return a->dtype == b->dtype && a->rank == b->rank &&
+           memcmp(a->sides, b->sides, (size_t)a->rank * sizeof *a->sides) == 0;
+}
 
 static void destroy(remains_t *remains) {
     tensor_t *tensor = CONTAINER_OF(remains, tensor_t, remains);

@@ -13,6 +13,8 @@ typedef struct {
     int64_t sides[TENSOR_MAX_RANK];
 } tensor_type_t;
 
+bool tensor_same_type(const tensor_type_t *a, const tensor_type_t *b);
+
 typedef struct tensor {
     named_t named;
     tensor_type_t type;

@@ -1,8 +1,6 @@
 /* grouped_gemm: each segment of rows times its own weight matrix. */
 #include "api/ops/indices.h"
 
-#include <string.h>
-
 enum { X, W, SEG_INDPTR, WEIGHT_INDICES, X_SCALE, W_SCALE, Y };
 enum { OUT_DATATYPE, W_LAYOUT, FAST_ACCUM };
 enum { LAYOUT_NK, LAYOUT_KN };
@@ -51,8 +49,7 @@ static attnd_status_t read_scaling(const call_t *call, int slot, const tensor_ty
         return INVALID("%s is given, but x and w are %s; only FP8_E4M3 is scaled",
                        slot_name(call, slot), attnd_dtype_name(call->dtype));
     for (int i = 0; i < 3; i++)
-        if (type->rank == shapes[i].rank &&
-            memcmp(type->sides, shapes[i].sides, (size_t)type->rank * sizeof *type->sides) == 0)
+        if (tensor_same_type(type, &shapes[i]))
             *scaling = (attnd_scaling_t)(ATTND_SCALE_TENSOR + i);
     if (*scaling == ATTND_SCALE_NONE)
         return refuse_shape(call, slot, "use %s by tensor, %s by row or %s by block",
@@ -65,10 +62,9 @@ static attnd_status_t read_scalings(call_t *call, problem_t *problem) {
     int64_t m = SIZE(call, TOKENS), g = problem->num_weights, n = problem->n;
     int64_t n_blocks = ceil_div(n, SCALE_BLOCK), k_blocks = ceil_div(problem->k, SCALE_BLOCK);
     const tensor_type_t x_shapes[] = {
-        {.rank = 1, .sides = {1}}, {.rank = 1, .sides = {m}}, {.rank = 2, .sides = {m, k_blocks}}};
-    const tensor_type_t w_shapes[] = {{.rank = 1, .sides = {g}},
-                                      {.rank = 2, .sides = {g, n}},
-                                      {.rank = 3, .sides = {g, n_blocks, k_blocks}}};
+        {ATTND_FP32, 1, {1}}, {ATTND_FP32, 1, {m}}, {ATTND_FP32, 2, {m, k_blocks}}};
+    const tensor_type_t w_shapes[] = {
+        {ATTND_FP32, 1, {g}}, {ATTND_FP32, 2, {g, n}}, {ATTND_FP32, 3, {g, n_blocks, k_blocks}}};
     TRY(read_scaling(call, X_SCALE, x_shapes, &problem->x_scaling));
     call->job->operands[X_SCALE].is_shared = problem->x_scaling == ATTND_SCALE_TENSOR;
     return read_scaling(call, W_SCALE, w_shapes, &problem->w_scaling);
