@@ -13,8 +13,8 @@
 enum { MAX_DIM = 128 };
 enum { Q, K, V, PARTS };
 
-/* A gradient also suffers the rounding of dS, and that of O through the row sum. */
-enum { GRADIENT_ROUNDINGS = 6 };
+/* A gradient suffers the rounding of dS or P, and its own, as O does. */
+enum { GRADIENT_ROUNDINGS = ATTENTION_ROUNDINGS };
 
 /* One head of one sequence. Matrices are [length, dim]. */
 typedef struct {
@@ -132,9 +132,11 @@ static double forward_row(head_t *h, int32_t row, double *o) {
     return largest + log(sum);
 }
 
-/* Adds the share of the row that forward_row just did to the gradients. */
-static void backward_row(head_t *h, int32_t row, const double *o) {
-    double d_o[MAX_DIM];
+/* Adds the share of the row that forward_row just did to the gradients. O is an input here,
+ * so it is the rounded one. */
+static void backward_row(head_t *h, int32_t row) {
+    double o[MAX_DIM], d_o[MAX_DIM];
+    buffer_read(&h->c->o, row_index(h, row, 0, 1) * h->dim, h->dim, o);
     buffer_read(&h->c->d_o, row_index(h, row, 0, 1) * h->dim, h->dim, d_o);
     double row_sum = dot(d_o, o, h->dim);
     for (int32_t j = 0; j < visible_keys(h, row); j++) {
@@ -148,8 +150,8 @@ static void backward_row(head_t *h, int32_t row, const double *o) {
 
 #define ROW_LABEL "sequence %d, head %d, row %d of %d", h->sequence, h->head, row, h->length
 
-static void check_forward_row(head_t *h, int32_t row, double *o) {
-    double lse = forward_row(h, row, o);
+static void check_forward_row(head_t *h, int32_t row) {
+    double o[MAX_DIM], lse = forward_row(h, row, o);
     compare_row(&h->o, &h->c->o, row_index(h, row, 0, 1) * h->dim, o, h->dim, ROW_LABEL);
     compare_row(&h->lse, &h->c->lse, row_index(h, row, 0, 1), &lse, 1, ROW_LABEL);
 }
@@ -164,8 +166,8 @@ static void check_probs_row(head_t *h, int32_t row, int64_t longest) {
                 ROW_LABEL);
 }
 
-/* Where a query sees few keys, its gradients are small differences of large rounded terms, so a
- * row may also err in proportion to the head's typical gradient. */
+/* A gradient may be a small difference of large terms, so a row may also err in proportion to the
+ * head's typical gradient. */
 static attnd_status_t check_gradients(head_t *h) {
     static const char *const names[PARTS] = {"dq", "dk", "dv"};
     int64_t count = (int64_t)h->length * h->dim;
@@ -175,7 +177,7 @@ static attnd_status_t check_gradients(head_t *h) {
     double typical = sqrt(squares / (double)max64(PARTS * count, 1));
     attnd_status_t status = ATTND_OK;
     for (int part = 0; part < PARTS; part++) {
-        comparison_t gradient = compare_rows(names[part], relative, relative * typical + 1e-6);
+        comparison_t gradient = compare_rows(names[part], relative, relative * typical / 4 + 1e-5);
         for (int32_t row = 0; row < h->length; row++)
             compare_row(&gradient, &h->c->d_qkv, row_index(h, row, part, PARTS) * h->dim,
                         row_of(h, h->gradients[part], row), h->dim, ROW_LABEL);
@@ -194,11 +196,10 @@ static attnd_status_t forward_verdict(const head_t *h) {
 static attnd_status_t check_head(head_t *h, bool backward) {
     int32_t rows = h->c->probs.data ? fmha_longest(&h->c->problem) : h->length;
     for (int32_t row = 0; row < rows; row++) {
-        double o[MAX_DIM];
         if (row < h->length)
-            check_forward_row(h, row, o);
+            check_forward_row(h, row);
         if (row < h->length && backward)
-            backward_row(h, row, o);
+            backward_row(h, row);
         if (h->c->probs.data)
             check_probs_row(h, row, rows);
     }

@@ -9,10 +9,16 @@
 enum { MAX_HEADS = 1 << 14, MAX_ROWS = 1 << 30 };
 
 static const kernel_t *const forward_kernels[] = {
+#if ATTND_HAVE_CUDA
+    &fmha_fwd_portable,
+#endif
     &fmha_fwd_cpu,
 };
 
 static const kernel_t *const backward_kernels[] = {
+#if ATTND_HAVE_CUDA
+    &fmha_bwd_portable,
+#endif
     &fmha_bwd_cpu,
 };
 

@@ -34,6 +34,10 @@ attnd_status_t attnd_qkv_split(const attnd_device_t *device, const attnd_qkv_spl
     TRY(check_pointer("v", split->v, size, empty || split->v_width == 0));
     if (empty)
         return ATTND_OK;
+#if ATTND_HAVE_CUDA
+    if (device_is_gpu(device))
+        return qkv_split_portable(&checked, stream);
+#endif
     (void)stream;
     return qkv_split_cpu(device, &checked);
 }

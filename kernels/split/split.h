@@ -8,7 +8,6 @@
 BEGIN_C
 
 attnd_status_t qkv_split_cpu(const attnd_device_t *device, const attnd_qkv_split_t *split);
-attnd_status_t qkv_split_portable(const attnd_device_t *device, const attnd_qkv_split_t *split,
-                                  void *stream);
+attnd_status_t qkv_split_portable(const attnd_qkv_split_t *split, void *stream);
 
 END_C

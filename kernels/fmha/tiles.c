@@ -1,0 +1,90 @@
+#include "kernels/fmha/tiles.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Sequences of more tiles than this count as equally long. */
+enum { LENGTH_CLASSES = 256 };
+
+/* What an SM sustains, roughly, across families and head sizes. */
+static const double FLOP_PER_US = 2e6;
+
+static int length_class(const attnd_fmha_problem_t *problem, int32_t sequence) {
+    int64_t tiles = ceil_div(fmha_length(problem, sequence), FMHA_TILE_ROWS);
+    return LENGTH_CLASSES - 1 - (int)min64(tiles, LENGTH_CLASSES - 1);
+}
+
+const int32_t *fmha_order_sequences(attnd_plan_t *plan) {
+    const attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    int32_t *order = plan_scratch(plan, 0, (size_t)problem->batch_size * sizeof *order);
+    if (!order)
+        return NULL;
+    int32_t starts[LENGTH_CLASSES + 1] = {0};
+    for (int32_t b = 0; b < problem->batch_size; b++)
+        starts[length_class(problem, b) + 1]++;
+    for (int i = 0; i < LENGTH_CLASSES; i++)
+        starts[i + 1] += starts[i];
+    for (int32_t b = 0; b < problem->batch_size; b++)
+        order[starts[length_class(problem, b)]++] = b;
+    return order;
+}
+
+int32_t fmha_count_slices(const attnd_plan_t *plan, int products) {
+    const attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    if (plan->options.slice_us == 0 || plan->options.replayable)
+        return 1;
+    double scores = 0;
+    for (int32_t b = 0; b < problem->batch_size; b++)
+        scores += pow(fmha_length(problem, b), 2) * problem->num_heads / (problem->causal ? 2 : 1);
+    int units = plan->device->num_units;
+    double us = 2.0 * products * problem->head_dim * scores / (FLOP_PER_US * units);
+    /* A slice keeps enough tiles to fill the GPU. */
+    double waves = (double)fmha_tokens(problem) * problem->num_heads / (2 * FMHA_TILE_ROWS * units);
+    return (int32_t)fmax(1, fmin(ceil(us / plan->options.slice_us), waves));
+}
+
+/* Under a causal mask the last rows cost the most, so they come first. */
+static fmha_tile_t *add_tiles(fmha_tile_t *tile, const attnd_fmha_problem_t *problem, int32_t b) {
+    int32_t length = fmha_length(problem, b);
+    for (int32_t i = (int32_t)ceil_div(length, FMHA_TILE_ROWS) - 1; i >= 0; i--)
+        *tile++ = (fmha_tile_t){problem->cu_seqlens[b], length, b, i * FMHA_TILE_ROWS};
+    return tile;
+}
+
+static attnd_status_t plan_tiles(attnd_plan_t *plan, int products) {
+    const attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    fmha_tiles_t *state = PLAN_STATE(plan, fmha_tiles_t);
+    size_t num_tiles = 0, header_offset;
+    for (int32_t b = 0; b < problem->batch_size; b++)
+        num_tiles += (size_t)ceil_div(fmha_length(problem, b), FMHA_TILE_ROWS);
+    state->num_items = (int32_t)num_tiles * problem->num_heads;
+
+    size_t cu_seqlens_bytes = ((size_t)problem->batch_size + 1) * sizeof(int32_t);
+    TRY(plan_table_add(plan, sizeof(fmha_header_t), &header_offset));
+    TRY(plan_table_add(plan, cu_seqlens_bytes, &state->cu_seqlens_offset));
+    TRY(plan_table_add(plan, num_tiles * sizeof(fmha_tile_t), &state->tiles_offset));
+    *PLAN_TABLE(plan, fmha_header_t, header_offset) =
+        (fmha_header_t){state->num_items, fmha_longest(problem)};
+    memcpy(PLAN_TABLE(plan, int32_t, state->cu_seqlens_offset), problem->cu_seqlens,
+           cu_seqlens_bytes);
+
+    const int32_t *order = fmha_order_sequences(plan);
+    if (!order)
+        return ATTND_OUT_OF_MEMORY;
+    fmha_tile_t *tile = PLAN_TABLE(plan, fmha_tile_t, state->tiles_offset);
+    for (int32_t i = 0; i < problem->batch_size; i++)
+        tile = add_tiles(tile, problem, order[i]);
+    plan->info.num_slices = fmha_count_slices(plan, products);
+    return ATTND_OK;
+}
+
+attnd_status_t fmha_plan_tiles_forward(attnd_plan_t *plan) {
+    return plan_tiles(plan, 2);
+}
+
+attnd_status_t fmha_plan_tiles_backward(attnd_plan_t *plan) {
+    const attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    plan_workspace_add(plan,
+                       (size_t)fmha_tokens(problem) * (size_t)problem->num_heads * sizeof(float));
+    return plan_tiles(plan, 7);
+}
