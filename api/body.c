@@ -110,7 +110,7 @@ static attnd_status_t gather(exchange_t *x) {
     int64_t end = x->content_length < 0 ? (int64_t)body_limit(x) + 1 : x->content_length;
     int64_t first = min64(FIRST_PIECE_BYTES, (int64_t)x->api->config.max_inflight_bytes / 16 + 1);
     int64_t have = (int64_t)x->body_bytes, piece = min64(max64(have, first), end - have);
-    TRY(flight_charge(flight, (size_t)piece));
+    TRY(exchange_charge(x, (size_t)piece));
     if ((size_t)(have + piece) > flight->body_capacity)
         TRY(move_body(x, (size_t)(x->content_length < 0 ? have + piece : end)));
     return exchange_read(x, x->body + have, (size_t)piece, gather);

@@ -177,9 +177,10 @@ attnd_status_t flight_check_room(const flight_t *flight, size_t bytes) {
     return ATTND_OK;
 }
 
-attnd_status_t flight_charge(flight_t *flight, size_t bytes) {
+attnd_status_t exchange_charge(exchange_t *x, size_t bytes) {
+    flight_t *flight = flight_of(x);
     TRY(flight_check_room(flight, bytes));
-    flight->x.api->inflight_bytes += bytes;
+    x->api->inflight_bytes += bytes;
     flight->charged_bytes += bytes;
     return ATTND_OK;
 }
@@ -196,7 +197,7 @@ static void return_loan(void *object) {
 
 attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory, bool *is_pinned) {
     buffers_t *pool = x->api->store->buffers;
-    TRY(flight_charge(flight_of(x), bytes));
+    TRY(exchange_charge(x, bytes));
     loan_t *loan = arena_alloc(&x->arena, sizeof *loan);
     if (!loan || !(*memory = buffer_take(pool, bytes)))
         return ATTND_OUT_OF_MEMORY;

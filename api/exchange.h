@@ -111,6 +111,9 @@ attnd_status_t exchange_offload(exchange_t *x, step_t work, step_t next);
 /* Calls `release(object)` when the exchange ends, latest first. On failure it is called at once. */
 attnd_status_t exchange_defer(exchange_t *x, void (*release)(void *object), void *object);
 
+/* Counts memory against --max-inflight until the exchange ends (ATTND_OVERLOADED). */
+attnd_status_t exchange_charge(exchange_t *x, size_t bytes);
+
 /* Host memory until the exchange ends, aligned to BODY_ALIGNMENT and counted against
- * --max-inflight (ATTND_OVERLOADED). It is pinned if it is small. `is_pinned` may be NULL. */
+ * --max-inflight. It is pinned if it is small. `is_pinned` may be NULL. */
 attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory, bool *is_pinned);

@@ -52,8 +52,7 @@ void flight_run(exchange_t *x, step_t step);
 /* Whether the client may still get a reply. */
 bool flight_is_open(const flight_t *flight);
 
-/* Counts memory against --max-inflight until the exchange ends. `flight_check_room` only asks. */
-attnd_status_t flight_charge(flight_t *flight, size_t bytes);
+/* Refuses as exchange_charge would, and takes nothing. */
 attnd_status_t flight_check_room(const flight_t *flight, size_t bytes);
 
 /* "404 Not Found" */

@@ -74,9 +74,10 @@ static attnd_status_t begin(exchange_t *x, reply_head_t *head, const piece_t *ta
     if (!flight_is_open(flight))
         return ATTND_OK;
     TRY(text_status(&x->text));
-    /* The work is done, so the text is counted but never refused. */
-    x->api->inflight_bytes += x->text.length;
-    flight->charged_bytes += x->text.length;
+    /* The work is done, so text that the route has not charged for is counted but never refused. */
+    size_t uncharged = (size_t)max64((int64_t)x->text.length - (int64_t)flight->charged_bytes, 0);
+    x->api->inflight_bytes += uncharged;
+    flight->charged_bytes += uncharged;
 
     piece_t pieces[REPLY_MAX_PIECES] = {{x->text.data, x->text.length}};
     for (size_t i = 0; i < count; i++)

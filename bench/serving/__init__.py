@@ -1,0 +1,1 @@
+"""The load test: starts a daemon, fills caches, drives it with wrk and checks what comes back."""

@@ -1,0 +1,108 @@
+"""Clients that each decode one GQA token on a context of their own, driven by wrk."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .daemon import Daemon, Floats, Json, from_bf16, inference, to_bf16
+
+PAGE_SIZE = 16
+DISTINCT_QUERIES = 7  # prime, so that a reply sent to the wrong client is almost always wrong
+WRK_START_S = 0.1
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int = 32
+    kv: int = 8
+    size: int = 128
+
+
+def attend(queries: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+    """The reference, for rows of queries that all see every key."""
+    scores = queries @ keys.T * np.float32(scale)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    result: Floats = weights @ values / weights.sum(axis=1, keepdims=True)
+    return result
+
+
+class Crowd:
+    """A filled cache, and for each sequence a request that writes its last token and attends."""
+
+    def __init__(self, daemon: Daemon, sequences: int, context: int, heads: Heads) -> None:
+        self.daemon, self.heads = daemon, heads
+        self.name = f"crowd-{sequences}-{context}-{heads.queries}"
+        self.kv_bytes = 2 * context * heads.kv * heads.size * 2  # that one request reads
+        self.folder = Path(daemon.folder.name) / self.name
+        self.folder.mkdir()
+        cache = {"kind": "gqa", "datatype": "BF16", "num_kv_heads": heads.kv, "head_dim": heads.size}
+        pages = {"num_pages": sequences * math.ceil(context / PAGE_SIZE), "page_size": PAGE_SIZE}
+        daemon.link.call("PUT", f"/v2/caches/{self.name}", cache | pages)
+        for seed, part in enumerate("kv"):
+            daemon.random_tensor(part, "BF16", (context, heads.kv, heads.size), seed)
+        daemon.fill(self.name, sequences, {"k": "k", "v": "v"})
+        self._write_requests(sequences, daemon.tensor_values("k"), daemon.tensor_values("v"))
+
+    def _write_requests(self, sequences: int, k: Floats, v: Floats) -> None:
+        heads = self.heads
+        shape = (DISTINCT_QUERIES, heads.kv, heads.queries // heads.kv, heads.size)
+        q = to_bf16(2 * np.random.default_rng(0).standard_normal(shape, np.float32))
+        expected = np.empty(shape, np.float32)
+        for head in range(heads.kv):
+            rows = from_bf16(q[:, head]).reshape(-1, heads.size)
+            result = attend(rows, k[:, head], v[:, head], heads.size**-0.5)
+            expected[:, head] = result.reshape(DISTINCT_QUERIES, -1, heads.size)
+        for n in range(sequences):
+            inputs = {
+                "q": q[n % DISTINCT_QUERIES].reshape(1, heads.queries, heads.size),
+                "k": to_bf16(k[-1:]),
+                "v": to_bf16(v[-1:]),
+                "seq_ids": np.array([n]),
+                "start_pos": np.array([len(k) - 1]),
+            }
+            request = inference("paged_attention", inputs, id=str(n), parameters={"cache": self.name})
+            (self.folder / f"{n}.http").write_bytes(request)
+            (self.folder / f"{n}.expected").write_bytes(expected[n % DISTINCT_QUERIES].tobytes())
+
+    def _batches(self) -> tuple[int, int]:
+        stats = self.daemon.link.call("GET", "/v2/models/paged_attention/stats")["model_stats"][0]
+        return stats["inference_count"], stats["execution_count"]
+
+    def run(self, connections: int, seconds: float) -> Json:
+        """Throughput, percentiles and the mean batch. Raises if any reply is wrong."""
+        most_threads = max(1, min(4, len(os.sched_getaffinity(0)) // 4, connections // 4))
+        threads = max(count for count in range(1, most_threads + 1) if connections % count == 0)
+        script = Path(__file__).with_name("replay.lua")
+        command = ["wrk", f"-t{threads}", f"-c{connections}", f"-d{math.ceil(seconds) + 1}", "--timeout=60"]
+        command += [f"-s{script}", self.daemon.url, "--", str(self.folder), str(threads), str(connections)]
+        requests, launches = self._batches()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+            time.sleep(WRK_START_S + seconds)  # wrk's own -d takes only whole seconds
+            wrk.send_signal(signal.SIGINT)
+            output = wrk.communicate()[0]
+        if "{" not in output:
+            raise RuntimeError(f"wrk gave no result:\n{output}")
+        result: Json = json.loads(output[output.rindex("{") :])
+        if result.pop("failed") or not result["requests_per_s"]:
+            raise RuntimeError(f"replies were wrong or missing:\n{output}")
+        requests_after, launches_after = self._batches()
+        mean_batch = round((requests_after - requests) / (launches_after - launches), 1)
+        return {"connections": connections, **result, "mean_batch": mean_batch}
+
+    def __enter__(self) -> Crowd:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.daemon.link.call("DELETE", f"/v2/caches/{self.name}")
+        for file in self.folder.iterdir():
+            file.unlink()
+        self.folder.rmdir()
