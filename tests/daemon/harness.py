@@ -246,3 +246,10 @@ def eventually(condition, timeout_s=20):
     while not condition():
         assert time.monotonic() < deadline, f"not within {timeout_s} s"
         time.sleep(0.005)
+
+
+def failed_start(*flags, code=1, **options):
+    """The log of a daemon that must exit with this code instead of serving."""
+    with Daemon(*flags, wait=False, **options) as daemon:
+        assert not daemon.wait_until_listening() and daemon.process.wait() == code
+        return daemon.log()
