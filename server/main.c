@@ -1,4 +1,5 @@
 #include "bench/bench.h"
+#include "bench/profile.h"
 #include "server/commands.h"
 #include "server/serve.h"
 
@@ -21,6 +22,7 @@ static const command_t commands[] = {
     {"health", "Exit with 0 if the daemon at --listen is ready", .run = check_health,
      .flags = (const char *const[]){"listen", NULL}},
     {"bench", "Check a kernel against its reference, then time it", .main = bench_main},
+    {"profile", "Record the inside of a kernel's launch as a timeline", .main = profile_main},
 };
 
 static void print_usage(FILE *out) {

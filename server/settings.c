@@ -95,13 +95,9 @@ static const char *split_unit(const char *value, double *number) {
 static attnd_status_t set_size(const flag_t *flag, const char *source, const char *value,
                                void *field) {
     (void)flag;
-    double number;
-    int unit = find_choice("|B|K|KiB|M|MiB|G|GiB|T|TiB", split_unit(value, &number));
-    double bytes = ldexp(number, unit / 2 * 10);
-    if (unit < 0 || !(bytes >= 1 && bytes <= 0x1p60))
+    if (!parse_size(value, field))
         return INVALID("%s is \"%s\"; use a size above 0, such as 4096, 64K, 512MiB or 1.5G",
                        source, value);
-    *(size_t *)field = (size_t)bytes;
     return ATTND_OK;
 }
 

@@ -254,12 +254,10 @@ static void load_output_gradients(const walk_t *w) {
     memset(s->delta, 0, sizeof s->delta);
     for (int64_t i = 0; i < w->block.num_queries; i++) {
         int64_t at = head_index(w, w->block.first_query + i) * w->dim;
-        float *d_o_row = s->d_o.rows + i * w->dim, delta = 0;
+        float *d_o_row = s->d_o.rows + i * w->dim;
         w->simd->widen(d_o_row, w->problem->dtype, d_o + at, 1 / keep_rate, w->dim);
         w->simd->widen(o_row, w->problem->dtype, o + at, keep_rate, w->dim);
-        for (int d = 0; d < w->dim; d++)
-            delta += d_o_row[d] * o_row[d];
-        s->delta[i] = delta;
+        s->delta[i] = w->simd->dot(d_o_row, o_row, w->dim);
     }
     transpose_operand(w, &s->d_o);
 }

@@ -2,7 +2,7 @@
  *
  * It computes y^T = W x^T, so that the weights, which are the larger operand, are widened to FP32
  * as they lie in either layout, and only x and y are transposed. Scales are applied in widening.
- * Every sum runs in the order of k, so a row's bits do not depend on the tiling. */
+ * A tile of a few rows would fill few lanes that way, so it takes dot products along k instead. */
 #include "kernels/gemm/cpu.h"
 
 #include "kernels/gemm/gemm.h"
@@ -19,6 +19,8 @@ enum {
     DEPTH = 2 * GEMM_SCALE_BLOCK,
     PADDING = SIMD_WIDTH, /* keeps strides off powers of two, which would share cache sets */
     TASKS_PER_THREAD = 4,
+    FEW_ROWS = 6,
+    FEW_ROWS_DEPTH = 8 * GEMM_SCALE_BLOCK,
 };
 
 typedef struct {
@@ -77,43 +79,62 @@ static float w_scale(const cpu_gemm_t *gemm, int64_t weight, int64_t column, int
     return scales ? scales[p->w_scaling == ATTND_SCALE_ROW ? weight * p->n + column : weight] : 1;
 }
 
-static void load_x(const tile_t *tile, int64_t first_k, int depth) {
+/* How many of `depth` values share a scale. */
+static int64_t scale_span(attnd_scaling_t scaling, int64_t depth) {
+    return scaling == ATTND_SCALE_BLOCK ? min64(depth, GEMM_SCALE_BLOCK) : depth;
+}
+
+static void load_x_row(const tile_t *tile, float *to, int64_t row, int64_t k, int64_t depth) {
     const cpu_gemm_t *gemm = tile->gemm;
     int64_t size = (int64_t)dtype_size(gemm->x_dtype);
+    const char *from = gemm->tensors.x;
+    from += (gemm->x_rows ? gemm->x_rows[row] : row) * gemm->problem.k * size;
+    for (int64_t end = k + depth, span; k < end; k += span, to += span) {
+        span = scale_span(gemm->problem.x_scaling, end - k);
+        tile->simd->widen(to, gemm->x_dtype, from + k * size, x_scale(gemm, row, k), span);
+    }
+}
+
+/* Also starts loading as much again from `ahead` elements on. */
+static void load_w_row(const tile_t *tile, float *to, int64_t column, int64_t k, int64_t depth,
+                       int64_t ahead) {
+    const cpu_gemm_t *gemm = tile->gemm;
+    const attnd_grouped_gemm_problem_t *p = &gemm->problem;
+    int64_t size = (int64_t)dtype_size(p->dtype);
+    const char *from = (const char *)gemm->tensors.w + (tile->weight * p->n + column) * p->k * size;
+    simd_prefetch(from + (k + ahead) * size, depth * size);
+    for (int64_t end = k + depth, span; k < end; k += span, to += span) {
+        span = scale_span(p->w_scaling, end - k);
+        tile->simd->widen(to, p->dtype, from + k * size, w_scale(gemm, tile->weight, column, k),
+                          span);
+    }
+}
+
+static void store_y_row(const tile_t *tile, const float *from, int64_t row) {
+    const attnd_grouped_gemm_problem_t *p = &tile->gemm->problem;
+    size_t at = (size_t)(row * p->n + tile->first_column) * dtype_size(p->out_dtype);
+    tile->simd->narrow((char *)tile->gemm->tensors.y + at, p->out_dtype, from, 1, tile->columns);
+}
+
+static void load_x(const tile_t *tile, int64_t k, int depth) {
+    float *rows = tile->scratch->rows;
     for (int first = 0; first < tile->rows; first += SIMD_WIDTH) {
-        int64_t rows = min64(SIMD_WIDTH, tile->rows - first);
-        float *to = tile->scratch->rows;
-        for (int64_t i = 0; i < rows; i++, to += depth) {
-            int64_t row = tile->first_row + first + i;
-            int64_t at = (gemm->x_rows ? gemm->x_rows[row] : row) * gemm->problem.k + first_k;
-            for (int k = 0; k < depth; k += GEMM_SCALE_BLOCK)
-                tile->simd->widen(
-                    to + k, gemm->x_dtype, (const char *)gemm->tensors.x + (at + k) * size,
-                    x_scale(gemm, row, first_k + k), min64(GEMM_SCALE_BLOCK, depth - k));
-        }
-        memset(to, 0, (size_t)((SIMD_WIDTH - rows) * depth) * sizeof *to);
-        tile->simd->transpose(tile->scratch->x_transposed + first, tile->stride,
-                              tile->scratch->rows, depth, SIMD_WIDTH, depth);
+        int64_t count = min64(SIMD_WIDTH, tile->rows - first);
+        for (int64_t i = 0; i < count; i++)
+            load_x_row(tile, rows + i * depth, tile->first_row + first + i, k, depth);
+        memset(rows + count * depth, 0, (size_t)((SIMD_WIDTH - count) * depth) * sizeof *rows);
+        tile->simd->transpose(tile->scratch->x_transposed + first, tile->stride, rows, depth,
+                              SIMD_WIDTH, depth);
     }
 }
 
 /* Each of the two fills in operand A of `product`, whose m and k say how much to load. */
 static void load_w_nk(const tile_t *tile, int64_t column, int64_t first_k, simd_matmul_t *product) {
-    const cpu_gemm_t *gemm = tile->gemm;
-    const attnd_grouped_gemm_problem_t *p = &gemm->problem;
-    int64_t size = (int64_t)dtype_size(p->dtype);
     product->a_row_stride = DEPTH + PADDING;
     product->a_column_stride = 1;
-    for (int64_t i = 0; i < product->m; i++) {
-        const char *from = (const char *)gemm->tensors.w +
-                           ((tile->weight * p->n + column + i) * p->k + first_k) * size;
-        if (first_k + DEPTH < p->k)
-            simd_prefetch(from + DEPTH * size, DEPTH * size);
-        for (int k = 0; k < product->k; k += GEMM_SCALE_BLOCK)
-            tile->simd->widen(tile->scratch->w + i * product->a_row_stride + k, p->dtype,
-                              from + k * size, w_scale(gemm, tile->weight, column + i, first_k + k),
-                              min64(GEMM_SCALE_BLOCK, product->k - k));
-    }
+    for (int64_t i = 0; i < product->m; i++)
+        load_w_row(tile, tile->scratch->w + i * product->a_row_stride, column + i, first_k,
+                   product->k, DEPTH);
 }
 
 static void load_w_kn(const tile_t *tile, int64_t column, int64_t first_k, simd_matmul_t *product) {
@@ -128,18 +149,31 @@ static void load_w_kn(const tile_t *tile, int64_t column, int64_t first_k, simd_
 }
 
 static void store_y(const tile_t *tile) {
-    const attnd_grouped_gemm_problem_t *p = &tile->gemm->problem;
-    int64_t size = (int64_t)dtype_size(p->out_dtype);
+    scratch_t *s = tile->scratch;
     for (int first = 0; first < tile->rows; first += SIMD_WIDTH) {
-        tile->simd->transpose(tile->scratch->rows, tile->columns,
-                              tile->scratch->y_transposed + first, tile->stride, tile->columns,
-                              SIMD_WIDTH);
-        for (int64_t i = 0; i < min64(SIMD_WIDTH, tile->rows - first); i++) {
-            int64_t at = (tile->first_row + first + i) * p->n + tile->first_column;
-            tile->simd->narrow((char *)tile->gemm->tensors.y + at * size, p->out_dtype,
-                               tile->scratch->rows + i * tile->columns, 1, tile->columns);
+        tile->simd->transpose(s->rows, tile->columns, s->y_transposed + first, tile->stride,
+                              tile->columns, SIMD_WIDTH);
+        for (int64_t i = 0; i < min64(SIMD_WIDTH, tile->rows - first); i++)
+            store_y_row(tile, s->rows + i * tile->columns, tile->first_row + first + i);
+    }
+}
+
+static void multiply_few_rows(const tile_t *tile) {
+    float *x = tile->scratch->x_transposed, *w = tile->scratch->w, *y = tile->scratch->rows;
+    int64_t k_end = tile->gemm->problem.k;
+    memset(y, 0, (size_t)tile->rows * TILE_COLUMNS * sizeof *y);
+    for (int64_t k = 0; k < k_end; k += FEW_ROWS_DEPTH) {
+        int64_t depth = min64(FEW_ROWS_DEPTH, k_end - k);
+        for (int64_t i = 0; i < tile->rows; i++)
+            load_x_row(tile, x + i * depth, tile->first_row + i, k, depth);
+        for (int64_t j = 0; j < tile->columns; j++) {
+            load_w_row(tile, w, tile->first_column + j, k, depth, 2 * k_end);
+            for (int64_t i = 0; i < tile->rows; i++)
+                y[i * TILE_COLUMNS + j] += tile->simd->dot(x + i * depth, w, depth);
         }
     }
+    for (int64_t i = 0; i < tile->rows; i++)
+        store_y_row(tile, y + i * TILE_COLUMNS, tile->first_row + i);
 }
 
 static void multiply(const tile_t *tile) {
@@ -191,7 +225,7 @@ static void tile_task(void *context, int64_t task, void *scratch) {
     tile.columns = (int)min64(tiling->tile_columns, gemm->problem.n - tile.first_column);
     tile.width = (int)round_up(tile.rows, SIMD_WIDTH);
     tile.stride = tile.width | PADDING;
-    multiply(&tile);
+    (tile.rows <= FEW_ROWS && !gemm->problem.w_is_kn ? multiply_few_rows : multiply)(&tile);
 }
 
 void cpu_gemm(const attnd_device_t *device, const cpu_gemm_t *gemm) {

@@ -83,14 +83,26 @@ INLINE void multiply_tile(const simd_matmul_t *p, int row, int column, int rows,
     const float *a = p->a + row * p->a_row_stride, *b = p->b + column;
     float *c = p->c + row * p->c_stride + column;
     floats_t sums[THIN_TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int64_t i = 0; i < rows; i++) UNROLLED for (int64_t j = 0; j < vectors; j++)
-        sums[i][j] = p->accumulate ? load(c + i * p->c_stride + j * LANES) : splat(0);
-    for (int k = 0; k < p->k; k++, a += p->a_column_stride, b += p->b_stride) {
-        UNROLLED for (int64_t i = 0; i < rows; i++) UNROLLED for (int64_t j = 0; j < vectors; j++)
-            sums[i][j] += a[i * p->a_row_stride] * load(b + j * LANES);
+    UNROLLED
+    for (int64_t i = 0; i < rows; i++) {
+        UNROLLED
+        for (int64_t j = 0; j < vectors; j++)
+            sums[i][j] = p->accumulate ? load(c + i * p->c_stride + j * LANES) : splat(0);
     }
-    UNROLLED for (int64_t i = 0; i < rows; i++) UNROLLED for (int64_t j = 0; j < vectors; j++)
-        store(c + i * p->c_stride + j * LANES, sums[i][j]);
+    for (int k = 0; k < p->k; k++, a += p->a_column_stride, b += p->b_stride) {
+        UNROLLED
+        for (int64_t i = 0; i < rows; i++) {
+            UNROLLED
+            for (int64_t j = 0; j < vectors; j++)
+                sums[i][j] += a[i * p->a_row_stride] * load(b + j * LANES);
+        }
+    }
+    UNROLLED
+    for (int64_t i = 0; i < rows; i++) {
+        UNROLLED
+        for (int64_t j = 0; j < vectors; j++)
+            store(c + i * p->c_stride + j * LANES, sums[i][j]);
+    }
 }
 
 /* All rows of `vectors` vectors of C. A thin panel needs more rows to hide the FMA's latency. */
@@ -117,6 +129,25 @@ ROUTINE void matmul(const simd_matmul_t *product) {
     if (column < p.n)
         multiply_panel(&p, column, 1);
 #endif
+}
+
+ROUTINE float dot(const float *a, const float *b, int64_t width) {
+    enum { CHAINS = 4, STEP = CHAINS * LANES };
+    floats_t sums[CHAINS] = {0};
+    int64_t i = 0;
+    for (; i + STEP <= width; i += STEP) {
+        UNROLLED
+        for (int64_t j = 0; j < CHAINS; j++) {
+            sums[j] += load(a + i + j * LANES) * load(b + i + j * LANES);
+        }
+    }
+    for (; i < width; i += LANES)
+        sums[0] += load(a + i) * load(b + i);
+    floats_t lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    float sum = 0;
+    for (int j = 0; j < LANES; j += 4)
+        sum += (lanes[j] + lanes[j + 1]) + (lanes[j + 2] + lanes[j + 3]);
+    return sum;
 }
 
 /* ---- Element by element ---- */
@@ -171,5 +202,6 @@ ROUTINE void softmax_step(const simd_softmax_t *state, float *scores, int64_t st
 }
 
 #define ROUTINES                                                                                   \
-    .widen = widen, .narrow = narrow, .transpose = transpose, .matmul = matmul, .blend = blend,    \
-    .exp = shifted_exp, .soft_cap = soft_cap, .swiglu = swiglu, .softmax_step = softmax_step
+    .widen = widen, .narrow = narrow, .transpose = transpose, .matmul = matmul, .dot = dot,        \
+    .blend = blend, .exp = shifted_exp, .soft_cap = soft_cap, .swiglu = swiglu,                    \
+    .softmax_step = softmax_step

@@ -35,6 +35,7 @@ typedef struct {
     void (*transpose)(float *to, int64_t to_stride, const float *from, int64_t from_stride,
                       int rows, int columns);
     void (*matmul)(const simd_matmul_t *product);
+    float (*dot)(const float *a, const float *b, int64_t width);
 
     /* y = y * y_factor + x * x_factor */
     void (*blend)(float *y, float y_factor, const float *x, float x_factor, int64_t count);

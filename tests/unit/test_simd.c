@@ -103,6 +103,17 @@ SIMD_TEST(products_are_right_in_every_tile_shape_and_write_nothing_else) {
     }
 }
 
+SIMD_TEST(dot_products_take_any_width) {
+    fill(a, 1);
+    fill(b, 1);
+    double want = 0;
+    for (int i = 0; i < 200; i++) {
+        if (i % SIMD_WIDTH == 0)
+            CHECK_NEAR(simd->dot(a, b, i), want, 1e-4);
+        want += (double)a[i] * b[i];
+    }
+}
+
 SIMD_TEST(transposition_follows_both_strides) {
     fill(a, 1);
     simd->transpose(b, 24, a, 50, 20, 44);

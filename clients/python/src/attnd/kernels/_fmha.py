@@ -96,7 +96,7 @@ class FmhaPlan:
 
     def run(self, qkv: Tensor) -> Tensor:
         """The forward pass, as a function that autograd can differentiate."""
-        o: Tensor = _Differentiable.apply(qkv, self)  # type: ignore[no-untyped-call]
+        o: Tensor = _Differentiable.apply(qkv, self)
         return o
 
     def forward(self, qkv: Tensor, *, probs: Tensor | None = None) -> State:

@@ -117,7 +117,7 @@ class Plan:
             return memory
         if self._captured:
             raise ValueError(
-                f"these lengths need {size} bytes of {name}, but the graph was captured with {memory.numel()}; "
+                f"these lengths need {size} bytes of {name}, but the graph has {memory.numel()}; "
                 "capture a new plan with such lengths, or with more reserve_bytes"
             )
         return self._allocate(size)

@@ -1,0 +1,137 @@
+"""Rewrites the marked blocks of docs/performance.md, and draws its figures.
+
+A block lies between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is `setup`, `summary`
+followed by nothing or by tables' names, or the name of one table.
+"""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .figures import draw_figures
+from .results import OURS, Result, Table, load_tables, recorded_rows
+
+_BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_NOTHING = "–"
+
+
+def _number(value: float | None) -> str:
+    return _NOTHING if not value else f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
+
+
+def _ratio(value: float | None) -> str:
+    """A loss beyond the 3% of a tie stands out."""
+    return _NOTHING if not value else f"**{value:.2f}**" if round(value, 2) < 0.97 else f"{value:.2f}"
+
+
+def _share(value: float | None) -> str:
+    return f"{value:.0%}" if value else _NOTHING
+
+
+def _times(cold: float | None, back_to_back: float | None) -> str:
+    return _number(cold) + (f" / {_number(back_to_back)}" if cold and back_to_back else "")
+
+
+def _markdown(columns: dict[str, list[str]]) -> str:
+    """Leaves out the columns that hold nothing."""
+    kept = {name: cells for name, cells in columns.items() if set(cells) != {_NOTHING}}
+    rules = [
+        "---:" if all(re.match(r"\**[\d–]", cell) for cell in cells) else "---" for cells in kept.values()
+    ]
+    rows: list[Iterable[str]] = [kept, rules, *zip(*kept.values(), strict=True)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _measured(result: Result, name: str) -> str:
+    if name in result.failures:
+        return "failed"
+    return _times(result.cold_us.get(name), result.back_to_back_us.get(name))
+
+
+def detail(table: Table) -> str:
+    run, results = table.run, table.results
+    columns = {
+        name: [value if isinstance(value := r.shape[name], str) else f"{value:,}" for r in results]
+        for name in results[0].shape
+    }
+    for name in [OURS, *table.peers(False)]:
+        columns[f"{name}, µs"] = [_measured(r, name) for r in results]
+    for name in table.peers(True):
+        columns[f"{name} †"] = [
+            _times(run.recorded(r).get(name), run.recorded(r, "back_to_back_us").get(name)) for r in results
+        ]
+    columns["Speed-up"] = [_ratio(ratio) for ratio in table.speedups(False)]
+    columns["Speed-up †"] = [_ratio(ratio) for ratio in table.speedups(True)]
+    columns["TFLOP/s"] = [_number(r.us and r.flop / r.us / 1e6) for r in results]
+    columns["GB/s"] = [_number(r.us and r.bytes / r.us / 1e3) for r in results]
+    columns["Ceiling"] = [_share(run.ceiling_share(r)) for r in results]
+    return _markdown(columns)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known else None
+
+
+def _spread(ratios: Sequence[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    return f"{_ratio(_mean(known))} ({min(known):.2f} to {max(known):.2f})" if known else _NOTHING
+
+
+def _count(table: Table) -> str:
+    failed = sum(result.us is None for result in table.results)
+    return str(len(table.results)) + (f", **{failed} failed**" if failed else "")
+
+
+def summary(tables: Sequence[Table]) -> str:
+    """Geometric means, with the worst and the best case."""
+    return _markdown(
+        {
+            "Table": [f"`{table.name}`" for table in tables],
+            "Cases": [_count(table) for table in tables],
+            "Peers": [
+                ", ".join(t.peers(False) + [f"{name} †" for name in t.peers(True)]) or _NOTHING
+                for t in tables
+            ],
+            "Speed-up": [_spread(table.speedups(False)) for table in tables],
+            "Speed-up †": [_spread(table.speedups(True)) for table in tables],
+            "Ceiling": [_share(_mean(map(table.run.ceiling_share, table.results))) for table in tables],
+        }
+    )
+
+
+def setup(tables: Sequence[Table]) -> str:
+    """Where each suite ran. Suites of one run share a line."""
+    lines = {}
+    for run in (table.run for table in tables):
+        line = f"- {run.device}; {run.software}; {run.date}."
+        if run.ceilings:
+            line += (
+                " Ceilings in that run: {gb_per_s:,} GB/s streaming, and cuBLAS at 8,192³ with"
+                " {bf16_tflop_per_s:,} TFLOP/s in BF16 and {fp8_tflop_per_s:,} in FP8."
+                " An empty kernel reads {empty_kernel_us:.1f} µs."
+            ).format(**run.ceilings)
+        lines[line] = None
+    if any(table.peers(True) for table in tables):
+        versions = sorted({f"{row['peer'].split()[0]} `{row['version']}`" for row in recorded_rows()})
+        note = "- † Recorded in a separate run on the same model of card, with pages in order"
+        lines[f"{note}: {', '.join(versions)}."] = None
+    return "".join(f"{line}\n" for line in lines)
+
+
+def render(name: str, tables: dict[str, Table]) -> str:
+    kind, *chosen = name.split()
+    wanted = chosen or ([] if kind in ("setup", "summary") else [kind])
+    if missing := [table for table in wanted if table not in tables]:
+        return f"No results for {', '.join(missing)}.\n"
+    selection = [tables[table] for table in wanted or tables]
+    return {"setup": setup, "summary": summary}.get(kind, lambda one: detail(one[0]))(selection)
+
+
+def write_report(results: Path, docs: Path) -> None:
+    tables, page = load_tables(results), docs / "performance.md"
+    page.write_text(
+        _BLOCK.sub(lambda block: f"{block[1]}\n{render(block[2], tables)}\n{block[3]}", page.read_text())
+    )
+    draw_figures(tables, docs / "figures")

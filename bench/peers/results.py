@@ -1,0 +1,107 @@
+"""The files of bench/results: one for each suite, with a line for each case. Needs no PyTorch."""
+
+import csv
+import functools
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+OURS = "attnd"
+YARDSTICKS = {"copy"}  # shown, but no rival: it does less
+RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
+
+Times = dict[str, float]  # microseconds, by contender
+
+
+@dataclass
+class Result:
+    table: str
+    shape: dict[str, str | int]
+    recorded_as: str = ""
+    kernel: str = ""
+    flop: float = 0
+    bytes: float = 0
+    fp8: bool = False
+    wrongness: float = 0  # the largest error that was sampled, as a share of the error allowed
+    cold_us: Times = field(default_factory=dict)  # on the CPU, caches are left as they are
+    back_to_back_us: Times = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def us(self) -> float | None:
+        """Our time. A wrong result has none."""
+        return None if OURS in self.failures else self.cold_us.get(OURS)
+
+    def speedup(self, times: Times) -> float | None:
+        """Over the best rival among `times`."""
+        rivals = [us for name, us in times.items() if name != OURS and name not in YARDSTICKS]
+        return min(rivals) / self.us if rivals and self.us else None
+
+
+@dataclass
+class Run:
+    """One suite's results, and where they were measured."""
+
+    device: str
+    software: str
+    date: str
+    ceilings: dict[str, float] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        head = json.dumps(asdict(self) | {"results": []}, indent=2).removesuffix("]\n}")
+        lines = (
+            json.dumps({name: value for name, value in asdict(r).items() if value}) for r in self.results
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(head + "\n    " + ",\n    ".join(lines) + "\n  ]\n}\n")
+
+    @staticmethod
+    def load(path: Path) -> "Run":
+        fields: dict[str, Any] = json.loads(path.read_text())
+        return Run(**fields | {"results": [Result(**result) for result in fields["results"]]})
+
+    def ceiling_share(self, result: Result) -> float | None:
+        """The time that its bytes or its arithmetic would take at the card's best rate, over our time."""
+        if not self.ceilings or not result.us:
+            return None
+        peak = self.ceilings["fp8_tflop_per_s" if result.fp8 else "bf16_tflop_per_s"]
+        return max(result.bytes / self.ceilings["gb_per_s"] / 1e3, result.flop / peak / 1e6) / result.us
+
+    def recorded(self, result: Result, column: str = "cold_us") -> Times:
+        """Peers from outside PyTorch, which were timed in another run. Only the same card compares."""
+        rows = recorded_rows() if self.device == RECORDED_DEVICE else []
+        return {
+            row["peer"]: float(row[column])
+            for row in rows
+            if row["workload"] == result.recorded_as and row[column]
+        }
+
+
+@functools.cache
+def recorded_rows() -> list[dict[str, str]]:
+    with Path(__file__).with_name("recorded.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+@dataclass
+class Table:
+    name: str
+    run: Run
+    results: list[Result]
+
+    def speedups(self, recorded: bool) -> list[float | None]:
+        return [r.speedup(self.run.recorded(r) if recorded else r.cold_us) for r in self.results]
+
+    def peers(self, recorded: bool) -> list[str]:
+        times = (self.run.recorded(r) if recorded else r.cold_us for r in self.results)
+        return sorted({name for each in times for name in each} - {OURS}, key=str.lower)
+
+
+def load_tables(folder: Path) -> dict[str, Table]:
+    tables: dict[str, Table] = {}
+    for run in map(Run.load, sorted(folder.glob("*.json"))):
+        for result in run.results:
+            tables.setdefault(result.table, Table(result.table, run, [])).results.append(result)
+    return tables

@@ -1,0 +1,197 @@
+"""The workloads. Each suite is a list of cases, and each case a line of one table."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from . import attention, matrices
+from .case import TYPE_NAMES, Case, Shape, Target, Trial
+
+GPU, PORTABLE, CPU = Target(), Target(kernels="portable"), Target("cpu")
+FP16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
+
+# batch, KV length, heads
+MLA_SHAPES = [
+    (64, 1024, 128),
+    (128, 4096, 128),
+    (128, 8192, 128),
+    (128, 4096, 64),
+    (128, 4096, 16),
+    (1, 32768, 128),
+    (16, 16384, 16),
+]
+DECODE_SHAPES = [(1, 32768), (16, 4096), (64, 1024), (128, 4096)]
+FMHA_SHAPES = [(32, 128), (32, 256), (32, 384), (32, 512), (2, 512)]
+PREFILL_TOKENS = 65536
+
+
+def _mask(causal: bool) -> str:
+    return "causal" if causal else "none"
+
+
+def _log_uniform(count: int, least: int, most: int) -> list[int]:
+    """Evenly spread in the logarithm, in a scattered order."""
+    return [round(least * (most / least) ** (i * 37 % count / (count - 1))) for i in range(count)]
+
+
+def _mla(
+    table: str, on: Target, size: tuple[int, int, int], page: int, dtype: torch.dtype, shuffled: bool = True
+) -> Case:
+    batch, length, heads = size
+    return Case(
+        table,
+        {"Batch": batch, "Length": length, "Heads": heads, "Page": page},
+        partial(attention.mla, on, [length] * batch, heads, page, dtype, shuffled=shuffled),
+        recorded_as=f"mla {batch} {length} {heads} page {page}" if on == GPU else "",
+        device=on.device,
+    )
+
+
+def mla() -> Iterator[Case]:
+    for table, dtype, shuffled in [
+        ("mla", FP16, True),
+        ("mla-in-order", FP16, False),
+        ("mla-bf16", BF16, True),
+    ]:
+        for page, size in itertools.product([1, 64], MLA_SHAPES):
+            yield _mla(table, GPU, size, page, dtype, shuffled)
+    for heads in 16, 128:
+        build = partial(attention.mla, GPU, _log_uniform(128, 16, 32768), heads, 64, FP16)
+        yield Case(
+            "mla-variants", {"Batch": 128, "Length": "16 to 32,768", "Heads": heads, "Queries": 1}, build
+        )
+    for heads, queries in itertools.product([16, 128], [2, 4]):
+        build = partial(attention.mla, GPU, [4096] * 128, heads, 64, FP16, queries)
+        yield Case("mla-variants", {"Batch": 128, "Length": 4096, "Heads": heads, "Queries": queries}, build)
+
+
+def _prefill(on: Target, length: int, causal: bool) -> tuple[Shape, Callable[[], Trial]]:
+    build = partial(attention.prefill, on, [length] * (PREFILL_TOKENS // length), causal)
+    return {"Mask": _mask(causal), "Length": length}, build
+
+
+def prefill() -> Iterator[Case]:
+    for causal, length in itertools.product([False, True], [512 << i for i in range(8)]):
+        yield Case("prefill", *_prefill(GPU, length, causal), recorded_as=f"prefill {length} {_mask(causal)}")
+    even = partial(attention.prefill, GPU, [4096] * 16)
+    for causal in False, True:
+        for name, build in {
+            "heads of 64": partial(even, causal, dims=(64, 64)),
+            "heads of 192 and 128": partial(even, causal, dims=(192, 128)),
+            "heads of 256": partial(even, causal, dims=(256, 256)),
+            "8 KV heads": partial(even, causal, kv_heads=8),
+        }.items():
+            yield Case("prefill-variants", {"Mask": _mask(causal), "Variant": name}, build, ("cuDNN",))
+    for name, build in {
+        "16 lengths from 1,500 to 9,000": partial(attention.prefill, GPU, _log_uniform(16, 1500, 9000), True),
+        "pages of 16, length 4,096": partial(attention.paged, GPU, 16, 4096, queries=4096, kv_heads=32),
+        "window of 1,024, length 32,768": partial(
+            attention.prefill, GPU, [32768] * 2, True, window_left=1023
+        ),
+    }.items():
+        yield Case("prefill-features", {"Variant": name}, build)
+
+
+def _decode(
+    table: str,
+    on: Target,
+    batch: int,
+    length: int,
+    kv_dtype: torch.dtype = BF16,
+    peers: tuple[str, ...] | None = None,
+) -> Case:
+    recorded_as = f"decode {batch} {length}" if kv_dtype == BF16 and on != CPU else ""
+    build = partial(attention.paged, on, batch, length, kv_dtype)
+    return Case(table, {"Batch": batch, "Length": length}, build, peers, recorded_as, on.device)
+
+
+def decode() -> Iterator[Case]:
+    for table, kv_dtype in ("decode", BF16), ("decode-fp8", FP8):
+        yield from (_decode(table, GPU, batch, length, kv_dtype) for batch, length in DECODE_SHAPES)
+
+
+def _gemm(
+    table: str, on: Target, groups: int, rows: int, k: int, n: int, dtype: torch.dtype, fast: bool = False
+) -> Case:
+    build = partial(matrices.gemm, on, [rows] * groups, k, n, dtype, fast)
+    return Case(table, {"Groups": groups, "Rows": rows, "K": k, "N": n}, build, device=on.device)
+
+
+def _zipf(total: int, count: int) -> list[int]:
+    """Sizes that fall as 1 / rank, in multiples of 4 and a scattered order; the last quarter are empty."""
+    shares = [1 / rank if rank <= count * 3 // 4 else 0 for rank in range(1, count + 1)]
+    return [round(total * shares[i * 7 % count] / sum(shares) / 4) * 4 for i in range(count)]
+
+
+def gemm() -> Iterator[Case]:
+    sides = [4096, 8192]
+    for table, dtype, fast in [
+        ("gemm-bf16", BF16, False),
+        ("gemm-fp8", FP8, False),
+        ("gemm-fp8-fast", FP8, True),
+    ]:
+        for groups, k, n, rows in itertools.product([1, 3, 8, 16], sides, sides, [32, 64, 128, 256, 512]):
+            if k == n or not fast:
+                yield _gemm(table, GPU, groups, rows, k, n, dtype, fast)
+    for dtype, total in itertools.product([BF16, FP8], [1024, 8192]):
+        sizes = _zipf(total, 16)
+        build = partial(matrices.gemm, GPU, sizes, 4096, 4096, dtype)
+        yield Case("gemm-skewed", {"Type": TYPE_NAMES[dtype], "Rows in all": sum(sizes)}, build)
+
+
+def moe() -> Iterator[Case]:
+    for layer, tokens in itertools.product([(128, 8, 2048, 768), (8, 2, 4096, 14336)], [64, 4096]):
+        shape: Shape = dict(zip(["Experts", "Top", "K", "I", "Tokens"], [*layer, tokens], strict=True))
+        yield Case("moe", shape, partial(matrices.moe, GPU, tokens, *layer))
+
+
+def _fmha(
+    table: str, on: Target, shapes: list[tuple[int, int]], dropout: float, peers: tuple[str, ...] | None
+) -> Iterator[Case]:
+    for backward, (batch, length) in itertools.product([False, True], shapes):
+        shape: Shape = {"Pass": "backward" if backward else "forward", "Batch": batch, "Length": length}
+        yield Case(
+            table,
+            shape,
+            partial(attention.fmha, on, batch, length, backward, dropout),
+            peers,
+            device=on.device,
+        )
+
+
+def fmha() -> Iterator[Case]:
+    yield from _fmha("fmha", GPU, FMHA_SHAPES, 0.1, None)
+    yield from _fmha("fmha-no-dropout", GPU, FMHA_SHAPES, 0, ("cuDNN", "FA2"))
+
+
+def split() -> Iterator[Case]:
+    for dtype, transposed in itertools.product([BF16, torch.float32], [False, True]):
+        shape: Shape = {"Type": TYPE_NAMES[dtype], "Input": "transposed" if transposed else "contiguous"}
+        yield Case("split", shape, partial(matrices.split, GPU, dtype, transposed))
+
+
+def portable() -> Iterator[Case]:
+    yield from (_mla("portable-mla", PORTABLE, size, 64, FP16) for size in MLA_SHAPES)
+    for causal, length in itertools.product([False, True], [512, 2048, 8192]):
+        yield Case("portable-prefill", *_prefill(PORTABLE, length, causal), ("FA2",))
+    yield from (_decode("portable-decode", PORTABLE, *size, peers=("FA2",)) for size in DECODE_SHAPES)
+    for groups, rows in itertools.product([1, 8], [32, 128, 512]):
+        yield _gemm("portable-gemm", PORTABLE, groups, rows, 4096, 4096, BF16)
+    yield from _fmha("portable-fmha", PORTABLE, FMHA_SHAPES, 0.1, ("FA2",))
+
+
+def cpu() -> Iterator[Case]:
+    yield from (_mla("cpu-mla", CPU, size, 16, FP16) for size in [(16, 1024, 128), (1, 16384, 16)])
+    for causal, length in itertools.product([False, True], [512, 2048]):
+        build = partial(attention.prefill, CPU, [length] * (2048 // length), causal, heads=16, kv_heads=16)
+        yield Case("cpu-prefill", {"Mask": _mask(causal), "Length": length}, build, device="cpu")
+    yield from (_decode("cpu-decode", CPU, *size) for size in [(1, 16384), (16, 1024)])
+    for groups, rows in [(4, 1), (4, 32), (4, 512)]:
+        yield _gemm("cpu-gemm", CPU, groups, rows, 2048, 2048, BF16)
+    yield from _fmha("cpu-fmha", CPU, [(4, 512)], 0, ("PyTorch",))
+
+
+# `split` follows the long suites, during which torch.compile's cache is filled.
+SUITES = {suite.__name__: suite for suite in (prefill, gemm, mla, decode, moe, fmha, portable, split, cpu)}
