@@ -2,10 +2,9 @@
 
 import json
 
-from samples import Typed
-
 import numpy as np
 from harness import DATATYPES
+from samples import Typed
 
 FILE_TYPES = {
     "FP16": "F16",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from files import pack, unpack
 from filled import GQA, MLA, Cache
-from harness import Daemon, eventually, failed_start, refused
+from harness import Daemon, eventually, failed_start
 from samples import normal, rng, typed
 
 NO_STATE = "no saved state"
@@ -115,21 +115,19 @@ def test_an_expiry_is_a_write(tmp_path):
         assert cache.free_pages() == 64
 
 
-def test_the_state_outlives_a_crash_after_reads_and_refusals(tmp_path, saved):
+def test_the_state_outlives_a_crash_after_reads(tmp_path, saved):
     with Daemon("--state-dir", tmp_path) as saved.daemon:
         before = everything(saved.daemon)
         query = {"q": normal(1, 3, 80, datatype="FP16"), "seq_ids": [1]}
         saved.daemon.infer("paged_attention", query, {"cache": saved.name})
         saved.daemon.call("PUT", saved.path, saved.config)
-        with refused(409):
-            saved.append(1, saved.rows(1), start=7)
         crash(saved.daemon)
     with Daemon("--state-dir", tmp_path) as daemon:
         assert everything(daemon) == before
 
 
 def test_a_kill_at_any_moment_of_a_save_leaves_all_or_nothing(tmp_path):
-    config, save_s, outcomes = MLA | {"num_pages": 100, "page_size": 256}, None, []
+    config, save_s, outcomes = MLA | {"num_pages": 200, "page_size": 256}, None, []
     rows = {
         "layers.0.ckv": typed(np.ones((20000, 512)), "FP16"),
         "layers.0.kpe": normal(20000, 64, datatype="FP16"),

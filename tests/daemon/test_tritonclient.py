@@ -13,7 +13,7 @@ from samples import OPS, SMALL_CACHE, Typed, assert_close, normal, small_request
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, shared_memory
 
 Q, K, V = (normal(6, heads, 32, datatype="FP16") for heads in (4, 2, 2))
-O, LSE = formulas.attend(Q.values, K.values, V.values, causal=True)
+OUT, LSE = formulas.attend(Q.values, K.values, V.values, causal=True)
 PREFILL = {"q": Q, "k": K, "v": V}
 
 
@@ -65,7 +65,7 @@ def test_json_inference(client):
     inputs = [as_input(name, value, binary=False) for name, value in PREFILL.items()]
     outputs = [triton.InferRequestedOutput(name, binary_data=False) for name in ("o", "lse")]
     result = client.infer("prefill", inputs, outputs=outputs, parameters={"causal": True})
-    assert_close(Typed("FP16", result.as_numpy("o")), O)
+    assert_close(Typed("FP16", result.as_numpy("o")), OUT)
     np.testing.assert_allclose(result.as_numpy("lse"), LSE, atol=5e-3)
 
 
@@ -111,8 +111,8 @@ def attend_in_region(client, write, read):
     outputs = [triton.InferRequestedOutput("o"), triton.InferRequestedOutput("lse")]
     outputs[0].set_shared_memory("r", 4096, 4096)
     result = client.infer("prefill", inputs, outputs=outputs, parameters={"causal": True})
-    assert result.get_output("o") == {"name": "o", "datatype": "FP16", "shape": list(O.shape)}
-    assert_close(Typed("FP16", read(np.float16, [4096])[2048 : 2048 + O.size].reshape(O.shape)), O)
+    assert result.get_output("o") == {"name": "o", "datatype": "FP16", "shape": list(OUT.shape)}
+    assert_close(Typed("FP16", read(np.float16, [4096])[2048 : 2048 + OUT.size].reshape(OUT.shape)), OUT)
     np.testing.assert_allclose(result.as_numpy("lse"), LSE, atol=5e-3)
 
 
