@@ -141,12 +141,22 @@ static attnd_status_t place_operand(exchange_t *x, call_t *call, int slot) {
     return ATTND_OK;
 }
 
+/* What the call holds beside its body and buffers, and can be many times their size. */
+static size_t unpooled_bytes(const call_t *call) {
+    size_t bytes = infer_encoded_bound(call);
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (is_input(call, slot) && call->args[slot].carrier == IN_JSON)
+            bytes += call->args[slot].bytes;
+    return bytes + (size_t)call->job->access.num_entries * (sizeof(kv_entry_t) + sizeof(turn_t));
+}
+
 static attnd_status_t submit(exchange_t *x) {
     call_t *call = x->state;
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_computed(call, slot))
             TRY(call_shape_output(call, slot));
     TRY(check_reply_size(x, call));
+    TRY(exchange_charge(x, unpooled_bytes(call)));
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_computed(call, slot) || (is_input(call, slot) && !is_index(call, slot)))
             TRY(place_operand(x, call, slot));

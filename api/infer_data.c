@@ -75,7 +75,7 @@ static attnd_status_t read_array(reader_t *reader, const int64_t *sides, int ran
 attnd_status_t infer_decode_data(arena_t *arena, scan_t data, size_t json_bytes, const char *name,
                                  argument_t *input) {
     TRY(check_dtype(name, input->type.dtype, DT_REAL | DT_INDEX | DT(UINT8) | DT(UINT16)));
-    if (input->count > (int64_t)json_bytes) /* before a false shape can claim memory */
+    if (input->count > (int64_t)json_bytes / 2 + 8) /* before a false shape can claim memory */
         return INVALID("%s has shape %s, but its data holds far fewer than %" PRId64 " values",
                        name, shape_text(&input->type).text, input->count);
     input->host = arena_alloc(arena, input->bytes);
