@@ -6,6 +6,9 @@
 #include <string.h>
 
 static const tile_kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &tiles_sm90,
+#endif
 #if ATTND_HAVE_CUDA
     &tiles_portable,
 #endif

@@ -27,6 +27,7 @@
     X(GEMM, "gemm")                                                                                \
     X(WRITE_Y, "write-y")                                                                          \
     X(SPLIT_K, "split-k")                                                                          \
+    X(WAIT_Q, "wait-q")         /* for a tile and its queries */                                   \
     X(WAIT_FULL, "wait-full")   /* for data to arrive */                                           \
     X(WAIT_EMPTY, "wait-empty") /* for a buffer to come free */                                    \
     X(WAIT_PEER, "wait-peer")   /* for another warp group */

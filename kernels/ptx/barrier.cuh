@@ -75,6 +75,16 @@ __device__ __forceinline__ void mbarrier_arrive(mbarrier_t *barrier) {
                  : "memory");
 }
 
+/* The same where `arrives`, without a branch that could make the compiler take a loop for
+ * divergent. */
+__device__ __forceinline__ void mbarrier_arrive_if(bool arrives, mbarrier_t *barrier) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(barrier)),
+        "r"((uint32_t)arrives)
+        : "memory");
+}
+
 /* One arrival, which also makes the phase wait for `bytes` more from TMA. */
 __device__ __forceinline__ void mbarrier_arrive_expect(mbarrier_t *barrier, uint32_t bytes) {
     asm volatile(
@@ -182,6 +192,24 @@ __device__ __forceinline__ void mbarrier_arrive_remote(mbarrier_t *barrier, uint
     asm volatile(
         "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(barrier, rank))
         : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive_expect_remote(mbarrier_t *barrier, uint32_t bytes,
+                                                              uint32_t rank) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     cluster_address(barrier, rank)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+/* Writes to the same place in block `rank`, and counts the 16 bytes on that block's barrier. */
+__device__ __forceinline__ void store_remote_16(void *to, uint4 value, mbarrier_t *barrier,
+                                                uint32_t rank) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+                 " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(cluster_address(to, rank)),
+                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
+                 "r"(cluster_address(barrier, rank))
+                 : "memory");
 }
 
 /* ---- Fences ---- */

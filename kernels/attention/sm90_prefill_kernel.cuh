@@ -1,0 +1,81 @@
+/* The kernel of sm90_prefill.cuh: sets up the barriers, and gives each warp its role. */
+#pragma once
+
+#include "kernels/attention/sm90_prefill_compute.cuh"
+#include "kernels/attention/sm90_prefill_move.cuh"
+
+namespace prefill {
+
+#ifndef MOVER
+#define MOVER 40
+#endif
+constexpr int MOVER_REGISTERS = MOVER, WORKER_REGISTERS = (504 - MOVER) / 2;
+
+template <int Stages>
+__device__ __forceinline__ void init_ring(const params &p, ring_barriers<Stages> &ring) {
+    for (int i = 0; i < Stages; i++) {
+        mbarrier_init(&ring.full[i], p.copy_rows >= MIN_TMA_ROWS ? 1 : 32);
+        mbarrier_init(&ring.empty[i], p.blocks * GROUPS * GROUP_THREADS / 32);
+    }
+}
+
+template <typename C>
+__device__ __forceinline__ void init_barriers(const params &p, shared_storage<C> &shared) {
+    init_ring(p, shared.k_ring);
+    init_ring(p, shared.v_ring);
+    for (int i = 0; i < TILE_SLOTS; i++)
+        mbarrier_init(&shared.tile_full[i], 1);
+    for (int i = 0; i < GROUPS; i++) {
+        mbarrier_init(&shared.rows_full[i], 1);
+        mbarrier_init(&shared.rows_done[i], GROUP_THREADS / 32);
+    }
+    mbarrier_fence_init();
+}
+
+template <typename T, typename C, bool Profile>
+__global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ params p) {
+    extern __shared__ __align__(1024) char memory[];
+    auto &shared = *reinterpret_cast<shared_storage<C> *>(memory);
+    static_assert(sizeof shared <= 227 * KIB);
+    int warp = warp_index();
+    if (threadIdx.x == 0)
+        init_barriers(p, shared);
+    if (warp == 1 && lane_id() < 4)
+        tma_prefetch_map(&p.q + lane_id());
+    cluster_sync();
+
+    if (warp < 4) {
+        warpgroup_shrink_registers<MOVER_REGISTERS>();
+        recorder<Profile> trace(p.profile);
+        if (warp == 0 && cluster_rank() == 0)
+            claim_tiles_and_load_k(p, shared, trace);
+        else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
+            load_v(p, shared);
+        else if (warp >= 2 && elect_one())
+            load_q_and_store_o(p, shared, warp - 2);
+        trace.close();
+    } else {
+        warpgroup_grow_registers<WORKER_REGISTERS>();
+        recorder<Profile> trace(p.profile);
+        group_worker<T, C, recorder<Profile>>(p, shared, trace, warp - 4).run();
+        trace.close();
+    }
+    /* A block's barriers must outlive its partner's last arrival. */
+    if (p.blocks == 2)
+        cluster_sync();
+}
+
+template <typename T, bool Profile>
+entry entry_for(int head_dim) {
+#ifdef ONLY
+    (void)head_dim;
+    return {kernel<T, ONLY, Profile>, sizeof(shared_storage<ONLY>)};
+#else
+    return with_config(head_dim, [](auto config) {
+        using C = decltype(config);
+        return entry{kernel<T, C, Profile>, sizeof(shared_storage<C>)};
+    });
+#endif
+}
+
+} // namespace prefill
