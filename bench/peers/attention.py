@@ -39,7 +39,7 @@ def _sdpa(
 
 
 def _dense(on: Target, batch: int, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = (on.for_peer(x).unflatten(0, (batch, -1)).transpose(1, 2) for x in tensors)
+    q, k, v = (torch.unflatten(on.for_peer(x), 0, (batch, -1)).transpose(1, 2) for x in tensors)
     return q, k, v
 
 
@@ -65,7 +65,7 @@ class _Pages:
 
     def wrongness(self, o: Tensor, q: Tensor, k: Tensor, v: Tensor, sm_scale: float | None = None) -> float:
         """Of the last causal rows of some sequences."""
-        o, q = (x.unflatten(0, (len(self.lengths), -1))[:, -8:] for x in (o, q))
+        o, q = (torch.unflatten(x, 0, (len(self.lengths), -1))[:, -8:] for x in (o, q))
         wanted = {
             b: formulas.attention(
                 q[b], self.context(k, b), self.context(v, b), sm_scale=sm_scale, causal=True
@@ -86,7 +86,7 @@ def mla(
 ) -> Trial:
     pages, batch = _Pages(on, lengths, queries, page_size, shuffled), len(lengths)
     q, pool = on.randn(batch * queries, heads, 576, dtype=dtype), on.randn(*pages.shape, 576, dtype=dtype)
-    q_nope, q_pe, ckv, kpe = (part.contiguous() for x in (q, pool) for part in x.split([512, 64], -1))
+    q_nope, q_pe, ckv, kpe = (part.contiguous() for x in (q, pool) for part in torch.split(x, [512, 64], -1))
 
     def planned(family: str) -> tuple[str, Work]:
         plan = kernels.MlaPlan(on.device, kernels=family)
@@ -241,7 +241,7 @@ def fmha(on: Target, batch: int, length: int, backward: bool, dropout: float) ->
     def peer(make_forward: Callable[..., Work]) -> Work:
         inputs = [x.detach().requires_grad_() for x in _dense(on, batch, *qkv.unbind(1))]
         forward = make_forward(*inputs, dropout=dropout)
-        gradient = on.for_peer(d_o).unflatten(0, (batch, -1)).transpose(1, 2)
+        gradient = on.for_peer(d_o).view(batch, length, 16, 64).transpose(1, 2)
         return (
             partial(torch.autograd.grad, forward(), inputs, gradient, retain_graph=True)
             if backward

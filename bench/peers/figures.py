@@ -96,7 +96,7 @@ def _gemm(figure: Figure, tables: list[Table]) -> None:
             ("{Groups} × [{N}, {K}]".format(**r.shape), r.shape["Rows"]): 1 / (speedup or math.nan)
             for r, speedup in zip(table.results, table.speedups(False), strict=True)
         }
-        rows, columns = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
+        rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
         grid = [[cells.get((row, column), math.nan) for column in columns] for row in rows]
         axes.pcolormesh(
             range(len(columns)),

@@ -70,6 +70,30 @@ def gemm(on: Target, rows: Sequence[int], k: int, n: int, dtype: torch.dtype, fa
     return trial
 
 
+def block_scaled_gemm(on: Target, groups: int, rows: int, k: int, n: int) -> Trial:
+    """FP8 with a scale for every 128 values of x and every 128 by 128 of w."""
+    x, w = on.randn(groups * rows, k, dtype=FP8), on.randn(groups, n, k, dtype=FP8)
+    x_scale = torch.rand(len(x), k // 128, device=on.device) + 0.5
+    w_scale = torch.rand(groups, n // 128, k // 128, device=on.device) + 0.5
+    indptr = torch.arange(groups + 1, dtype=torch.int32, device=on.device) * rows
+    plan = kernels.GroupedGemmPlan(on.device, kernels=on.kernels)
+    plan.plan(x, w, indptr.cpu(), x_scale=x_scale, w_scale=w_scale)
+
+    def row_wrongness(y: Tensor, row: int) -> float:
+        factors = w_scale[row // rows].repeat_interleave(128, 0) * x_scale[row]
+        want = (w[row // rows].float() * factors.repeat_interleave(128, 1)) @ x[row].float()
+        return wrongness(y[row], want, 1)
+
+    return Trial(
+        plan.kernel,
+        partial(plan.run, x, w, indptr, x_scale=x_scale, w_scale=w_scale),
+        wrongness=lambda y: max(row_wrongness(y, row) for row in sample(len(x), 4)),
+        flop=2 * len(x) * n * k,
+        bytes=x.nbytes + w.nbytes + 2 * len(x) * n,
+        fp8=True,
+    )
+
+
 def moe(on: Target, tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Trial:
     x = on.randn(tokens, hidden)
     w_gate_up = on.randn(experts, 2 * inner, hidden).mul_(hidden**-0.5)
@@ -139,7 +163,13 @@ def ceilings() -> dict[str, float]:
     data, tiny, one = on.randn(1 << 29, dtype=torch.float32), on.randn(1), torch.ones(1, device="cuda")
     a, b = on.randn(8192, 8192), on.randn(8192, 8192)
     fp8 = partial(torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, out_dtype=a.dtype, use_fast_accum=True)
-    work = {"empty": tiny.zero_, "read": data.sum, "copy": data.neg, "bf16": lambda: a @ b.T, "fp8": fp8}
+    work: dict[str, Work] = {
+        "empty": tiny.zero_,
+        "read": data.sum,
+        "copy": data.neg,
+        "bf16": lambda: a @ b.T,
+        "fp8": fp8,
+    }
     us = timing.cold({name: timing.Graph(each) for name, each in work.items()}, timing.REPEATS)
     return {
         "empty_kernel_us": us["empty"],

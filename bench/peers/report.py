@@ -103,7 +103,7 @@ def summary(tables: Sequence[Table]) -> str:
 
 def setup(tables: Sequence[Table]) -> str:
     """Where each suite ran. Suites of one run share a line."""
-    lines = {}
+    lines: dict[str, None] = {}
     for run in (table.run for table in tables):
         line = f"- {run.device}; {run.software}; {run.date}."
         if run.ceilings:

@@ -60,7 +60,8 @@ class Run:
     @staticmethod
     def load(path: Path) -> "Run":
         fields: dict[str, Any] = json.loads(path.read_text())
-        return Run(**fields | {"results": [Result(**result) for result in fields["results"]]})
+        results = [Result(**result) for result in fields.pop("results")]
+        return Run(**fields, results=results)
 
     def ceiling_share(self, result: Result) -> float | None:
         """The time that its bytes or its arithmetic would take at the card's best rate, over our time."""

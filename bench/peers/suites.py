@@ -116,7 +116,10 @@ def _gemm(
     table: str, on: Target, groups: int, rows: int, k: int, n: int, dtype: torch.dtype, fast: bool = False
 ) -> Case:
     build = partial(matrices.gemm, on, [rows] * groups, k, n, dtype, fast)
-    return Case(table, {"Groups": groups, "Rows": rows, "K": k, "N": n}, build, device=on.device)
+    if table == "gemm-fp8-block":
+        build = partial(matrices.block_scaled_gemm, on, groups, rows, k, n)
+    shape: Shape = {"Groups": groups, "Rows": rows, "K": k, "N": n}
+    return Case(table, shape, build, recorded_as=f"{table} {groups} {rows} {k} {n}", device=on.device)
 
 
 def _zipf(total: int, count: int) -> list[int]:
@@ -135,6 +138,8 @@ def gemm() -> Iterator[Case]:
         for groups, k, n, rows in itertools.product([1, 3, 8, 16], sides, sides, [32, 64, 128, 256, 512]):
             if k == n or not fast:
                 yield _gemm(table, GPU, groups, rows, k, n, dtype, fast)
+    for groups, side, rows in itertools.product([1, 3, 8, 16], sides, [32, 128, 512]):
+        yield _gemm("gemm-fp8-block", GPU, groups, rows, side, side, FP8)
     for dtype, total in itertools.product([BF16, FP8], [1024, 8192]):
         sizes = _zipf(total, 16)
         build = partial(matrices.gemm, GPU, sizes, 4096, 4096, dtype)
