@@ -111,8 +111,9 @@ static attnd_status_t gather(exchange_t *x) {
     int64_t first = min64(FIRST_PIECE_BYTES, (int64_t)x->api->config.max_inflight_bytes / 16 + 1);
     int64_t have = (int64_t)x->body_bytes, piece = min64(max64(have, first), end - have);
     TRY(exchange_charge(x, (size_t)piece));
+    bool trusts_length = x->content_length >= 0 && have > 0;
     if ((size_t)(have + piece) > flight->body_capacity)
-        TRY(move_body(x, (size_t)(x->content_length < 0 ? have + piece : end)));
+        TRY(move_body(x, (size_t)(trusts_length ? end : have + piece)));
     return exchange_read(x, x->body + have, (size_t)piece, gather);
 }
 

@@ -85,8 +85,8 @@ static attnd_status_t find_route(flight_t *flight, const request_head_t *head, c
             return ATTND_OK;
         }
     }
-    char allowed[32] = "";
-    text_t list = {.data = allowed, .capacity = sizeof allowed};
+    char allowed[32];
+    text_t list = text_within(allowed, sizeof allowed);
     for (const route_t *route = routes; route < routes + num_routes; route++)
         if (matches(route->path, path) && !strstr(allowed, route->method))
             text_printf(&list, "%s%s%s", list.length ? ", " : "", route->method,

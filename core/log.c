@@ -48,7 +48,7 @@ void log_write(log_level_t level, const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
 
-    text_t line = {.data = storage, .capacity = sizeof storage};
+    text_t line = text_within(storage, sizeof storage);
     if (line_format == LOG_AS_JSON) {
         text_add(&line, "{\"time\":\"");
         add_time(&line);

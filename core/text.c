@@ -11,9 +11,13 @@ enum { FIRST_CAPACITY = 512 };
 
 bool text_reserve(text_t *text, size_t bytes) {
     size_t needed;
-    if (text->failed || !checked_add(text->length + 1, bytes, &needed) ||
-        RESERVE(text->data, text->capacity, needed < FIRST_CAPACITY ? FIRST_CAPACITY : needed))
+    if (text->failed || !checked_add(text->length + 1, bytes, &needed))
         text->failed = true;
+    else if (text->is_borrowed)
+        text->failed = needed > text->capacity;
+    else
+        text->failed = RESERVE(text->data, text->capacity,
+                               needed < FIRST_CAPACITY ? FIRST_CAPACITY : needed) != ATTND_OK;
     return !text->failed;
 }
 

@@ -12,8 +12,14 @@ BEGIN_C
 typedef struct {
     char *data; /* terminated, or NULL before the first append */
     size_t length, capacity;
-    bool failed;
+    bool failed, is_borrowed;
 } text_t;
+
+/* An empty text in the caller's storage, which fails rather than grows. Do not free it. */
+static inline text_t text_within(char *storage, size_t bytes) {
+    storage[0] = '\0';
+    return (text_t){.data = storage, .capacity = bytes, .is_borrowed = true};
+}
 
 /* Makes room for `bytes` more, and a terminator. */
 bool text_reserve(text_t *text, size_t bytes);

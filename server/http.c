@@ -259,7 +259,7 @@ http_event_t http_parse(http_parser_t *parser, piece_t *input) {
 
 piece_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
                          char storage[HTTP_REPLY_HEAD_BYTES]) {
-    text_t text = {.data = storage, .capacity = HTTP_REPLY_HEAD_BYTES};
+    text_t text = text_within(storage, HTTP_REPLY_HEAD_BYTES);
     text_add(&text, "HTTP/1.1 ");
     text_add(&text, head->status);
     text_add(&text, "\r\nContent-Type: ");

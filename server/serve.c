@@ -17,6 +17,7 @@ enum {
     STOPPING_TICK_MS = 2,
     /* After a device fault, for the errors to leave and for probes to see one. */
     FAULT_NOTICE_MS = 1000,
+    GPU_LAUNCH_TIMEOUT_MS = 60000, /* a CPU may be slow, but does not hang */
     /* File descriptors kept for the device, regions and files. */
     RESERVED_FILES = 128,
 };
@@ -147,6 +148,8 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .wake = loop_wake,
         .context = &server->loop,
     };
+    if (!config.launch_timeout_ms && device_is_gpu(server->device))
+        config.launch_timeout_ms = GPU_LAUNCH_TIMEOUT_MS;
     return api_create(&config, &server->loop.api);
 }
 

@@ -15,7 +15,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python3 -m bench.serving",
         description=__doc__,
-        epilog=f"workloads:\n{listing}\n\nThe daemon also reads its ATTND_* variables. A CPU gets smaller sizes.",
+        epilog=f"workloads:\n{listing}\n\nThe daemon reads its ATTND_* variables. A CPU gets less work.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all")

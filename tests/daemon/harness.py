@@ -175,7 +175,11 @@ class Daemon:
         self.log_file = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         command = [*prefix, binary, "serve", "--listen", "127.0.0.1:0", *ARGS, *flags]
         self.process = subprocess.Popen(
-            [str(word) for word in command], stderr=self.log_file, env=os.environ | (env or {})
+            [str(word) for word in command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log_file,
+            env=os.environ | (env or {}),
         )
         if wait and not self.wait_until_listening():
             raise AssertionError(f"the daemon exited with {self.process.returncode}:\n{self.log()}")
@@ -188,7 +192,7 @@ class Daemon:
         return "ready in" in self.log()
 
     def log(self):
-        return Path(self.log_file.name).read_text()
+        return Path(self.log_file.name).read_text(errors="replace")
 
     def connect(self, timeout_s=60):
         return Link(("127.0.0.1", self.port), timeout_s)
@@ -236,8 +240,41 @@ class Daemon:
                 assert self.stop() == 0
         finally:
             self.process.kill()
-            self.process.wait()
+            self.process.communicate()
             print(self.log()[-4000:])
+
+
+class FaultyDaemon(Daemon):
+    """A daemon whose MLA launches can be held or broken (see faults.c). It must leak nothing."""
+
+    def __init__(self, *flags, **options):
+        super().__init__(*flags, binary=BINARY.with_name("attnd_faulty"), **options)
+
+    def command(self, word):
+        """Returns the number of launches that are held."""
+        self.process.stdin.write(f"{word}\n".encode())
+        self.process.stdin.flush()
+        return int(self.process.stdout.readline())
+
+    def hold(self, request):
+        """Sends an MLA request whose launch waits for "release", and returns its connection."""
+        held = self.command("hold")
+        link = self.connect()
+        link.send(request)
+        eventually(lambda: self.command("count") > held)
+        return link
+
+    def last_words(self):
+        """After a normal exit: the blocks that leaked, and whether no allocation was made to fail."""
+        leaked, is_unreached = self.process.stdout.readline().split()
+        return int(leaked), is_unreached == b"1"
+
+    def stop(self):
+        code = super().stop()
+        if code == 0:
+            leaked, self.is_unreached = self.last_words()
+            assert leaked == 0
+        return code
 
 
 def eventually(condition, timeout_s=20):
