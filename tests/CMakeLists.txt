@@ -34,3 +34,5 @@ add_executable(attnd_faulty ${PROJECT_SOURCE_DIR}/server/main.c daemon/faults.c)
 target_link_libraries(attnd_faulty PRIVATE attnd_server attnd_bench)
 target_link_options(attnd_faulty PRIVATE -Wl,--wrap=attnd_mla_run,--wrap=attnd_synchronize)
 set_target_properties(attnd_faulty PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_subdirectory(fuzz)

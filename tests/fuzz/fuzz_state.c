@@ -1,0 +1,34 @@
+/* A saved state. Whatever is restored must save, and restore, and save to the same bytes again. */
+#include "api/state_file.h"
+#include "fuzz/support/fuzz.h"
+
+#include <stdlib.h>
+
+static bool restore(const void *data, size_t size) {
+    fuzz_reset();
+    FILE *file = fmemopen((void *)data, size, "r");
+    attnd_status_t status = state_file_read(file, fuzz_daemon()->store);
+    fclose(file);
+    return status == ATTND_OK;
+}
+
+static char *save(size_t *size) {
+    char *data;
+    FILE *file = open_memstream(&data, size);
+    REQUIRE(state_file_write(file, fuzz_daemon()->store) == ATTND_OK);
+    fclose(file);
+    return data;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size == 0 || !restore(data, size))
+        return 0;
+    size_t first_size, second_size;
+    char *first = save(&first_size);
+    REQUIRE(restore(first, first_size));
+    char *second = save(&second_size);
+    REQUIRE(first_size == second_size && memcmp(first, second, first_size) == 0);
+    free(first);
+    free(second);
+    return 0;
+}
