@@ -1,1 +1,74 @@
-"""Attention and grouped GEMM from attnd. `attnd.kernels` runs its kernels on PyTorch tensors."""
+"""The client of attnd, a daemon that serves attention and grouped GEMM from a GPU.
+
+    with attnd.launch() as client, client.create_cache("mla", num_pages=64) as cache:
+        sequence = cache.sequence()
+        o = cache.mla(sequence, q_nope, q_pe, ckv, kpe, sm_scale=0.07, causal=True).o
+
+`attnd.transformers` runs Hugging Face models on a daemon, and `attnd.kernels` runs attnd's kernels
+inside this process. Both need PyTorch, so neither is imported here.
+"""
+
+from ._arrays import Bits, Resident, bfloat16
+from ._caches import AsyncCache, AsyncSequence, Cache, Sequence
+from ._client import AsyncClient, Client
+from ._codec import Reply
+from ._launch import Daemon, launch
+from ._shared import SharedTensor
+from .errors import (
+    AlreadyExists,
+    AttndError,
+    Conflict,
+    ConnectionLost,
+    ContextGap,
+    DeadlineExceeded,
+    DeviceError,
+    Forbidden,
+    InvalidArgument,
+    MethodNotAllowed,
+    NotFound,
+    OutOfMemory,
+    OutOfPages,
+    Overloaded,
+    RequestTimeout,
+    SequenceNotFound,
+    StaleStep,
+    StorageError,
+    TooLarge,
+    Unauthenticated,
+)
+
+__all__ = [
+    "AlreadyExists",
+    "AsyncCache",
+    "AsyncClient",
+    "AsyncSequence",
+    "AttndError",
+    "Bits",
+    "Cache",
+    "Client",
+    "Conflict",
+    "ConnectionLost",
+    "ContextGap",
+    "Daemon",
+    "DeadlineExceeded",
+    "DeviceError",
+    "Forbidden",
+    "InvalidArgument",
+    "MethodNotAllowed",
+    "NotFound",
+    "OutOfMemory",
+    "OutOfPages",
+    "Overloaded",
+    "Reply",
+    "RequestTimeout",
+    "Resident",
+    "Sequence",
+    "SequenceNotFound",
+    "SharedTensor",
+    "StaleStep",
+    "StorageError",
+    "TooLarge",
+    "Unauthenticated",
+    "bfloat16",
+    "launch",
+]

@@ -1,0 +1,313 @@
+"""Caches and sequences as objects that keep track of positions and steps."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+from collections import abc
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, method, segment
+from ._codec import Input, Options, Reply, infer
+from ._routes import Fields, send_file
+from .errors import AlreadyExists
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+T = TypeVar("T")
+
+
+def _random_id() -> int:
+    return secrets.randbits(53)
+
+
+class _Sequence:
+    """One context in a cache. It comes to exist in the daemon with its first write."""
+
+    def __init__(self, cache: _Cache, seq_id: int | None = None) -> None:
+        self._cache = cache
+        self.id = _random_id() if seq_id is None else int(seq_id)
+        self.lengths = [0] * cache.num_layers
+        """Tokens in each layer. The next write to a layer starts there."""
+        self._step = 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id}, length={self.length})"
+
+    @property
+    def length(self) -> int:
+        """Tokens in the longest layer."""
+        return max(self.lengths)
+
+    @property
+    def _path(self) -> str:
+        return f"{self._cache._path}/sequences/{self.id}"
+
+    def _refresh(self) -> Steps[Fields]:
+        fields: Fields = yield from call_json("GET", self._path)
+        self.lengths, self._step = list(fields["lengths"]), max(self._step, *fields["steps"])
+        return fields
+
+    @method
+    def refresh(self) -> Steps[Fields]:
+        """Takes over the daemon's lengths and steps, and returns all that it says of the sequence."""
+        return self._refresh()
+
+    def _fork(self, length: int | None) -> Steps[Self]:
+        fork = type(self)(self._cache)
+        if self.length or length:  # an empty sequence may not exist yet
+            try:
+                yield from call_json("POST", f"{self._path}/fork", {"to": fork.id, "length": length})
+            except AlreadyExists:  # the id is random, so an attempt whose reply was lost made it
+                yield from fork._refresh()
+        fork.lengths = [n if length is None else min(n, length) for n in self.lengths]
+        return fork
+
+    @method
+    def truncate(self, length: int) -> Steps[None]:
+        """Cuts every layer back to at most `length` tokens."""
+        if self.length or length:
+            yield from call_json("POST", f"{self._path}/truncate", {"length": length})
+        self.lengths = [min(n, length) for n in self.lengths]
+
+    @method
+    def export_kv(self) -> Steps[bytes]:
+        """The sequence as a safetensors file, which any cache of the same kind can import."""
+        return bytes((yield Call("GET", f"{self._path}/kv")).body)
+
+    @method
+    def import_kv(self, file: bytes | str | os.PathLike[str]) -> Steps[None]:
+        """Replaces the sequence with an exported one."""
+        yield from send_file("PUT", f"{self._path}/kv", file, False)
+        yield from self._refresh()
+
+    @method
+    def delete(self) -> Steps[None]:
+        """Frees its pages, if it has any."""
+        yield from call_delete(self._path, missing_ok=True)
+        self.lengths = [0] * len(self.lengths)
+
+
+Sequences: TypeAlias = "_Sequence | abc.Sequence[_Sequence]"
+Counts: TypeAlias = "abc.Sequence[int] | None"
+
+
+class _Cache:
+    """A paged KV cache in the daemon.
+
+    Its ops take one sequence or a list, and rows that are packed in that order: all rows for a lone
+    sequence, one for each of several, or `counts[i]` for the ith. New rows go to the end of each
+    sequence's `layer`, or to `start_pos`, which cuts the layer back first. A refused call changes
+    nothing, and any call can be repeated after `ConnectionLost`.
+    """
+
+    def __init__(self, client: Any, fields: Fields) -> None:
+        self.client = client
+        self.name: str = fields["name"]
+        self.kind: str = fields["kind"]
+        self.datatype: str = fields["datatype"]
+        self.num_layers: int = fields["num_layers"]
+        self._path = f"/v2/caches/{segment(self.name)}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, kind={self.kind!r})"
+
+    @method
+    def info(self) -> Steps[Fields]:
+        """Its configuration, `free_pages` and `num_sequences`."""
+        return call_json("GET", self._path)
+
+    @method
+    def seq_ids(self) -> Steps[list[int]]:
+        ids: list[int] = []
+        query = ""
+        while page := (yield from call_json("GET", f"{self._path}/sequences{query}"))["seq_ids"]:
+            ids += page
+            query = f"?after={ids[-1]}"
+        return ids
+
+    @method
+    def delete(self) -> Steps[None]:
+        """Frees the cache and all of its sequences, for every client."""
+        return call_delete(self._path, missing_ok=True)
+
+    def _infer(
+        self,
+        op: str,
+        sequences: Sequences,
+        inputs: dict[str, Input],
+        new_rows: Input,
+        parameters: dict[str, Any],
+        counts: Counts,
+        start_pos: Counts,
+        options: Options,
+    ) -> Steps[Reply]:
+        group = [sequences] if isinstance(sequences, _Sequence) else list(sequences)
+        layer = parameters["layer"]
+        if not 0 <= layer < self.num_layers:
+            raise ValueError(f"layer is {layer}; cache {self.name} has layers 0 to {self.num_layers - 1}")
+        for sequence in group:
+            if sequence._cache.name != self.name:
+                raise ValueError(f"{sequence} belongs to cache {sequence._cache.name}, not {self.name}")
+        parameters["cache"] = self.name
+        inputs["seq_ids"] = [sequence.id for sequence in group]
+        if counts is not None:
+            counts = [int(count) for count in counts]
+            inputs["qo_indptr"] = list(itertools.accumulate(counts, initial=0))
+        if new_rows is None:
+            inputs["start_pos"] = start_pos
+            return (yield from infer(op, inputs, parameters, options))
+
+        if counts is None:
+            if len(group) == 1 and not hasattr(new_rows, "shape"):
+                raise ValueError("counts is needed where the new rows have no shape here, as resident ones")
+            counts = [new_rows.shape[0]] if len(group) == 1 else [1] * len(group)
+        starts = [s.lengths[layer] for s in group] if start_pos is None else [int(at) for at in start_pos]
+        for sequence in group:
+            sequence._step += 1
+        inputs["start_pos"], inputs["steps"] = starts, [sequence._step for sequence in group]
+        reply = yield from infer(op, inputs, parameters, options)
+        for sequence, start, count in zip(group, starts, counts, strict=True):
+            if count:
+                sequence.lengths[layer] = start + count
+        return reply
+
+    @method
+    def append(
+        self,
+        sequences: Sequences,
+        k: Input,
+        v: Input,
+        *,
+        layer: int = 0,
+        counts: Counts = None,
+        start_pos: Counts = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Writes rows without attending. In an MLA cache they are `ckv` and `kpe`."""
+        inputs = dict(ckv=k, kpe=v) if self.kind == "mla" else dict(k=k, v=v)
+        return self._infer("kv_append", sequences, inputs, k, dict(layer=layer), counts, start_pos, options)
+
+    @method
+    def mla(
+        self,
+        sequences: Sequences,
+        q_nope: Input,
+        q_pe: Input,
+        ckv: Input = None,
+        kpe: Input = None,
+        *,
+        sm_scale: float,
+        causal: bool | None = None,
+        layer: int = 0,
+        counts: Counts = None,
+        start_pos: Counts = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Appends `ckv` and `kpe`, if given, and attends to the sequences. Returns `o`."""
+        inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe)
+        parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
+        return self._infer("mla", sequences, inputs, ckv, parameters, counts, start_pos, options)
+
+    @method
+    def paged_attention(
+        self,
+        sequences: Sequences,
+        q: Input,
+        k: Input = None,
+        v: Input = None,
+        *,
+        sm_scale: float | None = None,
+        causal: bool | None = None,
+        window_left: int | None = None,
+        logits_soft_cap: float | None = None,
+        sinks: Input = None,
+        layer: int = 0,
+        counts: Counts = None,
+        start_pos: Counts = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Appends `k` and `v`, if given, and attends to the sequences. Returns `o`."""
+        inputs = dict(q=q, k=k, v=v, sinks=sinks)
+        parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
+        parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
+        return self._infer("paged_attention", sequences, inputs, k, parameters, counts, start_pos, options)
+
+
+class Sequence(_Sequence, Blocking):
+    """One context in a `Cache`. Leaving a `with` block deletes it."""
+
+    def _run(self, steps: Steps[T]) -> T:
+        return self._cache.client._run(steps)  # type: ignore[no-any-return]
+
+    def fork(self, length: int | None = None) -> Sequence:
+        """A new sequence that shares this one's pages, or those of its first `length` tokens."""
+        return self._run(self._fork(length))
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.delete()
+
+
+class AsyncSequence(_Sequence, Awaiting):
+    """A `Sequence` whose methods are awaited."""
+
+    async def _run(self, steps: Steps[T]) -> T:
+        return await self._cache.client._run(steps)  # type: ignore[no-any-return]
+
+    async def fork(self, length: int | None = None) -> AsyncSequence:
+        return await self._run(self._fork(length))
+
+    async def __aenter__(self) -> AsyncSequence:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.delete()
+
+
+class Cache(_Cache, Blocking):
+    __doc__ = f"{_Cache.__doc__}\n    Leaving a `with` block deletes the cache.\n"
+
+    def _run(self, steps: Steps[T]) -> T:
+        return self.client._run(steps)  # type: ignore[no-any-return]
+
+    def sequence(self, seq_id: int | None = None) -> Sequence:
+        """A new, empty sequence, with a random id unless one is given."""
+        return Sequence(self, seq_id)
+
+    def resume(self, seq_id: int) -> Sequence:
+        """A sequence that the daemon holds already."""
+        sequence = Sequence(self, seq_id)
+        sequence.refresh()
+        return sequence
+
+    def __enter__(self) -> Cache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.delete()
+
+
+class AsyncCache(_Cache, Awaiting):
+    """A `Cache` whose methods are awaited, but for `sequence`."""
+
+    async def _run(self, steps: Steps[T]) -> T:
+        return await self.client._run(steps)  # type: ignore[no-any-return]
+
+    def sequence(self, seq_id: int | None = None) -> AsyncSequence:
+        return AsyncSequence(self, seq_id)
+
+    async def resume(self, seq_id: int) -> AsyncSequence:
+        sequence = AsyncSequence(self, seq_id)
+        await sequence.refresh()
+        return sequence
+
+    async def __aenter__(self) -> AsyncCache:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.delete()

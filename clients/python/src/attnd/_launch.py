@@ -1,0 +1,91 @@
+"""A private daemon for a script or a test."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+from ._client import Client
+from .errors import AttndError
+
+# Settings of another daemon, which a private one must not share.
+_NOT_INHERITED = ("ATTND_LISTEN", "ATTND_STATE_DIR", "ATTND_API_KEY_FILE")
+
+
+def _stop(process: subprocess.Popen[bytes], folder: Path, parent: int) -> None:
+    if os.getpid() != parent:
+        return
+    process.terminate()
+    try:
+        process.wait(60)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Daemon(Client):
+    """The client of a daemon that ends with `close`, a `with` block or the program."""
+
+    def __init__(self, process: subprocess.Popen[bytes], folder: Path, api_key: str | None) -> None:
+        super().__init__(f"unix:{folder}/socket", api_key=api_key)
+        self.process = process
+        self._folder = folder
+        self._stop = weakref.finalize(self, _stop, process, folder, os.getpid())
+
+    def log(self) -> str:
+        """What the daemon has printed so far."""
+        return (self._folder / "log").read_text(errors="replace")
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+
+def launch(
+    *flags: str | os.PathLike[str],
+    binary: str | os.PathLike[str] | None = None,
+    api_key: str | None = None,
+    timeout: float = 600,
+) -> Daemon:
+    """Starts `attnd serve` with these flags on a socket of its own, and waits until it is ready.
+
+    binary: Default: $ATTND_BIN, or the attnd on PATH.
+    api_key: What the client sends, if the flags set one.
+    timeout: Seconds to wait, which may include loading weights.
+    """
+    wanted = os.fspath(binary or os.environ.get("ATTND_BIN") or "attnd")
+    program = shutil.which(wanted)
+    if program is None:
+        raise FileNotFoundError(
+            f"cannot find the program {wanted}; install attnd, or set ATTND_BIN to its path"
+        )
+    folder = Path(tempfile.mkdtemp(prefix="attnd-"))
+    if len(os.fsencode(folder)) > 100:  # too long for a socket's address
+        folder.rmdir()
+        folder = Path(tempfile.mkdtemp(prefix="attnd-", dir="/tmp"))
+    with open(folder / "log", "wb") as log:
+        process = subprocess.Popen(
+            [program, "serve", "--listen", f"unix:{folder}/socket", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+        )
+
+    daemon = Daemon(process, folder, api_key)
+    deadline = time.monotonic() + timeout
+    while not daemon.is_ready():
+        if process.poll() is not None or time.monotonic() > deadline:
+            reason = (
+                daemon.log().strip() if process.returncode is not None else f"not ready after {timeout} s"
+            )
+            daemon.close()
+            raise AttndError(f"attnd did not start: {reason}")
+        time.sleep(0.005)
+    return daemon

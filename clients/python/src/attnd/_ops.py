@@ -1,0 +1,232 @@
+"""One method for each op. Arguments have the names of the op's inputs and parameters, which
+docs/ops.md defines; one left as None takes the daemon's default."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ._arrays import datatype_of
+from ._calls import Steps, method
+from ._codec import Input, Options, Reply, infer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Ops:
+    @method
+    def infer(
+        self,
+        op: str,
+        inputs: Mapping[str, Input],
+        parameters: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Any op, by name."""
+        return infer(op, inputs, parameters or {}, options)
+
+    @method
+    def mla(
+        self,
+        q_nope: Input,
+        q_pe: Input,
+        *,
+        sm_scale: float,
+        causal: bool | None = None,
+        qo_indptr: Input = None,
+        cache: str | None = None,
+        layer: int | None = None,
+        seq_ids: Input = None,
+        start_pos: Input = None,
+        steps: Input = None,
+        ckv: Input = None,
+        kpe: Input = None,
+        ckv_cache: Input = None,
+        kpe_cache: Input = None,
+        kv_indptr: Input = None,
+        kv_indices: Input = None,
+        kv_lens: Input = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Multi-head latent attention over a daemon's cache or the caller's pages. Returns `o`."""
+        inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe, ckv_cache=ckv_cache, kpe_cache=kpe_cache)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
+        inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens)
+        return infer("mla", inputs, dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer), options)
+
+    @method
+    def paged_attention(
+        self,
+        q: Input,
+        *,
+        sm_scale: float | None = None,
+        causal: bool | None = None,
+        window_left: int | None = None,
+        logits_soft_cap: float | None = None,
+        sinks: Input = None,
+        qo_indptr: Input = None,
+        cache: str | None = None,
+        layer: int | None = None,
+        seq_ids: Input = None,
+        start_pos: Input = None,
+        steps: Input = None,
+        k: Input = None,
+        v: Input = None,
+        k_cache: Input = None,
+        v_cache: Input = None,
+        kv_indptr: Input = None,
+        kv_indices: Input = None,
+        kv_lens: Input = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Grouped-query attention over a daemon's cache or the caller's pages. Returns `o`."""
+        inputs = dict(q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, sinks=sinks)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
+        inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens)
+        parameters = dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer)
+        parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
+        parameters.update(k_scale=k_scale, v_scale=v_scale)
+        return infer("paged_attention", inputs, parameters, options)
+
+    @method
+    def kv_append(
+        self,
+        *,
+        cache: str,
+        seq_ids: Input,
+        start_pos: Input,
+        layer: int | None = None,
+        steps: Input = None,
+        qo_indptr: Input = None,
+        ckv: Input = None,
+        kpe: Input = None,
+        k: Input = None,
+        v: Input = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Writes rows to a cache. Returns `kv_lens`."""
+        inputs = dict(ckv=ckv, kpe=kpe, k=k, v=v)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
+        return infer("kv_append", inputs, dict(cache=cache, layer=layer), options)
+
+    @method
+    def prefill(
+        self,
+        q: Input,
+        k: Input,
+        v: Input,
+        *,
+        qo_indptr: Input = None,
+        kv_indptr: Input = None,
+        sm_scale: float | None = None,
+        causal: bool | None = None,
+        window_left: int | None = None,
+        logits_soft_cap: float | None = None,
+        sinks: Input = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Attention over a ragged batch, with no cache. Returns `o`."""
+        inputs = dict(q=q, k=k, v=v, sinks=sinks, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+        parameters = dict(sm_scale=sm_scale, causal=causal)
+        parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
+        return infer("prefill", inputs, parameters, options)
+
+    @method
+    def merge_states(self, o_parts: Input, lse_parts: Input, **options: Unpack[Options]) -> Steps[Reply]:
+        """Joins attention over the parts of a context. Returns `o` and `lse`."""
+        return infer("merge_states", dict(o_parts=o_parts, lse_parts=lse_parts), {}, options)
+
+    @method
+    def grouped_gemm(
+        self,
+        x: Input,
+        w: Input,
+        seg_indptr: Input,
+        *,
+        weight_indices: Input = None,
+        x_scale: Input = None,
+        w_scale: Input = None,
+        out_datatype: Any = None,
+        w_layout: str | None = None,
+        fast_accum: bool | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Multiplies each segment of `x` by its own weights. Returns `y`."""
+        inputs = dict(x=x, w=w, x_scale=x_scale, w_scale=w_scale)
+        inputs.update(seg_indptr=seg_indptr, weight_indices=weight_indices)
+        out_datatype = None if out_datatype is None else datatype_of(out_datatype)
+        parameters = dict(out_datatype=out_datatype, w_layout=w_layout, fast_accum=fast_accum)
+        return infer("grouped_gemm", inputs, parameters, options)
+
+    @method
+    def moe(
+        self,
+        x: Input,
+        topk_ids: Input,
+        topk_weights: Input,
+        w_gate_up: Input,
+        w_down: Input,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """A mixture-of-experts feed-forward layer. Returns `y`."""
+        inputs = dict(x=x, w_gate_up=w_gate_up, w_down=w_down, topk_ids=topk_ids, topk_weights=topk_weights)
+        return infer("moe", inputs, {}, options)
+
+    @method
+    def qkv_split(
+        self,
+        mixed_qkv: Input,
+        *,
+        num_q_heads: int,
+        num_k_heads: int,
+        num_v_heads: int,
+        head_q: int,
+        head_k: int,
+        head_v: int,
+        transposed: bool | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Splits fused rows. Returns `q`, `k` and `v`."""
+        heads = dict(num_q_heads=num_q_heads, num_k_heads=num_k_heads, num_v_heads=num_v_heads)
+        parameters = dict(heads, head_q=head_q, head_k=head_k, head_v=head_v, transposed=transposed)
+        return infer("qkv_split", dict(mixed_qkv=mixed_qkv), parameters, options)
+
+    @method
+    def fmha_fwd(
+        self,
+        qkv: Input,
+        cu_seqlens: Input,
+        *,
+        sm_scale: float | None = None,
+        causal: bool | None = None,
+        p_dropout: float | None = None,
+        seed: int | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Packed attention with dropout. Returns `o` and `lse`."""
+        parameters = dict(sm_scale=sm_scale, causal=causal, p_dropout=p_dropout, seed=seed)
+        return infer("fmha_fwd", dict(qkv=qkv, cu_seqlens=cu_seqlens), parameters, options)
+
+    @method
+    def fmha_bwd(
+        self,
+        qkv: Input,
+        cu_seqlens: Input,
+        o: Input,
+        lse: Input,
+        do: Input,
+        *,
+        sm_scale: float | None = None,
+        causal: bool | None = None,
+        p_dropout: float | None = None,
+        seed: int | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """The gradient of `fmha_fwd`, given the same parameters. Returns `dqkv`."""
+        parameters = dict(sm_scale=sm_scale, causal=causal, p_dropout=p_dropout, seed=seed)
+        return infer(
+            "fmha_bwd", dict(qkv=qkv, o=o, lse=lse, do=do, cu_seqlens=cu_seqlens), parameters, options
+        )

@@ -1,0 +1,10 @@
+from running import run_example
+
+
+def test_quickstart_checks_its_result_and_ends_with_the_serve_line():
+    printed = run_example("quickstart.py")
+    assert "Checked against float64" in printed and printed.rstrip().endswith("attnd serve")
+
+
+def test_a_context_split_over_two_daemons():
+    assert float(run_example("split_context.py").split()[-1]) < 1e-3
