@@ -20,8 +20,8 @@ typedef struct {
 typedef struct {
     const char *const *keys;  /* ends with NULL */
     const char *kind, *owner; /* for messages: "field" of "q" */
-    uint32_t seen;
-    int key; /* the latest one's place */
+    uint32_t seen, nulls;     /* sets of keys */
+    int key;                  /* the latest one's place */
     attnd_status_t status;
 } members_t;
 
@@ -59,9 +59,11 @@ static bool next_member(scan_t *scan, members_t *members) {
         if (members->key < 0) {
             set_last_error("%s has the unknown %s \"%s\"", members->owner, members->kind, key);
             members->status = suggest_all(members->keys, 0);
-        } else if (has_seen(members, members->key)) {
+        } else if ((members->seen | members->nulls) >> members->key & 1) {
             members->status = INVALID("%s has the %s %s twice", members->owner, members->kind, key);
-        } else if (!scan_null(scan)) {
+        } else if (scan_null(scan)) {
+            members->nulls |= 1u << members->key;
+        } else {
             members->seen |= 1u << members->key;
             return true;
         }
@@ -69,7 +71,7 @@ static bool next_member(scan_t *scan, members_t *members) {
     return false;
 }
 
-/* ---- Values. Numbers and booleans may be in quotes. ---- */
+/* ---- Values ---- */
 
 static bool read_scalar(scan_t *scan, const parameter_spec_t *spec, parameter_t *value) {
     double real;
@@ -118,10 +120,10 @@ static attnd_status_t read_value(decoder_t *d, const parameter_spec_t *spec, con
     if (spec->kind == IS_CHOICE)
         return read_choice(&d->scan, spec, &value->integer);
 
-    char text[SCAN_UNQUOTE_BYTES];
-    scan_t start = d->scan, unquoted;
-    if (read_scalar(scan_unquote(&d->scan, text, &unquoted) ? &unquoted : &d->scan, spec, value))
+    scan_t start = d->scan;
+    if (read_scalar(&d->scan, spec, value))
         return ATTND_OK;
+    char text[KEY_BYTES];
     snprintf(text, sizeof text, "a whole number from %.0f to %.0f", spec->low, spec->high);
     const char *wanted = spec->kind == IS_FLAG       ? "true or false"
                          : spec->kind == IS_UNSIGNED ? "a whole number from 0 to 2^64 - 1"

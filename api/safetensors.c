@@ -79,6 +79,10 @@ static const char *keep_string(reader_t *reader) {
     return kept;
 }
 
+static int by_key(const void *a, const void *b) {
+    return strcmp(((const safetensors_note_t *)a)->key, ((const safetensors_note_t *)b)->key);
+}
+
 static attnd_status_t read_notes(reader_t *reader) {
     safetensors_t *header = reader->header;
     scan_t *scan = &reader->scan;
@@ -93,6 +97,11 @@ static attnd_status_t read_notes(reader_t *reader) {
         TRY(RESERVE(header->notes, reader->note_capacity, header->num_notes + 1));
         header->notes[header->num_notes++] = (safetensors_note_t){key, keep_string(reader)};
     }
+    if (header->num_notes > 1)
+        qsort(header->notes, header->num_notes, sizeof *header->notes, by_key);
+    for (size_t i = 1; i < header->num_notes; i++)
+        if (by_key(&header->notes[i - 1], &header->notes[i]) == 0)
+            return INVALID("__metadata__ has %s twice", header->notes[i].key);
     return ATTND_OK;
 }
 

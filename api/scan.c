@@ -1,5 +1,7 @@
 #include "api/scan.h"
 
+#include "core/text.h"
+
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -68,16 +70,8 @@ static const char *check_escape(checker_t *checker, const char *at) {
 }
 
 static const char *check_character(checker_t *checker, const char *at) {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    uint8_t lead = (uint8_t)*at;
-    int length = lead >= 0xF8 ? 0 : lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : lead >= 0xC0 ? 2 : 0;
-    uint32_t code = lead & (0x7Fu >> length);
-    int seen = 1;
-    for (; seen < length && at + seen < checker->end && is_continuation(at[seen]); seen++)
-        code = code << 6 | (at[seen] & 0x3Fu);
-    if (seen != length || code < least[length] || code > 0x10FFFF || code >> 11 == 0xD800 >> 11)
-        return fault(checker, at, "a string is not UTF-8");
-    return at + length;
+    int length = utf8_length(at, (size_t)(checker->end - at));
+    return length ? at + length : fault(checker, at, "a string is not UTF-8");
 }
 
 static const char *check_string(checker_t *checker, const char *at) {
@@ -178,8 +172,11 @@ attnd_status_t scan_open(scan_t *scan, const char *what, const char *text, size_
             return ATTND_OK;
         fault(&checker, after, "more follows the closing '}'");
     }
-    return INVALID("%s is not a valid JSON object: %s at byte %td", what, checker.fault,
-                   checker.fault_at - text);
+    size_t line = 1;
+    for (const char *at = text; at < checker.fault_at; at++)
+        line += *at == '\n';
+    return INVALID("%s is not a valid JSON object: %s at byte %td, on line %zu", what,
+                   checker.fault, checker.fault_at - text, line);
 }
 
 /* ---- Reading. The closing brace of the text bounds every loop. ---- */
@@ -317,7 +314,7 @@ static bool at_decimal(const scan_t *scan) {
     return is_digit(scan->at[*scan->at == '-']);
 }
 
-bool scan_number(scan_t *scan, double *value) {
+static bool read_number(scan_t *scan, double *value) {
     static const double tens[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
                                   1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
                                   1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
@@ -354,7 +351,7 @@ static bool read_whole(const scan_t *scan, decimal_t *number) {
     return number->exact && number->exponent == 0;
 }
 
-bool scan_integer(scan_t *scan, int64_t *value) {
+static bool read_integer(scan_t *scan, int64_t *value) {
     decimal_t number;
     if (!read_whole(scan, &number) || number.digits > (uint64_t)INT64_MAX + number.negative)
         return false;
@@ -363,7 +360,7 @@ bool scan_integer(scan_t *scan, int64_t *value) {
     return true;
 }
 
-bool scan_unsigned(scan_t *scan, uint64_t *value) {
+static bool read_unsigned(scan_t *scan, uint64_t *value) {
     decimal_t number;
     if (!read_whole(scan, &number) || (number.negative && number.digits))
         return false;
@@ -372,12 +369,56 @@ bool scan_unsigned(scan_t *scan, uint64_t *value) {
     return true;
 }
 
-bool scan_bool(scan_t *scan, bool *value) {
+static bool read_bool(scan_t *scan, bool *value) {
     if (scan_kind(scan) != SCAN_BOOL)
         return false;
     *value = *scan->at == 't';
     scan->at += strlen(*value ? "true" : "false");
     return true;
+}
+
+/* The contents of a string, as a value of their own. */
+typedef struct {
+    char text[64];
+    scan_t inside, after;
+} unquoted_t;
+
+/* Where to read a scalar: inside the string at hand if that holds one, or else in place. */
+static scan_t *unquote(scan_t *scan, unquoted_t *copy) {
+    copy->after = *scan;
+    if (!scan_string(&copy->after, copy->text, sizeof copy->text))
+        return scan;
+    if (copy->text[0] == 'T' || copy->text[0] == 'F') /* as Python's str() spells them */
+        copy->text[0] = (char)tolower(copy->text[0]);
+    checker_t checker = {.end = copy->text + strlen(copy->text)};
+    copy->inside.at = copy->text;
+    return check_scalar(&checker, copy->text) == checker.end ? &copy->inside : scan;
+}
+
+static bool pass_quotes(scan_t *scan, const unquoted_t *copy) {
+    if (scan->at < copy->after.at)
+        *scan = copy->after;
+    return true;
+}
+
+bool scan_number(scan_t *scan, double *value) {
+    unquoted_t copy;
+    return read_number(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
+}
+
+bool scan_integer(scan_t *scan, int64_t *value) {
+    unquoted_t copy;
+    return read_integer(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
+}
+
+bool scan_unsigned(scan_t *scan, uint64_t *value) {
+    unquoted_t copy;
+    return read_unsigned(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
+}
+
+bool scan_bool(scan_t *scan, bool *value) {
+    unquoted_t copy;
+    return read_bool(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
 }
 
 bool scan_null(scan_t *scan) {
@@ -420,18 +461,20 @@ size_t scan_skip(scan_t *scan) {
     return (size_t)(at - start);
 }
 
-bool scan_unquote(scan_t *scan, char copy[SCAN_UNQUOTE_BYTES], scan_t *inner) {
+/* The value's JSON on one line, and cut short if need be. */
+static void excerpt(const scan_t *scan, char *text, size_t capacity) {
     scan_t after = *scan;
-    if (!scan_string(&after, copy, SCAN_UNQUOTE_BYTES))
-        return false;
-    if (copy[0] == 'T' || copy[0] == 'F') /* as Python's str() spells them */
-        copy[0] = (char)tolower(copy[0]);
-    checker_t checker = {.end = copy + strlen(copy)};
-    if (check_scalar(&checker, copy) != checker.end)
-        return false;
-    *scan = after;
-    inner->at = copy;
-    return true;
+    scan_skip(&after);
+    size_t length = 0;
+    for (const char *at = scan->at; at < after.at && length < capacity; at++) {
+        if (*at == '\n' || *at == '\r')
+            at = skip_spaces(at);
+        text[length++] = *at;
+    }
+    if (length == capacity)
+        cut_short(text, capacity);
+    else
+        text[length] = '\0';
 }
 
 attnd_status_t scan_refuse(const scan_t *scan, const char *wanted, const char *field, ...) {
@@ -441,13 +484,6 @@ attnd_status_t scan_refuse(const scan_t *scan, const char *wanted, const char *f
     if (vsnprintf(name, sizeof name, field, args) >= (int)sizeof name)
         cut_short(name, sizeof name);
     va_end(args);
-
-    scan_t after = *scan;
-    size_t length = scan_skip(&after);
-    memcpy(value, scan->at, length < sizeof value ? length : sizeof value);
-    if (length < sizeof value)
-        value[length] = '\0';
-    else
-        cut_short(value, sizeof value);
+    excerpt(scan, value, sizeof value);
     return INVALID("%s is %s; use %s", name, value, wanted);
 }

@@ -46,10 +46,12 @@ bool scan_member(scan_t *scan, char *key, size_t capacity);
  * ellipsis, and a NUL becomes U+FFFD, so neither can pass for another name. */
 bool scan_string(scan_t *scan, char *text, size_t capacity);
 
+/* These also take a value in quotes, as protobuf and JavaScript write large numbers. */
 bool scan_number(scan_t *scan, double *value);
 bool scan_integer(scan_t *scan, int64_t *value); /* 2.0 and 1e3 are whole numbers */
 bool scan_unsigned(scan_t *scan, uint64_t *value);
 bool scan_bool(scan_t *scan, bool *value);
+
 bool scan_null(scan_t *scan);
 
 /* An array of at most `capacity` whole numbers, none negative, such as a shape. */
@@ -57,11 +59,6 @@ bool scan_sizes(scan_t *scan, int64_t *sizes, int capacity, int *count);
 
 /* Passes over a value, and returns the length of its JSON. */
 size_t scan_skip(scan_t *scan);
-
-/* If the value is a string that holds a number or a boolean, passes over it and points `inner` at
- * a copy of its contents. */
-enum { SCAN_UNQUOTE_BYTES = 64 };
-bool scan_unquote(scan_t *scan, char copy[SCAN_UNQUOTE_BYTES], scan_t *inner);
 
 /* Fails with "<field> is <the value>; use <wanted>". */
 attnd_status_t scan_refuse(const scan_t *scan, const char *wanted, const char *field, ...)

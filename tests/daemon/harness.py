@@ -194,6 +194,9 @@ class Daemon:
     def log(self):
         return Path(self.log_file.name).read_text(errors="replace")
 
+    def has_gpu(self):
+        return "cpu kernels" not in self.log()
+
     def connect(self, timeout_s=60):
         return Link(("127.0.0.1", self.port), timeout_s)
 

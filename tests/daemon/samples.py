@@ -43,6 +43,14 @@ def typed(values, datatype="BF16"):
     return Typed(datatype, values.astype(DATATYPES[datatype]))
 
 
+def as_typed(value):
+    """Any input of `Daemon.infer` but a dict."""
+    if isinstance(value, tuple):
+        return Typed(*value)
+    array = np.array(value, "<i8") if isinstance(value, list) else value
+    return Typed(f"INT{array.itemsize * 8}", array)
+
+
 def normal(*shape, datatype="BF16", scale=1.0):
     return typed(rng.normal(0, scale, shape), datatype)
 

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 from harness import Daemon, encode_inference, refused
-from samples import FP8_VALUES, OPS, SMALL_CACHE, Typed, normal, outputs_of, small_request, typed
+from samples import FP8_VALUES, OPS, SMALL_CACHE, Typed, as_typed, normal, outputs_of, small_request, typed
+from traces import read_trace
 
 ONE_OF_EACH = {"num_q_heads": 1, "num_k_heads": 1, "num_v_heads": 1, "head_q": 1, "head_k": 1, "head_v": 1}
 
@@ -13,13 +14,6 @@ ONE_OF_EACH = {"num_q_heads": 1, "num_k_heads": 1, "num_v_heads": 1, "head_q": 1
 @pytest.fixture(scope="module", autouse=True)
 def small_cache(daemon):
     daemon.call("PUT", "/v2/caches/small", SMALL_CACHE)
-
-
-def as_typed(value):
-    if isinstance(value, Typed):
-        return value
-    array = np.array(value, "<i8") if isinstance(value, list) else value
-    return Typed(f"INT{array.itemsize * 8}", array)
 
 
 def as_json(value, flat=False):
@@ -120,6 +114,14 @@ def test_numbers_may_be_spelt_in_any_valid_way(daemon):
     ]
 
 
+def test_values_and_sides_may_be_in_quotes(daemon):
+    assert echo(daemon, '["0.5", "-Infinity", "NaN"]', "FP32") == [0.5, -np.inf, None]
+    inputs, parameters = small_request("kv_append")
+    inputs["seq_ids"] = {"datatype": "INT64", "shape": ["2"], "data": [str(2**53 - 1), "12"]}
+    daemon.infer("kv_append", inputs, parameters)
+    assert daemon.call("GET", f"/v2/caches/small/sequences/{2**53 - 1}")["lengths"] == [1]
+
+
 def test_unsigned_integers_carry_types_that_a_client_lacks(daemon):
     x = Typed("FP8_E4M3", np.arange(32, 48, dtype="u1")[None])
     inputs = {"x": x.bits, "w": typed(np.eye(16)[None], "FP8_E4M3"), "seg_indptr": [0, 1]}
@@ -197,6 +199,18 @@ def test_metadata_and_config_describe_what_is_accepted(daemon, op):
                 daemon.infer(
                     op, {name: inputs[name] for name in inputs if name != tensor["name"]}, parameters
                 )
+
+
+def test_mla_can_return_a_trace_of_its_launch(daemon):
+    inputs, parameters = small_request("mla")
+    reply = daemon.infer("mla", inputs, parameters, ["trace", "o"])
+    assert np.array_equal(reply.tensors()["o"], daemon.infer("mla", inputs, parameters).tensors()["o"])
+    tracks, kernel = read_trace(reply.tensors()["trace"].tobytes()), reply.json()["parameters"]["kernel"]
+    assert all(path[0].startswith(kernel) for path in tracks) and tracks
+    events = {event.name for slices in tracks.values() for event in slices}
+    assert ("gemm-qk" in events) == kernel.startswith("sm90")
+    with refused(400, "bind.trace"):
+        daemon.infer("mla", inputs, parameters | {"bind.trace": "kept"})
 
 
 def test_a_reply_beyond_the_limit_is_refused_before_any_work():

@@ -1,10 +1,9 @@
 """Every op gives what its formula gives, alone and among concurrent requests."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import formulas
 import numpy as np
 import pytest
+from harness import encode_inference, frame
 from samples import (
     MLA_SCALE,
     Typed,
@@ -233,12 +232,9 @@ def test_empty_batches_are_legal(daemon):
 
 def in_a_crowd(daemon, op, requests):
     """Sends each request on its own connection, all at once, until some have shared a launch."""
-    from harness import encode_inference, frame
-
     frames = [frame("POST", f"/v2/models/{op}/infer", *encode_inference(*request)) for request in requests]
     for _ in range(30):
-        with ThreadPoolExecutor(4) as pool:
-            links = list(pool.map(lambda _: daemon.connect(), frames))
+        links = [daemon.connect() for _ in frames]
         for link, data in zip(links, frames, strict=True):
             link.send(data[:-1])
         for link, data in zip(links, frames, strict=True):
@@ -309,3 +305,19 @@ def test_merged_moe_requests_share_resident_experts(daemon):
         wanted.append(formulas.moe(x.values, ids, *values(weights, w_gate_up, w_down)))
     for reply, want in zip(in_a_crowd(daemon, "moe", requests), wanted, strict=True):
         assert_close(outputs_of(reply)["y"], want)
+
+
+@pytest.mark.parametrize("op", ["mla", "paged_attention", "prefill", "qkv_split", "fmha_fwd", "fmha_bwd"])
+def test_merged_requests_get_what_they_get_alone(daemon, op):
+    model, parameters = small_request(op)
+    shared = {name: model[name] for name in model if name.endswith("_cache") or name == "sinks"}
+    for name, (datatype, bits) in shared.items():
+        daemon.put_tensor(name, bits, datatype)
+        parameters[f"bind.{name}"] = name
+    parameters["batch_invariant"], requests = True, []
+    for _ in range(40):
+        fresh = {name: value for name, value in small_request(op)[0].items() if name not in shared}
+        requests.append((fresh | {name: model[name] for name in model if name == "kv_indices"}, parameters))
+    for reply, request in zip(in_a_crowd(daemon, op, requests), requests, strict=True):
+        for name, alone in daemon.infer(op, *request).tensors().items():
+            assert reply.tensors()[name].tobytes() == alone.tobytes()

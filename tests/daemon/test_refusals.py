@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from harness import refused
-from samples import OPS, SMALL_CACHE, Typed, normal, small_request
+from samples import OPS, SMALL_CACHE, as_typed, normal, small_request
 
 ABSENT = object()
 
@@ -158,7 +158,7 @@ def test_mistakes_are_named(daemon, op, inputs, parameters, words):
 def test_every_input_has_its_type_and_rank_checked(daemon, op):
     inputs, parameters = small_request(op)
     for name, value in inputs.items():
-        datatype, bits = value if isinstance(value, Typed) else ("INT64", np.array(value, "<i8"))
+        datatype, bits = as_typed(value)
         with refused(400, name, "UINT8"):
             daemon.infer(op, inputs | {name: np.zeros(bits.shape, "u1")}, parameters)
         with refused(400, name, "shape"):
@@ -244,6 +244,8 @@ MISSPELLINGS = [
     (b'"outputs"', b'"output"', "output outputs"),
     (b'"outputs"', b'"id": 7, "outputs"', "id"),
     (b'"outputs"', b'"inputs": [], "outputs"', "inputs twice"),
+    (b'"outputs"', b'"outputs": null, "outputs"', "outputs twice"),
+    (b"[2, 3]", b"[\r\n  2,\r\n  3.5\r\n]", "shape [2,3.5]"),
     (b'"head_q": 1', b'"head_q": 1, "head_q": 1', "head_q twice"),
     (b"6]]}", b'6]]}, {"name": "mixed_qkv"}', "mixed_qkv twice"),
     (b'{"name": "q"}', b'{"name": "q"}, {"name": "q"}', "q twice"),

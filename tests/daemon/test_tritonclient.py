@@ -134,7 +134,7 @@ def test_system_shared_memory(client):
 
 
 def test_cuda_shared_memory(daemon, client):
-    if "cpu kernels" in daemon.log():
+    if not daemon.has_gpu():
         pytest.skip("needs a GPU")
     cuda = pytest.importorskip("tritonclient.utils.cuda_shared_memory", exc_type=(ImportError, RuntimeError))
     region = cuda.create_shared_memory_region("r", 8192, 0)

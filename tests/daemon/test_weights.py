@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import subprocess
+from pathlib import Path
 
 import formulas
 import numpy as np
@@ -141,6 +142,34 @@ def test_progress_shows_on_a_terminal_alone(tmp_path):
         assert "%" not in daemon.log()
 
 
+def resident_mib(daemon):
+    pages = Path(f"/proc/{daemon.process.pid}/statm").read_text().split()[1]
+    return int(pages) * os.sysconf("SC_PAGESIZE") >> 20
+
+
+def test_host_memory_stays_small_however_large_the_weights(daemon, tmp_path):
+    if not daemon.has_gpu():
+        pytest.skip("without a GPU the weights themselves are in host memory")
+    path, piece, count = tmp_path / "model.safetensors", bytes(8 << 20), 256
+    size = count * len(piece)
+    header = join({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    with path.open("wb") as file:
+        file.write(header)
+        file.truncate(len(header) + size)
+    idle, samples = resident_mib(daemon), []
+    with Daemon("--weights", path, wait=False) as loading:
+        eventually(lambda: samples.append(resident_mib(loading)) or "ready in" in loading.log())
+        loading.wait_until_listening()
+        with loading.connect() as link:
+            link.send(frame("POST", "/v2/tensors", header, {"Content-Length": len(header) + size}))
+            for _ in range(count):
+                link.send(piece)
+                samples.append(resident_mib(loading))
+            assert link.receive().status == 200
+    print(f"idle {idle} MiB, peak {max(samples)} MiB")
+    assert max(samples) - idle < 512
+
+
 # ---- Files that are not ----
 
 GOOD = pack({"first": Typed("UINT8", np.ones(8, "u1")), "second": Typed("FP16", np.ones((2, 3), "<f2"))})
@@ -171,6 +200,7 @@ LIES = [
     (respelt(b"second", b"x" * 201), "200"),
     (respelt(b'"F16"', b'"F16", "dtype": "U8"'), "second dtype twice"),
     (respelt(b'{"first"', b'{"__metadata__": {"step": 1}, "first"'), "__metadata__.step"),
+    (respelt(b'{"first"', b'{"__metadata__": {"a": "", "a": ""}, "first"'), "__metadata__ twice"),
     (with_second(dtype="F17"), "second F17"),
     (with_second(dtype=None), "second dtype"),
     (with_second(dtype="F4", shape=[25]), "second whole"),
@@ -195,7 +225,7 @@ def test_a_lying_upload_is_explained_and_changes_nothing(daemon, file, words):
     assert resident(daemon) == {"first": ((2,), b"\0\0")}
 
 
-@pytest.mark.parametrize(("file", "words"), [LIES[at] for at in (1, 2, 5, 10, 22)], ids=range(5))
+@pytest.mark.parametrize(("file", "words"), [LIES[at] for at in (1, 2, 5, 10, 23)], ids=range(5))
 def test_a_lying_file_stops_the_start(tmp_path, file, words):
     (tmp_path / "lie.safetensors").write_bytes(file)
     log = failed_start("--weights", tmp_path)
