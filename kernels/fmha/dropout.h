@@ -40,7 +40,12 @@ HOST_DEVICE uint32_t dropout_column_key(uint64_t stream, int32_t column) {
 
 /* The even column's draw in the low half, and the odd column's in the high half. */
 HOST_DEVICE uint32_t dropout_draws(uint32_t row_key, uint32_t column_key) {
+#ifdef __CUDA_ARCH__ /* nvcc would widen a loop's constant key, and then multiply its zeros too */
+    uint64_t product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(row_key), "r"(column_key));
+#else
     uint64_t product = (uint64_t)row_key * column_key;
+#endif
     return ((uint32_t)product ^ (uint32_t)(product >> 32)) & DROPOUT_DRAW_BITS;
 }
 

@@ -9,6 +9,9 @@
 enum { MAX_HEADS = 1 << 14, MAX_ROWS = 1 << 30 };
 
 static const kernel_t *const forward_kernels[] = {
+#if ATTND_HAVE_SM90
+    &fmha_fwd_sm90,
+#endif
 #if ATTND_HAVE_CUDA
     &fmha_fwd_portable,
 #endif
@@ -16,6 +19,9 @@ static const kernel_t *const forward_kernels[] = {
 };
 
 static const kernel_t *const backward_kernels[] = {
+#if ATTND_HAVE_SM90
+    &fmha_bwd_sm90,
+#endif
 #if ATTND_HAVE_CUDA
     &fmha_bwd_portable,
 #endif

@@ -46,12 +46,14 @@ struct alignas(16) column_keys {
     }
 };
 
-template <int N>
+/* `pairs` are those from number `first` on. */
+template <int N, int COLUMNS>
 __device__ __forceinline__ void drop_pairs(uint32_t (&pairs)[N], const uint32_t (&row_keys)[2],
-                                           const column_keys<4 * N> &keys, uint32_t thresholds) {
+                                           const column_keys<COLUMNS> &keys, uint32_t thresholds,
+                                           int first = 0) {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        pairs[i] &= keep_bits(keys.draws(i, row_keys), thresholds);
+        pairs[i] &= keep_bits(keys.draws(first + i, row_keys), thresholds);
 }
 
 /* The end of the keys that each of a lane's two queries sees, counted from `first_key`. */
@@ -67,7 +69,7 @@ __device__ __forceinline__ void find_ends(int (&ends)[2], int query, int length,
  * Row r of a warp stands for its key 2 (r % 8) + r / 8, so that a lane's two rows are the two keys
  * that share a product. */
 
-__device__ __forceinline__ int key_of_row(int row) {
+__device__ __forceinline__ int key_of_row(uint32_t row) {
     return row % 8 * 2 + row / 8;
 }
 
@@ -94,12 +96,13 @@ struct alignas(16) query_facts {
 };
 
 /* Turns scores into P. */
-template <int N>
+template <int N, int COLUMNS>
 __device__ __forceinline__ void recompute_probabilities(float (&scores)[N], float log2_scale,
-                                                        const query_facts<2 * N> &facts) {
+                                                        const query_facts<COLUMNS> &facts,
+                                                        int first = 0) {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        scores[i] = fast_exp2(fmaf(scores[i], log2_scale, -facts.read(facts.log2_lse, i)));
+        scores[i] = fast_exp2(fmaf(scores[i], log2_scale, -facts.read(facts.log2_lse, first + i)));
 }
 
 /* Clears each row's columns before `begins[row]`. */
@@ -112,18 +115,18 @@ __device__ __forceinline__ void zero_before(float (&p)[N], const int (&begins)[2
 }
 
 /* Turns P and dP into P Z and dS, packed as A operands. `key` is that of the lane's two rows. */
-template <typename T, bool DROPS, int N>
+template <typename T, bool DROPS, int N, int COLUMNS>
 __device__ __forceinline__ void
 differentiate(uint32_t (&kept_pairs)[N / 2], uint32_t (&d_s_pairs)[N / 2], const float (&p)[N],
-              const float (&d_p)[N], const query_facts<2 * N> &facts, uint32_t key,
-              uint32_t thresholds) {
+              const float (&d_p)[N], const query_facts<COLUMNS> &facts, uint32_t key,
+              uint32_t thresholds, int first = 0) {
     float kept[N], d_s[N];
 #pragma unroll
     for (int column = 0; column < N / 2; column++) {
         int upper = column / 2 * 4 + column % 2, lower = upper + 2;
-        float delta = facts.read(facts.delta, upper);
+        float delta = facts.read(facts.delta, first + upper);
         if constexpr (DROPS) {
-            uint32_t draws = dropout_draws(facts.read(facts.key, upper), key);
+            uint32_t draws = dropout_draws(facts.read(facts.key, first + upper), key);
             float2 both = keep_or_zero(p[upper], p[lower], draws, thresholds);
             kept[upper] = both.x;
             kept[lower] = both.y;

@@ -1,0 +1,561 @@
+/* The backward pass on Hopper for head size 64; fragments.cuh has the mathematics, and schedule.h
+ * the table. A block takes a head's keys a tile at a time, and steps through the queries for each.
+ * It alone adds to that head's dQ, in the order of the keys, so the result is deterministic.
+ *
+ * Step    128 keys x 64 queries, transposed: P^T and dS^T come out as operands for dV and dK.
+ * Warps   0-1   describe the queries: lse, delta and dropout keys
+ *         2     loads
+ *         4-7   dQ += dS K, summed in shared memory or the workspace
+ *         8-15  hold K, V, dK and dV of 16 keys each, and do the other four products
+ * Shared  Three stages of Q, dO and (for the first keys) O; K twice, V once, dS twice; gradients on
+ *         their way out; the first sums of dQ.
+ * Sync    loader -> loaded -> describers -> described -> key warps -> stage_free -> loader
+ *         loader -> kv_full -> key warps -> v_free; query warps -> k_free
+ *         key warps -> d_s_full -> query warps -> d_s_free */
+#include "kernels/fmha/schedule.h"
+#include "kernels/fmha/sm90.cuh"
+
+namespace {
+
+constexpr int D = 64, QUERIES = FMHA_STEP_QUERIES, KEYS = FMHA_STEP_KEYS;
+#ifndef NSTAGES
+#define NSTAGES 3
+#endif
+constexpr int STAGES = NSTAGES;
+constexpr int DESCRIBING_WARPS = QUERIES / 32, LOADING_WARP = DESCRIBING_WARPS;
+constexpr int FIRST_QUERY_WARP = GROUP_WARPS, FIRST_KEY_WARP = 2 * GROUP_WARPS;
+constexpr int KEY_WARPS = KEYS / WARP_ROWS, THREADS = 32 * (FIRST_KEY_WARP + KEY_WARPS);
+#ifndef KREG
+#define KREG 200
+#endif
+constexpr int LOAD_REGISTERS = 40, KEY_REGISTERS = KREG, QUERY_REGISTERS = 472 - 2 * KREG;
+
+/* A tile of dQ in FP32. Each thread of a warpgroup keeps its fragment in one column. */
+struct query_sum {
+    float4 quads[D / 8][GROUP_THREADS];
+};
+
+struct arguments {
+    row_map<KEYS, D> kv;
+    row_map<QUERIES, D> q, o, d_o;
+    row_map<WARP_ROWS, D> d_qkv;
+    fmha_scalars s;
+    const fmha_task_t *tasks;
+    int first_task;
+    const float *lse;
+    void *workspace;
+};
+
+struct stage {
+    panel_tile<QUERIES, D> q, d_o, o;
+};
+
+struct shared_memory {
+    stage stages[STAGES];
+    panel_tile<KEYS, D> k[2], v;
+    panel_tile<KEYS, QUERIES> d_s[2];
+    panel_tile<WARP_ROWS, D> d_k[KEY_WARPS], d_v[KEY_WARPS], d_q[GROUP_WARPS];
+#if RES
+    query_sum sums[FMHA_SHARED_SUMS];
+#endif
+    query_facts<QUERIES> facts[STAGES];
+    mbarrier_t loaded[STAGES], described[STAGES], stage_free[STAGES];
+    mbarrier_t kv_full[2], k_free[2], v_free, d_s_full[2], d_s_free[2];
+};
+
+/* Calls visit(task, first key) for each tile of keys of the block's tasks. */
+template <typename Visit>
+__device__ __forceinline__ void for_each_key_tile(const arguments &a, Visit visit) {
+    int index = a.first_task + blockIdx.x;
+    do {
+        const int4 *halves = (const int4 *)&a.tasks[index];
+        int4 low = __ldg(halves), high = __ldg(halves + 1);
+        fmha_task_t task = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        if (task.next)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(&a.tasks[task.next]));
+        for (int key = task.first_key; key < task.end_key; key += KEYS)
+            visit(task, key);
+        index = task.next;
+    } while (index);
+}
+
+__device__ __forceinline__ int first_query(const arguments &a, int key) {
+    return a.s.causal ? key : 0;
+}
+
+/* ---- The loader: one thread ---- */
+
+__device__ __forceinline__ void load(const arguments &a, shared_memory &shared) {
+    ring_cursor<STAGES> ring;
+    uint32_t tiles = 0;
+    for_each_key_tile(a, [&](const fmha_task_t &task, int key) {
+        mbarrier_t *kv_full = &shared.kv_full[tiles % 2];
+        mbarrier_wait(&shared.k_free[tiles % 2], tiles / 2 % 2 ^ 1);
+        mbarrier_wait(&shared.v_free, tiles % 2 ^ 1);
+        mbarrier_arrive_expect(kv_full, 2 * sizeof shared.v);
+        a.kv.load(shared.k[tiles % 2], PART_K * a.s.num_heads + task.head, task.start + key,
+                  task.length - key, kv_full, L2_EVICT_FIRST);
+        a.kv.load(shared.v, PART_V * a.s.num_heads + task.head, task.start + key, task.length - key,
+                  kv_full, L2_EVICT_FIRST);
+        tiles++;
+
+        bool with_o = key == task.first_key;
+        l2_policy policy = key + KEYS < task.length ? L2_EVICT_NORMAL : L2_EVICT_FIRST;
+        for (int query = first_query(a, key); query < task.length; query += QUERIES) {
+            stage &to = shared.stages[ring.stage];
+            mbarrier_t *loaded = &shared.loaded[ring.stage];
+            int token = task.start + query, remaining = task.length - query;
+            mbarrier_wait(&shared.stage_free[ring.stage], ring.parity ^ 1);
+            mbarrier_arrive_expect(loaded, (with_o ? 3 : 2) * sizeof to.q);
+            a.q.load(to.q, task.head, token, remaining, loaded, policy);
+            a.d_o.load(to.d_o, task.head, token, remaining, loaded, policy);
+            if (with_o)
+                a.o.load(to.o, task.head, token, remaining, loaded, L2_EVICT_FIRST);
+            ring.advance();
+        }
+    });
+}
+
+/* ---- The describers: a thread for each query ---- */
+
+template <typename T>
+__device__ __forceinline__ float sum_row(const stage &from, int row) {
+    float sum = 0;
+#pragma unroll 2
+    for (int chunk = 0; chunk < D / 8; chunk++)
+        sum += dot_chunks<T>(load_shared_16(from.o.at(row, chunk)),
+                             load_shared_16(from.d_o.at(row, chunk)));
+    return sum;
+}
+
+/* A thread works out delta at a task's first keys, and reads it back at the others. The pieces of
+ * a head all write the same value. */
+template <typename T, bool DROPS>
+__device__ __forceinline__ void describe(const arguments &a, shared_memory &shared) {
+    ring_cursor<STAGES> ring;
+    int row = threadIdx.x, slot = query_facts<QUERIES>::slot(row);
+    float *deltas = (float *)a.workspace;
+    for_each_key_tile(a, [&](const fmha_task_t &task, int key) {
+        uint64_t stream = dropout_stream(a.s.seed, task.sequence, task.head);
+        bool is_first = key == task.first_key;
+        for (int query = first_query(a, key); query < task.length; query += QUERIES) {
+            bool exists = query + row < task.length;
+            int index = (task.start + query + row) * a.s.num_heads + task.head;
+            float lse = exists ? __ldg(a.lse + index) : INFINITY;
+            float delta = exists && !is_first ? deltas[index] : 0;
+            uint32_t dropout_key = DROPS ? dropout_row_key(stream, query + row) : 0;
+            mbarrier_wait(&shared.loaded[ring.stage], ring.parity);
+            if (is_first) {
+                delta = sum_row<T>(shared.stages[ring.stage], row) * a.s.keep_rate;
+                if (exists && key + KEYS < task.end_key)
+                    deltas[index] = delta;
+            }
+            query_facts<QUERIES> &facts = shared.facts[ring.stage];
+            facts.log2_lse[slot] = lse * LOG2_E;
+            facts.delta[slot] = delta;
+            facts.key[slot] = dropout_key;
+            warp_arrive(&shared.described[ring.stage]);
+            ring.advance();
+        }
+    });
+}
+
+/* ---- The key warps ---- */
+
+template <typename T, bool DROPS>
+struct key_warp {
+    static constexpr int N = QUERIES / 2;
+    const arguments &a;
+    shared_memory &shared;
+    int warp; /* among the key warps */
+    ring_cursor<STAGES> ring;
+    uint32_t tiles = 0, steps = 0;
+
+    /* The key that this lane names to ldmatrix and stmatrix. */
+    __device__ __forceinline__ int named_row() const {
+        return key_of_row(threadIdx.x % 16);
+    }
+
+    __device__ __forceinline__ uint32_t operand_at(const panel_tile<KEYS, D> &tile, int i) const {
+        return tile.fragment_at(warp * WARP_ROWS + named_row(), i);
+    }
+
+    /* Starts result = left right^T. */
+    __device__ __forceinline__ void times_rows(float (&result)[N], uint32_t (&left)[D / 4],
+                                               const panel_tile<QUERIES, D> &right) {
+#pragma unroll
+        for (int i = 0; i < D / 16; i++)
+            wgmma<T, QUERIES>(result, left + 4 * i, right.columns(i), i > 0);
+        wgmma_commit();
+    }
+
+    /* Starts sum += weights right. */
+    __device__ __forceinline__ void add_weighted_rows(float (&sum)[D / 2],
+                                                      uint32_t (&weights)[N / 2],
+                                                      const panel_tile<QUERIES, D> &right,
+                                                      bool is_first) {
+#pragma unroll
+        for (int i = 0; i < QUERIES / 16; i++)
+            wgmma<T, D, major::mn>(sum, weights + 4 * i, right.rows(i), i > 0 || !is_first);
+    }
+
+    __device__ __forceinline__ void store(float (&gradient)[D / 2], int part,
+                                          panel_tile<WARP_ROWS, D> &buffer, const fmha_task_t &task,
+                                          int first_key) {
+        float factor = (part == PART_V ? 1 : a.s.sm_scale) * fast_reciprocal(a.s.keep_rate);
+        scale_rows(gradient, {factor, factor});
+        store_warp_rows<T, 2>(gradient, named_row(), buffer, a.d_qkv,
+                              part * a.s.num_heads + task.head, task.start + first_key,
+                              task.length - first_key);
+    }
+
+    __device__ __forceinline__ void sum_gradients(const fmha_task_t &task, int key) {
+        int first_key = key + warp * WARP_ROWS, own_key = first_key + key_of_row(lane_id() / 4);
+        uint32_t dropout_key =
+            dropout_column_key(dropout_stream(a.s.seed, task.sequence, task.head), own_key);
+        uint32_t k[D / 4], v[D / 4];
+        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
+#pragma unroll
+        for (int i = 0; i < D / 16; i++) {
+            ldmatrix_x4(k + 4 * i, operand_at(shared.k[tiles % 2], i));
+            ldmatrix_x4(v + 4 * i, operand_at(shared.v, i));
+        }
+        wgmma_pin(k);
+        wgmma_pin(v);
+        warp_arrive(&shared.v_free);
+        tiles++;
+
+        float d_k[D / 2], d_v[D / 2];
+        int begin = first_query(a, key), query = begin;
+        do {
+            const stage &from = shared.stages[ring.stage];
+            const query_facts<QUERIES> &facts = shared.facts[ring.stage];
+            float p[N], d_p[N];
+            mbarrier_wait(&shared.described[ring.stage], ring.parity);
+            wgmma_fence();
+            times_rows(p, k, from.q);
+            times_rows(d_p, v, from.d_o);
+#ifdef BP
+            wgmma_wait<1>();
+            wgmma_pin(p);
+            float scores[BP][N / BP];
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                scores[i / (N / BP)][i % (N / BP)] = p[i];
+            if (first_key + WARP_ROWS > (a.s.causal ? query : task.length)) {
+                int hidden[2];
+#pragma unroll
+                for (int row = 0; row < 2; row++)
+                    hidden[row] = own_key + row >= task.length ? QUERIES
+                                  : a.s.causal                 ? own_key + row - query
+                                                               : 0;
+                mask_scores_before((float(&)[N])scores, hidden);
+            }
+            uint32_t kept[N / 2], d_s[N / 2];
+            wgmma_pin(d_k);
+            wgmma_pin(d_v);
+#pragma unroll
+            for (int part = 0; part < BP; part++) {
+                constexpr int M = N / BP;
+                recompute_probabilities(scores[part], a.s.log2_scale, facts, part * M);
+                if (part == 0) {
+                    wgmma_wait<0>();
+                    wgmma_pin(d_p);
+                }
+                auto &kp = (uint32_t(&)[M / 2]) kept[part * M / 2];
+                auto &sp = (uint32_t(&)[M / 2]) d_s[part * M / 2];
+                differentiate<T, DROPS>(kp, sp, scores[part], (float(&)[M])d_p[part * M], facts,
+                                        dropout_key, a.s.thresholds, part * M);
+                wgmma_pin(kp);
+                wgmma_pin(sp);
+                wgmma_fence();
+#pragma unroll
+                for (int i = part * M / 8; i < (part + 1) * M / 8; i++) {
+                    wgmma<T, D, major::mn>(d_v, kept + 4 * i, from.d_o.rows(i),
+                                           i > 0 || query != begin);
+                    wgmma<T, D, major::mn>(d_k, d_s + 4 * i, from.q.rows(i),
+                                           i > 0 || query != begin);
+                }
+            }
+#else
+            wgmma_wait<1>();
+            wgmma_pin(p);
+            float scores[N];
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                scores[i] = p[i];
+            recompute_probabilities(scores, a.s.log2_scale, facts);
+            wgmma_pin(scores);
+            wgmma_wait<0>();
+            wgmma_pin(d_p);
+            if (first_key + WARP_ROWS > (a.s.causal ? query : task.length)) {
+                int hidden[2];
+#pragma unroll
+                for (int row = 0; row < 2; row++)
+                    hidden[row] = own_key + row >= task.length ? QUERIES
+                                  : a.s.causal                 ? own_key + row - query
+                                                               : 0;
+                zero_before(scores, hidden);
+            }
+            uint32_t kept[N / 2], d_s[N / 2];
+            differentiate<T, DROPS>(kept, d_s, scores, d_p, facts, dropout_key, a.s.thresholds);
+
+            wgmma_pin(kept);
+            wgmma_pin(d_s);
+            wgmma_pin(d_k);
+            wgmma_pin(d_v);
+            wgmma_fence();
+            add_weighted_rows(d_v, kept, from.d_o, query == begin);
+            add_weighted_rows(d_k, d_s, from.q, query == begin);
+#endif
+            wgmma_commit();
+            mbarrier_wait(&shared.d_s_free[steps % 2], steps / 2 % 2 ^ 1);
+#pragma unroll
+            for (int i = 0; i < QUERIES / 16; i++)
+                stmatrix_x4(operand_at(shared.d_s[steps % 2], i), d_s + 4 * i);
+            fence_async_shared();
+            warp_arrive(&shared.d_s_full[steps % 2]);
+            wgmma_wait<0>();
+            wgmma_pin(d_k);
+            wgmma_pin(d_v);
+            wgmma_pin(kept);
+            wgmma_pin(d_s);
+            warp_arrive(&shared.stage_free[ring.stage]);
+            ring.advance();
+            steps++;
+        } while ((query += QUERIES) < task.length);
+        store(d_v, PART_V, shared.d_v[warp], task, first_key);
+        store(d_k, PART_K, shared.d_k[warp], task, first_key);
+    }
+};
+
+/* ---- The query warps ---- */
+
+__device__ __forceinline__ void read_sum(float (&d_q)[D / 2], const query_sum &sum) {
+#pragma unroll
+    for (int i = 0; i < D / 8; i++)
+        (float4 &)d_q[4 * i] = sum.quads[i][threadIdx.x % GROUP_THREADS];
+}
+
+__device__ __forceinline__ void write_sum(query_sum &sum, const float (&d_q)[D / 2]) {
+#pragma unroll
+    for (int i = 0; i < D / 8; i++)
+        sum.quads[i][threadIdx.x % GROUP_THREADS] = {d_q[4 * i], d_q[4 * i + 1], d_q[4 * i + 2],
+                                                     d_q[4 * i + 3]};
+}
+
+template <typename T>
+struct query_warp {
+    const arguments &a;
+    shared_memory &shared;
+    int warp; /* among the query warps */
+    uint32_t tiles = 0, steps = 0;
+
+    __device__ __forceinline__ void add_step(float (&d_q)[D / 2], bool is_first) {
+        mbarrier_wait(&shared.d_s_full[steps % 2], steps / 2 % 2);
+        wgmma_pin(d_q);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < KEYS / 16; i++)
+            wgmma<T, D, major::mn, major::mn>(d_q, shared.d_s[steps % 2].rows(i),
+                                              shared.k[tiles % 2].rows(i), i > 0 || !is_first);
+        wgmma_commit();
+        wgmma_wait<0>();
+        wgmma_pin(d_q);
+        warp_arrive(&shared.d_s_free[steps % 2]);
+        steps++;
+    }
+
+    __device__ __forceinline__ void store(float (&d_q)[D / 2], const fmha_task_t &task, int query) {
+        float factor = a.s.sm_scale * fast_reciprocal(a.s.keep_rate);
+        scale_rows(d_q, {factor, factor});
+        query += warp * WARP_ROWS;
+        store_warp_rows<T>(d_q, lane_id() % 16, shared.d_q[warp], a.d_qkv, task.head,
+                           task.start + query, task.length - query);
+    }
+
+    __device__ __forceinline__ void sum_gradients(const fmha_task_t &task, int key) {
+        query_sum *sums = (query_sum *)a.workspace + task.sums;
+        bool is_piece = task.first_key > 0 || task.end_key < task.length;
+        bool is_first = key == task.first_key;
+        int begin = first_query(a, key);
+        if (is_piece && is_first) /* the merge reads all of a piece's sums */
+            for (int query = 0; query < begin; query += QUERIES)
+                write_sum(sums[query / QUERIES], {});
+        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
+        for (int query = begin; query < task.length; query += QUERIES) {
+            int index = query / QUERIES;
+            bool in_shared = index < FMHA_SHARED_SUMS;
+            bool is_final = key + KEYS >= task.end_key || (a.s.causal && query < key + KEYS);
+            float d_q[D / 2];
+#ifndef NOSUMS
+#if RES
+            if (!is_first && in_shared)
+                read_sum(d_q, shared.sums[index]);
+            else
+#endif
+                if (!is_first)
+                read_sum(d_q, sums[index]);
+#endif
+            add_step(d_q, is_first);
+            if (is_final && !is_piece)
+                store(d_q, task, query);
+#ifndef NOSUMS
+#if RES
+            else if (in_shared && !is_final)
+                write_sum(shared.sums[index], d_q);
+#endif
+            else
+                write_sum(sums[index], d_q);
+#endif
+        }
+        warp_arrive(&shared.k_free[tiles % 2]);
+        tiles++;
+    }
+};
+
+__device__ __forceinline__ void init_barriers(shared_memory &shared) {
+    for (int i = 0; i < STAGES; i++) {
+        mbarrier_init(&shared.loaded[i], 1);
+        mbarrier_init(&shared.described[i], DESCRIBING_WARPS);
+        mbarrier_init(&shared.stage_free[i], KEY_WARPS);
+    }
+    for (int i = 0; i < 2; i++) {
+        mbarrier_init(&shared.kv_full[i], 1);
+        mbarrier_init(&shared.k_free[i], GROUP_WARPS);
+        mbarrier_init(&shared.d_s_full[i], KEY_WARPS);
+        mbarrier_init(&shared.d_s_free[i], GROUP_WARPS);
+    }
+    mbarrier_init(&shared.v_free, KEY_WARPS);
+    mbarrier_fence_init();
+}
+
+template <typename Role>
+__device__ __forceinline__ void sum_gradients(Role role) {
+    for_each_key_tile(role.a,
+                      [&](const fmha_task_t &task, int key) { role.sum_gradients(task, key); });
+    tma_store_wait_read();
+}
+
+template <typename T, bool DROPS>
+__global__ void __launch_bounds__(THREADS, 1) backward(const __grid_constant__ arguments a) {
+    auto &shared = aligned_shared<shared_memory>();
+    int warp = warp_index();
+    if (warp == 0 && elect_one())
+        init_barriers(shared);
+    if (warp == LOADING_WARP && elect_one()) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(&a.tasks[a.first_task + blockIdx.x]));
+        tma_prefetch_map(&a.kv.map);
+        tma_prefetch_map(&a.q.map);
+        tma_prefetch_map(&a.d_o.map);
+        tma_prefetch_map(&a.o.map);
+    }
+    __syncthreads();
+    allow_next_kernel();
+    if (warp >= FIRST_KEY_WARP) {
+        warpgroup_grow_registers<KEY_REGISTERS>();
+        sum_gradients(key_warp<T, DROPS>{a, shared, warp - FIRST_KEY_WARP});
+    } else if (warp >= FIRST_QUERY_WARP) {
+        warpgroup_shrink_registers<QUERY_REGISTERS>();
+        sum_gradients(query_warp<T>{a, shared, warp - FIRST_QUERY_WARP});
+    } else {
+        warpgroup_shrink_registers<LOAD_REGISTERS>();
+        if (warp < DESCRIBING_WARPS)
+            describe<T, DROPS>(a, shared);
+        else if (warp == LOADING_WARP && elect_one())
+            load(a, shared);
+    }
+}
+
+/* ---- Adding up the pieces of dQ. A warp takes two rows of a tile. ---- */
+
+constexpr int MERGE_THREADS = 512, MERGE_REPEATS = sizeof(query_sum) / 16 / MERGE_THREADS;
+
+template <typename T>
+__global__ void __launch_bounds__(MERGE_THREADS)
+    merge(const char *table, int slice, const query_sum *sums, T *d_qkv, fmha_scalars s) {
+    fmha_slice_t header = ((const fmha_slice_t *)table)[slice];
+    const auto *merges = (const fmha_merge_t *)(table + header.merges_offset) + header.first_merge;
+    float factor = s.sm_scale * fast_reciprocal(s.keep_rate);
+    int lane = lane_id();
+    for (int m = blockIdx.x; m < header.num_merges; m += gridDim.x) {
+        fmha_merge_t task = merges[m];
+        wait_for_previous_kernel();
+        float4 totals[MERGE_REPEATS] = {};
+#pragma unroll 4
+        for (int piece = 0; piece < task.pieces; piece++) {
+#pragma unroll
+            for (int i = 0; i < MERGE_REPEATS; i++) {
+                int quad = (threadIdx.x + i * MERGE_THREADS) / 32;
+                float4 part = __ldcg(
+                    &sums[task.sums + piece * task.stride].quads[lane / 4][4 * quad + lane % 4]);
+                totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z,
+                             totals[i].w + part.w};
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < MERGE_REPEATS; i++) {
+            int quad = (threadIdx.x + i * MERGE_THREADS) / 32,
+                row = quad / 8 * WARP_ROWS + quad % 8;
+            auto store = [&](int at, float first, float second) {
+                if (at < task.rows)
+                    ((uint32_t *)(d_qkv + s.row(task.token + at, PART_Q, task.head) * D))[lane] =
+                        pack_pair<T>(first * factor, second * factor);
+            };
+            store(row, totals[i].x, totals[i].y);
+            store(row + 8, totals[i].z, totals[i].w);
+        }
+    }
+    wait_for_previous_kernel(); /* what follows this launch may count on both having ended */
+}
+
+template <typename T>
+attnd_status_t launch_slice(const attnd_plan_t *plan, arguments &a, int slice, T *d_qkv,
+                            const attnd_launch_t *launch) {
+    fmha_slice_t header = PLAN_TABLE(plan, fmha_slice_t, 0)[slice];
+    int units = plan->device->num_units;
+    bool replayable = plan->options.replayable;
+    unsigned blocks = replayable ? units : header.num_blocks;
+    unsigned merges = replayable ? 2 * units : header.num_merges;
+    a.first_task = slice * units;
+    if (blocks)
+        TRY(cuda_launch(a.s.thresholds ? backward<T, true> : backward<T, false>,
+                        {blocks, THREADS, sizeof(shared_memory)}, launch->stream, a));
+    if (!merges)
+        return ATTND_OK;
+    launch_shape shape = {merges, MERGE_THREADS};
+    shape.dependent = true;
+    return cuda_launch(merge<T>, shape, launch->stream, (const char *)launch->table, slice,
+                       (const query_sum *)launch->workspace, d_qkv, a.s);
+}
+
+attnd_status_t run(const attnd_plan_t *plan, const void *given, const attnd_launch_t *launch) {
+    const auto *tensors = (const attnd_fmha_bwd_tensors_t *)given;
+    const attnd_fmha_problem_t &problem = plan->problem.fmha;
+    const auto *tasks = (const fmha_task_t *)((char *)launch->table + fmha_tasks_offset(plan));
+    arguments a = {
+        {}, {}, {}, {}, {}, fmha_scalars(problem), tasks, 0, tensors->lse, launch->workspace};
+    TRY(a.kv.encode(tensors->qkv, PARTS * problem.num_heads));
+    TRY(a.q.encode(tensors->qkv, PARTS * problem.num_heads));
+    TRY(a.o.encode(tensors->o, problem.num_heads));
+    TRY(a.d_o.encode(tensors->d_o, problem.num_heads));
+    TRY(a.d_qkv.encode(tensors->d_qkv, PARTS * problem.num_heads));
+    int end = launch->slice ? launch->slice : plan->info.num_slices;
+    for (int slice = max(launch->slice - 1, 0); slice < end; slice++)
+#ifdef QUICK
+        TRY(launch_slice(plan, a, slice, (half *)tensors->d_qkv, launch));
+#else
+        TRY(problem.dtype == ATTND_FP16
+                ? launch_slice(plan, a, slice, (half *)tensors->d_qkv, launch)
+                : launch_slice(plan, a, slice, (bfloat16 *)tensors->d_qkv, launch));
+#endif
+    return ATTND_OK;
+}
+
+bool covers(const attnd_plan_t *plan) {
+    return plan->problem.fmha.head_dim == D;
+}
+
+} // namespace
+
+const kernel_t fmha_bwd_sm90 = {"sm90_fmha_bwd", FAMILY_SM90, covers, fmha_schedule, run};
