@@ -14,6 +14,7 @@ from samples import (
     offsets,
     outputs_of,
     rng,
+    small_request,
     typed,
 )
 
