@@ -4,7 +4,8 @@
  * token. A *piece* is a block of rows against a run of keys. The planner lays all sequences end to
  * end and cuts that line into one chain of pieces for each *gang* of blocks; the blocks of a gang
  * do the same pieces for different KV heads. Where a cut falls inside a sequence, its *parts* meet
- * in the workspace, and the block that finishes last merges them.
+ * in the workspace, and the block that finishes last merges them; more than
+ * DECODE_FAN_IN parts meet in groups of that many first.
  *
  * The table starts with each gang's first piece. Later pieces and the counters are found by
  * offset, so they may follow whatever else the table holds. */
@@ -16,6 +17,8 @@ BEGIN_C
 
 enum {
     DECODE_WARP_ROWS = 16,
+    DECODE_FAN_IN = 16,
+    DECODE_MAX_PARTS = DECODE_FAN_IN * DECODE_FAN_IN,
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial row's values: top, sum and padding */
 };
 
@@ -27,37 +30,32 @@ typedef struct {
     int32_t key_begin, key_end;
     int32_t part, num_parts;
     uint32_t partials; /* rows before the sequence's own, each counted for all KV heads */
-    uint32_t counters; /* one for each block of the gang; in 16-byte units from the first piece */
+    uint32_t counters; /* [merge][block of the gang]; in 16-byte units from the first piece */
     uint32_t next;     /* likewise; 0 ends the chain */
 } decode_piece_t;
 
 typedef struct {
     int32_t num_gangs;
     int32_t heads_per_block; /* a power of two */
+    bool evict_first;        /* KV should leave the rest of L2 alone */
     size_t table_offset, workspace_offset;
 } decode_plan_t;
+
+static inline int32_t paged_q_len(const attnd_paged_batch_t *batch, int32_t b) {
+    return batch->qo_indptr[b + 1] - batch->qo_indptr[b];
+}
 
 /* The size for which the kernel is compiled; smaller heads are padded with zeros. */
 HOST_DEVICE int decode_dim(int head_dim) {
     return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
 }
 
-#ifndef DWARPS
-#define DWARPS 8
-#endif
-#ifdef __CUDACC__
-#define DECODE_CONSTANT constexpr HOST_DEVICE
-#else
-#define DECODE_CONSTANT HOST_DEVICE
-#endif
+#define DECODE_WARPS(dim) ((dim) == 256 ? 4 : 8)
 
-DECODE_CONSTANT int decode_warps(int dim) {
-    return dim == 256 ? 4 : DWARPS;
-}
-
-/* The keys that a warp takes at a time. */
-DECODE_CONSTANT int decode_tile_keys(int dim, int element_bytes) {
-    return dim == 64 || element_bytes == 1 ? 32 : 16;
+/* How many merges join `num_parts` parts before the one that writes the result. Each has a
+ * counter, and a partial result after those of the parts. */
+HOST_DEVICE int decode_early_merges(int num_parts) {
+    return num_parts > DECODE_FAN_IN ? (num_parts + DECODE_FAN_IN - 1) / DECODE_FAN_IN : 0;
 }
 
 /* The warps of one KV head that share out `num_rows` rows: a power of two. */

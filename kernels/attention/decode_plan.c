@@ -4,41 +4,45 @@
 
 #include "core/dtype.h"
 
-#include <math.h>
-#include <stdlib.h>
-static int knob(const char *name, int fallback) {
-    const char *value = getenv(name);
-    return value ? atoi(value) : fallback;
-}
+/* Times, as the bytes that one block could have read meanwhile. */
+enum {
+    PIECE_BYTES = 64 << 10,        /* starting and ending a piece */
+    EARLY_MERGE_BYTES = 192 << 10, /* a second level of merging */
+    SMALL_SHARE_BYTES = 640 << 10, /* below it, second pieces cost more than they even out */
+};
 
 enum {
-    MAX_PARTS = 256,
-    PIECE_COST_BYTES = 32 << 10, /* what a block could have read while it starts and ends a piece */
-    INVARIANT_KEYS = 128,
+    CUT_KEYS = 32,   /* parts are multiples of this, and so of any warp's tile */
+    LEAST_KEYS = 64, /* of a part */
 };
+
+typedef enum {
+    CUT_ANYWHERE,  /* a gang takes its share of the line, wherever that ends */
+    CUT_ONE_EACH,  /* a sequence gets whole gangs in proportion to its length */
+    CUT_BY_LENGTH, /* a sequence's parts depend on it alone */
+} cutting_t;
 
 typedef struct {
     attnd_plan_t *plan;
     const attnd_paged_attention_problem_t *problem;
     decode_plan_t *decode;
-    int32_t max_q_len, group, block_rows, element_bytes;
-    int64_t piece_cost, round_keys;
-    /* The line being dealt out: the cost not yet dealt, and what the open gang may still take. */
-    int64_t even_share, cost_left, room;
+    int32_t max_q_len, group, block_rows;
+    int64_t key_bytes, piece_cost; /* a key's K and V for one block */
+    /* The whole line, before any cut. */
+    int64_t num_wholes, total_cost, longest_cost;
+    cutting_t cutting;
+    /* The cost not yet dealt, and what the open gang may still take. */
+    int64_t even_share, slack, cost_left, room;
     int32_t gang;
     size_t tail; /* the open gang's last piece in the table */
     bool gang_is_empty;
     int64_t partial_rows;
 } planner_t;
 
-static int32_t q_len_of(const attnd_paged_batch_t *batch, int32_t b) {
-    return batch->qo_indptr[b + 1] - batch->qo_indptr[b];
-}
-
 /* ---- The shape of a gang ---- */
 
-/* More heads in a block mean longer runs of memory and fewer pieces for each block, but they make
- * more gangs, so the longest sequence has more parts, and larger ones, to merge. */
+/* More heads in a block mean longer runs of memory and fewer pieces for each block. They also make
+ * more gangs, which pays only while the longest sequence still fits one gang's share. */
 static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_len) {
     const attnd_attention_t *attention = &plan->problem.paged.attention;
     const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
@@ -46,7 +50,7 @@ static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_le
         return 1;
     int64_t total = batch->batch_size, longest = 1, most_tokens = 1;
     for (int32_t b = 0; b < batch->batch_size && !plan->options.replayable; b++) {
-        int32_t q_len = q_len_of(batch, b), keys = batch->kv_lens[b];
+        int32_t q_len = paged_q_len(batch, b), keys = batch->kv_lens[b];
         if (q_len == 0 || q_len > max_q_len)
             continue;
         keys = attention->window ? (int32_t)min64(keys, attention->window) : keys;
@@ -56,23 +60,18 @@ static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_le
     }
     int32_t kv_heads = attention->num_kv_heads, heads = 1;
     int64_t rows = most_tokens * (attention->num_q_heads / kv_heads);
-    int64_t warp_rows = (int64_t)decode_warps(decode_dim(attention->head_dim)) * DECODE_WARP_ROWS;
-    if (knob("HEADS", 0))
-        return knob("HEADS", 0);
-    for (int32_t more = 2;
-         kv_heads % more == 0 && more * round_up(rows, DECODE_WARP_ROWS) <= warp_rows; more *= 2) {
-        double parts = (double)longest / (double)total * plan->device->num_units * more / kv_heads;
-        if (parts > 1.1)
-            break;
-        heads = more;
-    }
+    int64_t warp_rows = (int64_t)DECODE_WARPS(decode_dim(attention->head_dim)) * DECODE_WARP_ROWS;
+    double shares = (double)longest / (double)total * plan->device->num_units / kv_heads;
+    while (kv_heads % (2 * heads) == 0 && 2 * heads * shares <= 1.1 &&
+           2 * heads * round_up(rows, DECODE_WARP_ROWS) <= warp_rows)
+        heads *= 2;
     return heads;
 }
 
 attnd_status_t decode_reserve(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode) {
     decode->heads_per_block = choose_heads_per_block(plan, max_q_len);
     int32_t gang_blocks = plan->problem.paged.attention.num_kv_heads / decode->heads_per_block;
-    decode->num_gangs = (int32_t)max64(1, knob("UNITS", plan->device->num_units) / gang_blocks);
+    decode->num_gangs = (int32_t)max64(1, plan->device->num_units / gang_blocks);
     return plan_table_add(plan, decode->num_gangs * sizeof(decode_piece_t), &decode->table_offset);
 }
 
@@ -86,6 +85,12 @@ static void open_gang(planner_t *p, int32_t gang) {
 
 static bool is_last_gang(const planner_t *p) {
     return p->gang == p->decode->num_gangs - 1;
+}
+
+/* Opens the next gang, if this one has work and there is another. */
+static void close_gang(planner_t *p) {
+    if (!p->gang_is_empty && !is_last_gang(p))
+        open_gang(p, p->gang + 1);
 }
 
 static uint32_t link_to(const planner_t *p, size_t offset) {
@@ -111,47 +116,68 @@ static attnd_status_t append_piece(planner_t *p, const decode_piece_t *piece) {
     return ATTND_OK;
 }
 
-/* The length of every part but the last, from the sequence alone: about sqrt(keys / 128) parts. */
-static int64_t invariant_part_keys(const planner_t *p, int64_t keys) {
+/* ---- Cutting ---- */
+
+static int64_t keys_of(const decode_piece_t *piece) {
+    return piece->key_end - piece->key_begin;
+}
+
+/* About sqrt(keys / 128), which weighs a lone sequence's latency against a batch's overhead. */
+static int64_t parts_by_length(int64_t keys) {
     int64_t parts = 1;
-    while (4 * parts * parts * knob("IKEYS", INVARIANT_KEYS) <= keys && parts < MAX_PARTS)
+    while (4 * parts * parts * 128 <= keys && parts < DECODE_MAX_PARTS)
         parts *= 2;
-    return round_up(ceil_div(keys, parts), p->round_keys);
+    return parts;
 }
 
-/* One block reads all the partial results, so parts are not cut shorter than where that takes as
- * long as reading one part's keys and values. */
-static int64_t least_part_keys(const planner_t *p, int64_t keys, int32_t rows) {
-    double row_keys = (double)sizeof(float) / (2 * p->element_bytes);
-    return max64((int64_t)sqrt((double)keys * rows * row_keys), ceil_div(keys, MAX_PARTS));
+static int64_t parts_in_proportion(const planner_t *p, int64_t cost) {
+    return 1 + cost * (p->decode->num_gangs - p->num_wholes) / p->total_cost;
 }
 
-/* How many of the `left` keys the next part takes, opening the next gang if this one is full. */
-static int64_t next_part_keys(planner_t *p, const decode_piece_t *whole, int64_t left) {
-    int64_t keys = whole->key_end - whole->key_begin, weight = decode_row_warps(whole->num_rows);
-    bool may_move_on = !p->gang_is_empty && !is_last_gang(p);
-    if (p->plan->options.batch_invariant) {
-        int64_t taken = min64(left, invariant_part_keys(p, keys));
-        if (may_move_on && 2 * p->room < p->piece_cost + taken * weight)
-            open_gang(p, p->gang + 1);
-        return taken;
-    }
-    /* A gang may end this far from its share, rather than cut a sliver off a sequence. */
-    int64_t slack = p->even_share / knob("SLACK", 24) + p->piece_cost;
-    if (may_move_on && p->room < slack + p->piece_cost && left * weight + p->piece_cost > p->room)
-        open_gang(p, p->gang + 1);
-    int64_t room = p->room - p->piece_cost;
-    if (is_last_gang(p) || left * weight <= room + slack)
+/* Lengthens a part of `wanted` keys to what is worth merging. */
+static int64_t worthwhile_keys(const planner_t *p, const decode_piece_t *whole, int64_t wanted) {
+    int64_t keys = keys_of(whole), one_level = ceil_div(keys, DECODE_FAN_IN);
+    int64_t saved_bytes = (one_level - wanted) * decode_row_warps(whole->num_rows) * p->key_bytes;
+    int64_t least = saved_bytes < EARLY_MERGE_BYTES ? one_level : ceil_div(keys, DECODE_MAX_PARTS);
+    return round_up(max64(wanted, max64(least, LEAST_KEYS)), CUT_KEYS);
+}
+
+static int64_t cut_anywhere(planner_t *p, const decode_piece_t *whole, int64_t left) {
+    int64_t weight = decode_row_warps(whole->num_rows), cost = left * weight + p->piece_cost;
+    if (cost > p->room && p->room < p->slack + p->piece_cost)
+        close_gang(p);
+    if (is_last_gang(p) || cost <= p->room + p->slack)
         return left;
-    int64_t taken = max64(room / weight, least_part_keys(p, keys, whole->num_rows));
-    return min64(left, round_up(taken, p->round_keys));
+    return worthwhile_keys(p, whole, (p->room - p->piece_cost) / weight);
+}
+
+static int64_t cut_one_each(planner_t *p, const decode_piece_t *whole) {
+    close_gang(p);
+    return worthwhile_keys(p, whole,
+                           ceil_div(keys_of(whole), parts_in_proportion(p, cost_of(p, whole))));
+}
+
+static int64_t cut_by_length(planner_t *p, const decode_piece_t *whole) {
+    int64_t keys = round_up(ceil_div(keys_of(whole), parts_by_length(keys_of(whole))), CUT_KEYS);
+    if (2 * p->room < p->piece_cost + keys * decode_row_warps(whole->num_rows))
+        close_gang(p);
+    return keys;
+}
+
+/* How many of the `left` keys the next part takes. Moves on to the gang that gets it. */
+static int32_t cut(planner_t *p, const decode_piece_t *whole, int64_t left) {
+    int64_t keys = p->cutting == CUT_ANYWHERE   ? cut_anywhere(p, whole, left)
+                   : p->cutting == CUT_ONE_EACH ? cut_one_each(p, whole)
+                                                : cut_by_length(p, whole);
+    return (int32_t)min64(keys, left);
 }
 
 /* Gives the parts at `offsets` their place to meet. */
 static attnd_status_t join_parts(planner_t *p, const size_t *offsets, int32_t num_parts) {
     size_t counters;
+    int32_t early = decode_early_merges(num_parts);
     int32_t gang_blocks = p->problem->attention.num_kv_heads / p->decode->heads_per_block;
-    TRY(plan_table_add(p->plan, gang_blocks * sizeof(uint32_t), &counters));
+    TRY(plan_table_add(p->plan, sizeof(uint32_t) * (early + 1) * gang_blocks, &counters));
     for (int32_t i = 0; i < num_parts; i++) {
         decode_piece_t *piece = PLAN_TABLE(p->plan, decode_piece_t, offsets[i]);
         piece->part = i;
@@ -159,17 +185,17 @@ static attnd_status_t join_parts(planner_t *p, const size_t *offsets, int32_t nu
         piece->partials = (uint32_t)p->partial_rows;
         piece->counters = link_to(p, counters);
     }
-    p->partial_rows += (int64_t)num_parts * PLAN_TABLE(p->plan, decode_piece_t, *offsets)->num_rows;
+    p->partial_rows +=
+        (int64_t)(num_parts + early) * PLAN_TABLE(p->plan, decode_piece_t, *offsets)->num_rows;
     return ATTND_OK;
 }
 
 static attnd_status_t deal(planner_t *p, const decode_piece_t *whole) {
-    size_t offsets[MAX_PARTS];
+    size_t offsets[DECODE_MAX_PARTS];
     int32_t num_parts = 0;
     decode_piece_t piece = *whole;
     for (;; piece.key_begin = piece.key_end, p->cost_left += p->piece_cost) {
-        piece.key_end =
-            piece.key_begin + (int32_t)next_part_keys(p, whole, whole->key_end - piece.key_begin);
+        piece.key_end = piece.key_begin + cut(p, whole, whole->key_end - piece.key_begin);
         TRY(append_piece(p, &piece));
         offsets[num_parts++] = p->tail;
         if (piece.key_end == whole->key_end)
@@ -178,11 +204,28 @@ static attnd_status_t deal(planner_t *p, const decode_piece_t *whole) {
 }
 
 static attnd_status_t tally(planner_t *p, const decode_piece_t *whole) {
-    int64_t keys = whole->key_end - whole->key_begin;
-    p->cost_left += cost_of(p, whole);
-    if (p->plan->options.batch_invariant && keys > 0)
-        p->even_share += (ceil_div(keys, invariant_part_keys(p, keys)) - 1) * p->piece_cost;
+    p->num_wholes++;
+    p->total_cost += cost_of(p, whole);
+    p->longest_cost = max64(p->longest_cost, cost_of(p, whole));
+    if (p->plan->options.batch_invariant)
+        p->even_share += (parts_by_length(keys_of(whole)) - 1) * p->piece_cost;
     return ATTND_OK;
+}
+
+static void choose_cutting(planner_t *p) {
+    int32_t gangs = p->decode->num_gangs;
+    p->cost_left = p->total_cost;
+    p->even_share = ceil_div(p->even_share + p->total_cost, gangs);
+    /* A gang may end this far from its share, rather than cut a sliver off a sequence. */
+    p->slack = p->even_share / 24 + p->piece_cost;
+    if (p->plan->options.batch_invariant)
+        p->cutting = CUT_BY_LENGTH;
+    else if (p->num_wholes > 0 && p->num_wholes <= gangs &&
+             p->longest_cost / parts_in_proportion(p, p->longest_cost) <=
+                 max64(p->even_share * 17 / 16, SMALL_SHARE_BYTES / p->key_bytes))
+        p->cutting = CUT_ONE_EACH;
+    else
+        p->cutting = CUT_ANYWHERE;
 }
 
 /* ---- The line of work ---- */
@@ -191,7 +234,7 @@ static attnd_status_t tally(planner_t *p, const decode_piece_t *whole) {
 static decode_piece_t whole_piece(const planner_t *p, int32_t b, int32_t first_row) {
     const attnd_attention_t *attention = &p->problem->attention;
     const attnd_paged_batch_t *batch = &p->problem->batch;
-    int32_t q_len = q_len_of(batch, b), kv_len = batch->kv_lens[b];
+    int32_t q_len = paged_q_len(batch, b), kv_len = batch->kv_lens[b];
     decode_piece_t piece = {
         .first_token = batch->qo_indptr[b],
         .first_row = first_row,
@@ -214,7 +257,7 @@ static attnd_status_t for_each_piece(planner_t *p,
                                      attnd_status_t (*visit)(planner_t *, const decode_piece_t *)) {
     const attnd_paged_batch_t *batch = &p->problem->batch;
     for (int32_t b = 0; b < batch->batch_size; b++) {
-        int32_t q_len = q_len_of(batch, b);
+        int32_t q_len = paged_q_len(batch, b);
         if (q_len > p->max_q_len)
             continue;
         for (int64_t row = 0; row < (int64_t)q_len * p->group; row += p->block_rows) {
@@ -229,25 +272,29 @@ attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t 
     const attnd_paged_attention_problem_t *problem = &plan->problem.paged;
     const attnd_attention_t *attention = &problem->attention;
     int32_t dim = decode_dim(attention->head_dim), bytes = (int32_t)dtype_size(problem->kv_dtype);
-    int32_t head_warps = decode_warps(dim) / decode->heads_per_block;
+    int64_t key_bytes = 2LL * dim * bytes * decode->heads_per_block;
     planner_t p = {
         .plan = plan,
         .problem = problem,
         .decode = decode,
         .max_q_len = max_q_len,
         .group = attention->num_q_heads / attention->num_kv_heads,
-        .block_rows = head_warps * DECODE_WARP_ROWS,
-        .element_bytes = bytes,
-        .piece_cost = PIECE_COST_BYTES / (2 * dim * bytes * decode->heads_per_block),
-        .round_keys = knob("ROUND", 32),
+        .block_rows = DECODE_WARPS(dim) / decode->heads_per_block * DECODE_WARP_ROWS,
+        .key_bytes = key_bytes,
+        .piece_cost = PIECE_BYTES / key_bytes,
     };
     TRY(for_each_piece(&p, tally));
-    p.even_share = ceil_div(p.even_share + p.cost_left, decode->num_gangs);
+    choose_cutting(&p);
     open_gang(&p, 0);
     TRY(for_each_piece(&p, deal));
 
-    if (!plan->options.replayable)
+    if (!plan->options.replayable) {
         decode->num_gangs = p.gang + !p.gang_is_empty;
+        /* That spares a short stream the write-back of what it would displace, but slows a long
+         * one. */
+        int64_t total_bytes = p.total_cost * 2 * dim * bytes * attention->num_kv_heads;
+        decode->evict_first = total_bytes <= 4 * (int64_t)plan->device->l2_bytes;
+    }
     if (p.partial_rows > UINT32_MAX)
         return INVALID("the batch needs more workspace than any device has; send fewer sequences");
     size_t row_bytes = (dim + DECODE_PARTIAL_EXTRA) * sizeof(float);

@@ -4,14 +4,20 @@
 #include "kernels/attention/tiles.h"
 #include "kernels/common/check.h"
 
+#include <math.h>
+
 /* ---- On a GPU, sequences with few query rows are decoded, and the others cut into tiles. ---- */
 
 #if ATTND_HAVE_CUDA
 
+/* Decode reads KV once for every 16 rows, and a tile once for 128. Costs count the keys that one
+ * SM takes through one warp's rows; a key of a tile takes about twice as long. */
 enum {
-    MAX_DECODE_ROWS = 64,
+    ALWAYS_DECODE_ROWS = 32,
+    FIXED_DECODE_ROWS = 64, /* where the choice may not depend on the batch */
     TILE_ROWS = 128,
-    TILE_SPEEDUP = 10, /* an SM's FLOP in a tile, over those in decode, roughly */
+    TILE_KEY_COST = 2,
+    START_COST = 128, /* of a piece or a tile */
 };
 
 typedef struct {
@@ -19,27 +25,50 @@ typedef struct {
     tile_plan_t tiles; /* no kernel: no sequence needs it */
 } gpu_plan_t;
 
-/* The most query tokens of a sequence that is decoded. Tiles do not split the keys, so if there
- * are too few to fill the GPU, and they are long, decoding everything is faster. */
-static int32_t choose_max_q_len(const attnd_plan_t *plan, bool *needs_tiles) {
+static int32_t group_of(const attnd_attention_t *attention) {
+    return attention->num_q_heads / attention->num_kv_heads;
+}
+
+static int32_t tokens_in(const attnd_attention_t *attention, int32_t rows) {
+    return rows > group_of(attention) ? rows / group_of(attention) : 1;
+}
+
+/* If sequences of up to `max_q_len` tokens are decoded. Tiles do not split their keys, so a few
+ * long ones leave most SMs idle. */
+static double estimate_cost(const attnd_plan_t *plan, int32_t max_q_len) {
     const attnd_attention_t *attention = &plan->problem.paged.attention;
     const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
-    int32_t group = attention->num_q_heads / attention->num_kv_heads;
-    int32_t max_q_len = (int32_t)max64(1, MAX_DECODE_ROWS / group);
-    int64_t tiles = 0, longest = 0;
+    double decoded = 0, tiled = 0, longest_tile = 0;
     for (int32_t b = 0; b < batch->batch_size; b++) {
-        int32_t q_len = batch->qo_indptr[b + 1] - batch->qo_indptr[b], keys = batch->kv_lens[b];
-        if (q_len <= max_q_len)
-            continue;
-        tiles += ceil_div((int64_t)q_len * group, TILE_ROWS) * attention->num_kv_heads;
-        longest = max64(longest, keys - keys_begin(attention, keys - q_len));
+        int32_t q_len = paged_q_len(batch, b), kv_len = batch->kv_lens[b];
+        int64_t rows = (int64_t)q_len * group_of(attention);
+        double keys = kv_len - keys_begin(attention, kv_len - q_len) + START_COST;
+        if (q_len <= max_q_len) {
+            decoded += keys * (double)ceil_div(rows, DECODE_WARP_ROWS);
+        } else {
+            tiled += keys * (double)ceil_div(rows, TILE_ROWS);
+            longest_tile = keys > longest_tile ? keys : longest_tile;
+        }
     }
-    *needs_tiles = tiles > 0 || plan->options.replayable;
-    if (plan->options.replayable || plan->options.batch_invariant || longest < 1024 ||
-        tiles * TILE_SPEEDUP > plan->device->num_units)
-        return max_q_len;
-    *needs_tiles = false;
-    return INT32_MAX;
+    double heads_per_unit = (double)attention->num_kv_heads / plan->device->num_units;
+    return decoded * heads_per_unit + TILE_KEY_COST * fmax(tiled * heads_per_unit, longest_tile);
+}
+
+/* The most query tokens of a sequence that is decoded, given the most of any. */
+static int32_t choose_max_q_len(const attnd_plan_t *plan, int32_t longest) {
+    const attnd_attention_t *attention = &plan->problem.paged.attention;
+    if (plan->options.replayable || plan->options.batch_invariant)
+        return tokens_in(attention, FIXED_DECODE_ROWS);
+    int32_t best = tokens_in(attention, ALWAYS_DECODE_ROWS);
+    if (longest <= best)
+        return best;
+    double least = estimate_cost(plan, best);
+    for (int32_t rows = 2 * ALWAYS_DECODE_ROWS; rows <= 8 * TILE_ROWS; rows *= 2) {
+        double cost = estimate_cost(plan, tokens_in(attention, rows));
+        if (cost < least)
+            least = cost, best = tokens_in(attention, rows);
+    }
+    return best;
 }
 
 static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_plan_t *tiles) {
@@ -63,10 +92,13 @@ static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_pla
 /* What a replay finds by a fixed offset comes first in the table, and what may grow comes last. */
 static attnd_status_t plan_gpu(attnd_plan_t *plan) {
     gpu_plan_t *gpu = PLAN_STATE(plan, gpu_plan_t);
-    bool needs_tiles;
-    int32_t max_q_len = choose_max_q_len(plan, &needs_tiles);
+    const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
+    int32_t longest = 0;
+    for (int32_t b = 0; b < batch->batch_size; b++)
+        longest = (int32_t)max64(longest, paged_q_len(batch, b));
+    int32_t max_q_len = choose_max_q_len(plan, longest);
     TRY(decode_reserve(plan, max_q_len, &gpu->decode));
-    if (needs_tiles)
+    if (longest > max_q_len || plan->options.replayable)
         TRY(plan_tiles(plan, max_q_len + 1, &gpu->tiles));
     return decode_plan(plan, max_q_len, &gpu->decode);
 }

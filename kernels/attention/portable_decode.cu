@@ -12,7 +12,6 @@
 #include "kernels/attention/portable.cuh"
 #include "kernels/device/cuda.cuh"
 #include "kernels/ptx/barrier.cuh"
-#include <stdlib.h>
 
 namespace {
 
@@ -31,7 +30,7 @@ struct decode_params {
     int num_kv_heads, group, head_dim;
     int head_shift, page_shift; /* log2 of heads_per_block and of page_size */
     int window;
-    bool causal, bf16, keep;
+    bool causal, bf16, evict_first;
     score_scales scales;
     float v_scale;
 };
@@ -39,8 +38,8 @@ struct decode_params {
 template <typename KV, int D>
 struct shape {
     static constexpr bool FP8 = sizeof(KV) == 1;
-    static constexpr int DIM = D, WARPS = decode_warps(D), THREADS = 32 * WARPS;
-    static constexpr int KEYS = decode_tile_keys(D, sizeof(KV));
+    static constexpr int DIM = D, WARPS = DECODE_WARPS(D), THREADS = 32 * WARPS;
+    static constexpr int KEYS = D == 64 || FP8 ? 32 : 16;
     static constexpr int PARTIAL_FLOATS = D + DECODE_PARTIAL_EXTRA;
     using element = KV;
     using operand = std::conditional_t<FP8, half, KV>;
@@ -258,7 +257,7 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
     int key = piece.key_begin + roles.way(warp) * S::KEYS;
     int stride = (S::WARPS >> roles.way_shift) * S::KEYS;
     kv_stream<S> stream = {p, p.kv_indices + piece.kv_start, kv_head, piece.key_end,
-                           p.keep ? l2_evict_normal() : l2_evict_first()};
+                           p.evict_first ? l2_evict_first() : l2_evict_normal()};
     int pages[3] = {stream.page_of(key), stream.page_of(key + stride),
                     stream.page_of(key + 2 * stride)};
     query_rows<S> q;
@@ -376,44 +375,75 @@ __device__ __forceinline__ void write_output(const decode_params &p, const decod
         p.lse[(int64_t)token * p.num_kv_heads * p.group + q_head] = lse;
 }
 
-/* Whether this block is the last of the piece's parts to get here, in which case it sees what
- * the others wrote before. The counter wraps to 0 for the next run. */
-__device__ __forceinline__ bool is_last_part(const decode_params &p, const decode_piece_t &piece) {
+/* Whether this block is the last of `count` to reach the piece's merge number `merge`, in which
+ * case it sees what the others wrote before. */
+__device__ __forceinline__ bool is_last(const decode_params &p, const decode_piece_t &piece,
+                                        int merge, int count) {
     __syncthreads();
-    uint32_t *counter = (uint32_t *)(p.table + piece.counters) + blockIdx.x;
-    return __syncthreads_or(threadIdx.x == 0 && arrives_last(counter, piece.num_parts));
+    uint32_t *counter = (uint32_t *)(p.table + piece.counters) + merge * gridDim.x + blockIdx.x;
+    return __syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count));
+}
+
+/* A sequence's partial results are [slot][KV head][row]. */
+template <typename S>
+__device__ __forceinline__ float *partial_row(const decode_params &p, const decode_piece_t &piece,
+                                              int slot, int head, int row) {
+    int64_t before = (int64_t)(piece.partials + slot * piece.num_rows) * p.num_kv_heads;
+    return p.partials +
+           (before + (first_kv_head(p) + head) * piece.num_rows + row) * S::PARTIAL_FLOATS;
+}
+
+constexpr int RESULT = -1; /* in place of a slot */
+
+template <typename S>
+__device__ __forceinline__ void write_row(const decode_params &p, const decode_piece_t &piece,
+                                          int slot, int head, int row, int column, partial merged) {
+    if (slot == RESULT)
+        return write_output(p, piece, head, row, column, merged);
+    float *to = partial_row<S>(p, piece, slot, head, row);
+    *(float4 *)(to + column) = merged.values;
+    if (column == 0)
+        *(float2 *)(to + S::DIM) = {merged.top, merged.sum};
 }
 
 template <typename S>
-__device__ __forceinline__ void finish_piece(const decode_params &p, const decode_piece_t &piece,
-                                             roles roles, const char *rings) {
-    /* A sequence's partial results are [part][KV head][row]. */
-    int64_t part_floats = (int64_t)p.num_kv_heads * piece.num_rows * S::PARTIAL_FLOATS;
-    auto first_part = [&](int head, int row) {
-        return p.partials + ((int64_t)piece.partials * p.num_kv_heads +
-                             (first_kv_head(p) + head) * piece.num_rows + row) *
-                                S::PARTIAL_FLOATS;
-    };
+__device__ __forceinline__ void merge_warps(const decode_params &p, const decode_piece_t &piece,
+                                            roles roles, const char *rings) {
     for_each_output<S>(p, piece, [&](int head, int row, int column) {
         const float *first = (const float *)(rings + roles.warp(head, row, 0) * S::RING_BYTES) +
                              row % DECODE_WARP_ROWS * S::PARTIAL_FLOATS;
         partial merged =
             merge_rows<S, 4>(first, (S::RING_BYTES / 4) << roles.way_shift,
                              S::WARPS >> roles.way_shift, column, [](auto *from) { return *from; });
-        if (piece.num_parts == 1)
-            return write_output(p, piece, head, row, column, merged);
-        float *to = first_part(head, row) + piece.part * part_floats;
-        *(float4 *)(to + column) = merged.values;
-        if (column == 0)
-            *(float2 *)(to + S::DIM) = {merged.top, merged.sum};
+        write_row<S>(p, piece, piece.num_parts == 1 ? RESULT : piece.part, head, row, column,
+                     merged);
     });
-    if (piece.num_parts == 1 || !is_last_part(p, piece))
-        return;
+}
+
+/* Merges `count` slots from `first` on into slot `to`. */
+template <typename S>
+__device__ __forceinline__ void merge_slots(const decode_params &p, const decode_piece_t &piece,
+                                            int first, int count, int to) {
+    int64_t slot_floats = (int64_t)p.num_kv_heads * piece.num_rows * S::PARTIAL_FLOATS;
     for_each_output<S>(p, piece, [&](int head, int row, int column) {
-        write_output(p, piece, head, row, column,
-                     merge_rows<S, 16>(first_part(head, row), part_floats, piece.num_parts, column,
-                                       [](auto *from) { return __ldcg(from); }));
+        partial merged =
+            merge_rows<S, DECODE_FAN_IN>(partial_row<S>(p, piece, first, head, row), slot_floats,
+                                         count, column, [](auto *from) { return __ldcg(from); });
+        write_row<S>(p, piece, to, head, row, column, merged);
     });
+}
+
+template <typename S>
+__device__ __forceinline__ void merge_parts(const decode_params &p, const decode_piece_t &piece) {
+    int early = decode_early_merges(piece.num_parts), group = piece.part / DECODE_FAN_IN;
+    int first = group * DECODE_FAN_IN, count = min(piece.num_parts - first, (int)DECODE_FAN_IN);
+    int merge = group, to = early ? piece.num_parts + group : RESULT;
+    while (is_last(p, piece, merge, count)) {
+        merge_slots<S>(p, piece, first, count, to);
+        if (to == RESULT)
+            return;
+        merge = early, first = piece.num_parts, count = early, to = RESULT;
+    }
 }
 
 __device__ __forceinline__ decode_piece_t load_piece(const uint4 *from) {
@@ -443,7 +473,9 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         roles roles = {p.head_shift, p.head_shift + __ffs(decode_row_warps(piece.num_rows)) - 1};
         attend<S>(p, piece, roles, warp, rings + warp * S::RING_BYTES);
         __syncthreads();
-        finish_piece<S>(p, piece, roles, rings);
+        merge_warps<S>(p, piece, roles, rings);
+        if (piece.num_parts > 1)
+            merge_parts<S>(p, piece);
         if (link == 0)
             return;
         __syncthreads();
@@ -465,13 +497,11 @@ constexpr variant variant_of(attnd_dtype_t kv_dtype) {
 }
 
 const variant variants[] = {
-#ifndef QUICK
     variant_of<half, 64>(ATTND_FP16),      variant_of<half, 128>(ATTND_FP16),
     variant_of<half, 256>(ATTND_FP16),     variant_of<bfloat16, 64>(ATTND_BF16),
-    variant_of<bfloat16, 256>(ATTND_BF16), variant_of<fp8, 64>(ATTND_FP8_E4M3),
+    variant_of<bfloat16, 128>(ATTND_BF16), variant_of<bfloat16, 256>(ATTND_BF16),
+    variant_of<fp8, 64>(ATTND_FP8_E4M3),   variant_of<fp8, 128>(ATTND_FP8_E4M3),
     variant_of<fp8, 256>(ATTND_FP8_E4M3),
-#endif
-    variant_of<bfloat16, 128>(ATTND_BF16), variant_of<fp8, 128>(ATTND_FP8_E4M3),
 };
 
 } // namespace
@@ -500,7 +530,7 @@ attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *deco
         .window = a.window,
         .causal = a.causal,
         .bf16 = a.dtype == ATTND_BF16,
-        .keep = getenv("KEEP") != nullptr,
+        .evict_first = decode->evict_first,
         .scales = {a, t->k_scale},
         .v_scale = t->v_scale,
     };
@@ -508,7 +538,7 @@ attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *deco
     while (v->kv_dtype != problem.kv_dtype || v->dim != decode_dim(a.head_dim))
         v++;
     dim3 grid(a.num_kv_heads / decode->heads_per_block, decode->num_gangs);
-    bool dependent = plan->device->compute_capability >= 90 && !getenv("NOPDL");
+    bool dependent = plan->device->compute_capability >= 90;
     return cuda_launch(v->kernel, {grid, v->threads, v->shared_bytes, 1, dependent}, launch->stream,
                        p);
 }

@@ -243,22 +243,12 @@ struct variant {
 
 template <int K_DIM, int V_DIM>
 constexpr variant variant_of() {
-#ifdef QUICK
-    return {
-        K_DIM, nullptr, prefill<shape<bfloat16, K_DIM, V_DIM>>,
-#else
     return {K_DIM, prefill<shape<half, K_DIM, V_DIM>>, prefill<shape<bfloat16, K_DIM, V_DIM>>,
-#endif
-            shape<half, K_DIM, V_DIM>::SHARED_BYTES
-    };
+            shape<half, K_DIM, V_DIM>::SHARED_BYTES};
 }
 
-#ifdef QUICK
-const variant variants[] = {variant_of<128, 128>()};
-#else
 const variant variants[] = {variant_of<64, 64>(), variant_of<96, 96>(), variant_of<128, 128>(),
                             variant_of<192, 128>(), variant_of<256, 256>()};
-#endif
 
 tile_shape_t choose_shape(const attnd_plan_t *plan, const tile_batch_t *batch) {
     int32_t rows = tile_rows(batch->attention.head_dim);

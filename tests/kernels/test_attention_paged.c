@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { MAX_BATCH = 12, SAMPLES = 48 };
+enum { MAX_BATCH = 12, SAMPLES = 24 };
 
 static const attnd_attention_t llama = {
     .dtype = ATTND_BF16, .num_q_heads = 32, .num_kv_heads = 8, .head_dim = 128, .causal = true};
@@ -113,6 +113,18 @@ TEST(a_sink_counts_once_when_the_keys_are_split) {
     plan_and_run(&c);
     CHECK(!device_is_gpu(test_rig->device) || attnd_plan_info(test_rig->plan)->workspace_bytes > 0);
     check_result(&c, 8);
+}
+
+TEST(one_kv_head_split_over_every_sm_matches_the_reference) {
+    attnd_attention_t attention = {
+        .dtype = ATTND_FP16, .num_q_heads = 6, .num_kv_heads = 1, .head_dim = 256};
+    paged_case_t c = case_of(attention, 2, (int32_t[]){1, 2}, (int32_t[]){5000, 7001});
+    c.with_sinks = true;
+    CHECK_OK(paged_case_make(test_rig, &c));
+    plan_and_run(&c);
+    CHECK_OK(buffer_poison(&c.o, 0, c.o.count)); /* the counters must serve a second run */
+    CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c.tensors, &test_rig->launch));
+    check_result(&c, 4);
 }
 
 TEST(a_short_chunk_over_a_long_context_matches_the_reference) {

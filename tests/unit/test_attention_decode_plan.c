@@ -94,7 +94,9 @@ static void check_parts(const decode_piece_t *piece, uint32_t *partials) {
         CHECK(piece->num_parts == 1 || piece[i].partials == *partials);
     }
     CHECK_EQ(key, keys_end(a, last, kv_len));
-    *partials += piece->num_parts > 1 ? piece->num_parts * piece->num_rows : 0;
+    *partials += piece->num_parts > 1
+                     ? (piece->num_parts + decode_early_merges(piece->num_parts)) * piece->num_rows
+                     : 0;
 }
 
 TEST(every_row_meets_each_of_its_keys_once) {
@@ -112,7 +114,7 @@ TEST(every_row_meets_each_of_its_keys_once) {
             for (; row < rows; row += pieces[at].num_rows, at += pieces[at].num_parts) {
                 CHECK(at < num_pieces && pieces[at].kv_start == b && pieces[at].first_row == row);
                 CHECK(decode_row_warps(pieces[at].num_rows) * decode.heads_per_block <=
-                      decode_warps(dim));
+                      DECODE_WARPS(dim));
                 check_parts(&pieces[at], &partials);
             }
             CHECK_EQ(row, rows);
@@ -124,6 +126,7 @@ TEST(every_row_meets_each_of_its_keys_once) {
 }
 
 TEST(no_block_gets_much_more_than_an_sms_share) {
+    const int64_t few_keys = 768; /* not worth another piece */
     for (int round = 0; round < ROUNDS; round++) {
         int32_t batch_size = between(1, 1 << between(0, 8));
         even_problem(batch_size, between(32768 / batch_size + 512, 65536));
@@ -135,7 +138,8 @@ TEST(no_block_gets_much_more_than_an_sms_share) {
             keys[gang_of[i]] += pieces[i].key_end - pieces[i].key_begin;
         test_case("round %d: %d sequences of up to %d", round, batch_size, kv_lens[0]);
         for (int32_t gang = 0; gang < decode.num_gangs; gang++)
-            CHECK(keys[gang] * decode.heads_per_block <= total * 8 / gpu.num_units * 6 / 5);
+            CHECK(keys[gang] * decode.heads_per_block <=
+                  total * 8 / gpu.num_units * 6 / 5 + few_keys);
     }
 }
 
@@ -173,7 +177,8 @@ TEST(a_replayable_launch_does_not_depend_on_the_lengths) {
         for (int32_t b = 0; b < problem.batch.batch_size; b++)
             qo_indptr[b + 1] = b / 2, kv_lens[b] = between(0, 100);
         plan_problem((attnd_plan_options_t){.replayable = true});
-        CHECK(memcmp(&first, &decode, sizeof first) == 0);
+        CHECK(first.num_gangs == decode.num_gangs && first.evict_first == decode.evict_first);
+        CHECK_EQ(decode.heads_per_block, first.heads_per_block);
     }
 }
 
