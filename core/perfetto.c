@@ -147,7 +147,7 @@ static void put_event(text_t *out, uint64_t uuid, uint64_t ns, const char *name,
     put_number(out, EVENT_TRACK, uuid);
     if (name)
         put_string(out, EVENT_NAME, name);
-    if (*detail) {
+    if (detail && *detail) {
         size_t annotation = open_message(out, EVENT_ANNOTATION);
         put_string(out, ANNOTATION_NAME, "detail");
         put_string(out, ANNOTATION_STRING, detail);
@@ -159,7 +159,7 @@ static void put_event(text_t *out, uint64_t uuid, uint64_t ns, const char *name,
 
 static void end_slices_until(text_t *out, lane_t *lane, uint64_t ns) {
     while (lane->depth > 0 && lane->ends_ns[lane->depth - 1] <= ns)
-        put_event(out, lane->uuid, lane->ends_ns[--lane->depth], NULL, "");
+        put_event(out, lane->uuid, lane->ends_ns[--lane->depth], NULL, NULL);
 }
 
 static attnd_status_t find_lane(writer_t *writer, const struct perfetto_slice *slice,
