@@ -10,12 +10,14 @@ set(ATTND_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefi
 include(cmake/toolchain.cmake)
 include(cmake/module.cmake)
 
+# From the bottom up: each folder may use only those before it.
+foreach(folder core kernels kvcache tensors scheduler api bench server)
+  add_subdirectory(${folder})
+endforeach()
+
 if(ATTND_TESTS)
   enable_testing()
+  add_subdirectory(tests)
 endif()
 
-foreach(folder core kernels kvcache tensors scheduler api bench server tests)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+include(cmake/install.cmake)

@@ -18,9 +18,8 @@ def frontend(address: str, prompt_id: int, question: str) -> None:
         with remote.past([prompt_id]).fork() as past:
             shared = past.get_seq_length()
             answer = smollm.extend(model, prompt, past, 16)[0, prompt.shape[1] :]
-        print(
-            f"[{shared} of {prompt.shape[1]} tokens shared] {tokenizer.decode(answer, skip_special_tokens=True)}"
-        )
+        text = tokenizer.decode(answer, skip_special_tokens=True)
+        print(f"[{shared} of {prompt.shape[1]} tokens shared] {text}")
 
 
 def main() -> None:

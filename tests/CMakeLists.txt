@@ -1,7 +1,4 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-if(NOT ATTND_TESTS)
-  return()
-endif()
 
 attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_reference)
 

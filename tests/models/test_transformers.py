@@ -10,14 +10,11 @@ import torch
 import transformers
 from harness import ARGS, BINARY
 
-COMMON = {
-    "vocab_size": 200, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
-}  # fmt: skip
-LATENT = {
-    "num_key_value_heads": 4, "q_lora_rank": 48, "qk_nope_head_dim": 32, "v_head_dim": 24, "first_k_dense_replace": 2,
-    "initializer_range": 0.1,
-}  # fmt: skip
+COMMON = dict(vocab_size=200, hidden_size=128, intermediate_size=96, num_hidden_layers=2)
+COMMON |= dict(num_attention_heads=4, num_key_value_heads=2, initializer_range=0.15)
+COMMON |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=None)
+LATENT = dict(num_key_value_heads=4, q_lora_rank=48, qk_nope_head_dim=32, v_head_dim=24)
+LATENT |= dict(first_k_dense_replace=2, initializer_range=0.1)
 MODELS = {
     "llama": {},
     "qwen3": {"head_dim": 48},

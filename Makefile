@@ -1,0 +1,77 @@
+# Short names for CMake and pytest. Each target first installs what it lacks, and says what.
+#
+#   make run           build, then decode from a daemon and check the result
+#   make test          the C tests, and the daemon's and the client's
+#   make test-models   the tests that download PyTorch and a model
+#   make test-install  the packages and deploy/; installs HAProxy and Prometheus
+#   make lint          formatters and linters
+#   make bench         every kernel beside its peers; rewrites docs/performance.md
+#   make dist          a .deb, a tarball and the wheel in dist/, for every GPU architecture
+
+BUILD ?= build
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+
+PYTHON := $(VENV)/bin/python
+PYTEST := $(PYTHON) -m pytest -q $(PYTEST_FLAGS)
+RELEASE_ARCHS := 80;89;90;100;120
+# The GPUs in this machine; Hopper if there is none.
+LOCAL_ARCHS = $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -Ex '(8|9|1[0-9])\.[0-9]' | tr -d . | sort -u | paste -sd';'),90)
+
+export ATTND_BIN := $(abspath $(BUILD)/attnd)
+export ATTND_LIBRARY := $(abspath $(BUILD)/libattnd_kernels.so)
+export PYTHONPATH := $(CURDIR)/clients/python/src
+MAKEFLAGS += --no-print-directory
+
+.PHONY: all configure run test test-models test-install lint bench dist clean
+
+all: configure
+	@cmake --build $(BUILD) --parallel $(JOBS)
+
+configure:
+	@scripts/packages build
+	@cmake -B $(BUILD) -DATTND_CUDA_ARCHS="$(LOCAL_ARCHS)" $(CMAKE_FLAGS)
+
+$(VENV)/%.installed: requirements/*.txt
+	@scripts/packages build
+	@echo "Installing requirements/$*.txt into $(VENV)"
+	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile -r requirements/$*.txt
+	@touch $@
+
+run: configure $(VENV)/run.installed
+	@cmake --build $(BUILD) --parallel $(JOBS) --target attnd
+	@echo
+	@$(PYTHON) examples/quickstart.py
+
+test: all $(VENV)/test.installed
+	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
+	$(PYTEST) tests/daemon tests/client
+
+test-models: all $(VENV)/models.installed
+	$(PYTEST) tests/torch tests/models
+
+test-install: all $(VENV)/install.installed
+	@scripts/packages dist deploy
+	$(PYTEST) tests/install
+
+lint: configure $(VENV)/lint.installed
+	@scripts/packages lint
+	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/lint $(BUILD)
+
+bench: all $(VENV)/models.installed
+	$(PYTHON) -m bench.peers
+
+dist: $(VENV)/install.installed
+	@scripts/packages build dist
+	cmake -B $(BUILD)-dist -DATTND_CUDA_ARCHS="$(RELEASE_ARCHS)" -DATTND_TESTS=OFF $(CMAKE_FLAGS)
+	cmake --build $(BUILD)-dist --parallel $(JOBS)
+	cpack --config $(BUILD)-dist/CPackConfig.cmake -B $(BUILD)-dist/packages
+	$(PYTHON) -m build --outdir dist clients/python
+	cp $(BUILD)-dist/packages/attnd*.deb $(BUILD)-dist/packages/attnd*.tar.gz dist/
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-dist dist
