@@ -16,8 +16,12 @@ cmake -B build-fuzz -DCMAKE_C_COMPILER="${CLANG:-clang}" -DATTND_CUDA=OFF \
 for name in $names; do
     cmake --build build-fuzz --parallel "$(nproc)" --target "fuzz_$name" >/dev/null
     mkdir -p "build-fuzz/corpus/$name"
-    echo "fuzzing $name for $seconds s"
-    "build-fuzz/tests/fuzz/fuzz_$name" -max_total_time="$seconds" -timeout=120 -verbosity=0 \
-        -print_final_stats=1 -artifact_prefix="build-fuzz/$name-" \
-        "build-fuzz/corpus/$name" "tests/fuzz/corpus/$name"
+    log=build-fuzz/$name.log
+    if ! "build-fuzz/tests/fuzz/fuzz_$name" -max_total_time="$seconds" -timeout=120 \
+        -artifact_prefix="build-fuzz/$name-" "build-fuzz/corpus/$name" "tests/fuzz/corpus/$name" \
+        2>"$log"; then
+        tail -n 80 "$log"
+        exit 1
+    fi
+    echo "fuzz_$name: $(tail -n 1 "$log")"
 done
