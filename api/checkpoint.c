@@ -76,7 +76,7 @@ static attnd_status_t add_shard(checkpoint_t *checkpoint, const char *path) {
     TRY(RESERVE(checkpoint->shards, checkpoint->capacity, checkpoint->count + 1));
     shard_t *shard = &checkpoint->shards[checkpoint->count++];
     uint8_t prefix[SAFETENSORS_PREFIX_BYTES];
-    size_t file_bytes, json_bytes;
+    size_t file_bytes = 0, json_bytes;
     TRY(open_file(shard, path, &file_bytes));
     TRY(shard_read(shard, 0, prefix, sizeof prefix));
     TRY(in_file(path, safetensors_json_bytes(prefix, &json_bytes)));
@@ -151,7 +151,7 @@ static attnd_status_t read_index(checkpoint_t *checkpoint, const char *path, con
 
 static attnd_status_t add_index(checkpoint_t *checkpoint, const char *path) {
     shard_t file;
-    size_t bytes;
+    size_t bytes = 0;
     char *json = NULL;
     attnd_status_t status = open_file(&file, path, &bytes);
     if (status == ATTND_OK && bytes > MAX_INDEX_BYTES)

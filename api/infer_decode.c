@@ -287,7 +287,7 @@ static attnd_status_t size_input(decoder_t *d, int slot) {
 static attnd_status_t read_input(decoder_t *d) {
     enum { NAME, DATATYPE, SHAPE, PARAMETERS, DATA };
     static const char *const keys[] = {"name", "datatype", "shape", "parameters", "data", NULL};
-    int slot;
+    int slot = 0;
     TRY(enter_tensor(d, 0, &slot));
     argument_t *arg = &d->call->args[slot];
     const char *name = slot_name(d->call, slot);
@@ -325,7 +325,7 @@ static attnd_status_t read_input(decoder_t *d) {
 static attnd_status_t read_output(decoder_t *d) {
     enum { NAME, PARAMETERS };
     static const char *const keys[] = {"name", "parameters", NULL};
-    int slot;
+    int slot = 0;
     TRY(enter_tensor(d, OUTPUT, &slot));
     d->call->replied[d->call->num_replied++] = slot;
     members_t members = {.keys = keys, .kind = "field", .owner = slot_name(d->call, slot)};

@@ -386,8 +386,10 @@ typedef struct {
 /* Where to read a scalar: inside the string at hand if that holds one, or else in place. */
 static scan_t *unquote(scan_t *scan, unquoted_t *copy) {
     copy->after = *scan;
-    if (!scan_string(&copy->after, copy->text, sizeof copy->text))
+    if (*scan->at != '"')
         return scan;
+    memset(copy->text, 0, sizeof copy->text);
+    scan_string(&copy->after, copy->text, sizeof copy->text);
     if (copy->text[0] == 'T' || copy->text[0] == 'F') /* as Python's str() spells them */
         copy->text[0] = (char)tolower(copy->text[0]);
     checker_t checker = {.end = copy->text + strlen(copy->text)};

@@ -3,11 +3,15 @@
 import http.client
 import itertools
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import BINARY, Daemon, FaultyDaemon, eventually, frame
+from files import pack, unpack
+from harness import BINARY, Daemon, FaultyDaemon, encode_inference, eventually, frame
+from samples import OPS, SMALL_CACHE, normal, small_request
 from tokens import INFER, create_cache, framed_step, mean_in, run_step, step
 
 
@@ -138,3 +142,44 @@ def test_each_allocation_may_fail_in_turn():
         if daemon.is_unreached:
             break
     assert failed_starts > 5 and nth > failed_starts + 30
+
+
+def test_each_allocation_for_files_and_ops_may_fail_in_turn(tmp_path):
+    saved, state = Path(__file__).parent / "data" / "version-1.state", tmp_path / "caches.state"
+    experts = {f"experts.{at}.down_proj.weight": normal(2, 2) for at in range(2)}
+    (tmp_path / "shard.safetensors").write_bytes(pack(experts, format="pt"))
+    (tmp_path / "index.json").write_bytes(as_json(weight_map=dict.fromkeys(experts, "shard.safetensors")))
+    rows = pack({"layers.0.k": normal(5, 2, 32), "layers.0.v": normal(5, 2, 32)})
+    tour = [
+        ("PUT", "/v2/caches/small", as_json(**SMALL_CACHE)),
+        ("PUT", "/v2/caches/small/sequences/9/kv", rows),
+        ("POST", "/v2/tensors", pack(experts)),
+        (
+            "POST",
+            "/v2/tensors/s/stack",
+            as_json(parts=["experts.{}.down_proj.weight"], count=2, delete_parts=True),
+        ),
+        *[("POST", f"/v2/models/{op}/infer", *encode_inference(*small_request(op))) for op in OPS],
+        ("GET", "/v2/tensors/s/data"),
+        ("GET", "/v2/tensors/experts.w_down/data"),
+        ("GET", "/v2/caches/small/sequences/9/kv"),
+    ]
+    flags = ["--device=cpu", "--workers=1", f"--state-dir={tmp_path}", f"--weights={tmp_path}/index.json"]
+    failed_saves = 0
+    for nth in itertools.count(1):
+        shutil.copy(saved, state)
+        with FaultyDaemon(
+            *flags, "--stack-experts=all", env={"FAIL_ALLOCATION": str(nth)}, wait=False
+        ) as daemon:
+            if not daemon.wait_until_listening():
+                assert daemon.process.wait() == 1 and daemon.last_words() == (0, False), nth
+                assert "memory" in daemon.log() and state.read_bytes() == saved.read_bytes(), nth
+                continue
+            *_, stacked, loaded, exported = [ask_twice_if_refused(daemon, request).body for request in tour]
+            assert stacked == loaded and pack(unpack(exported)[0]) == rows, nth
+            if daemon.stop() != 0:
+                assert daemon.last_words() == (0, False) and not list(tmp_path.glob("caches.*")), nth
+                failed_saves += 1
+            elif daemon.is_unreached:
+                break
+    assert failed_saves > 2

@@ -17,7 +17,7 @@ for name in $names; do
     cmake --build build-fuzz --parallel "$(nproc)" --target "fuzz_$name" >/dev/null
     mkdir -p "build-fuzz/corpus/$name"
     log=build-fuzz/$name.log
-    if ! "build-fuzz/tests/fuzz/fuzz_$name" -max_total_time="$seconds" -timeout=120 \
+    if ! "build-fuzz/tests/fuzz/fuzz_$name" -max_total_time="$seconds" -timeout=120 -len_control=0 \
         -artifact_prefix="build-fuzz/$name-" "build-fuzz/corpus/$name" "tests/fuzz/corpus/$name" \
         2>"$log"; then
         tail -n 80 "$log"
