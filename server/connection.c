@@ -35,10 +35,12 @@ typedef struct {
     size_t asked_bytes; /* the exchange's read, or 0 */
     bool is_reading, body_ended, hung_up;
 
+    uv_buf_t buffers[1 + REPLY_MAX_PIECES];
+    parcel_t parcel;
     uv_write_t write;
     uv_shutdown_t shutdown;
     size_t unsent_bytes; /* when last seen */
-    bool is_writing, is_last_write, owes_written, closes_after_reply;
+    bool is_writing, is_with_sender, is_last_write, owes_written, closes_after_reply;
     char reply_head[HTTP_REPLY_HEAD_BYTES];
 } connection_t;
 
@@ -79,7 +81,9 @@ static void on_closed(uv_handle_t *handle) {
 
 static void close_connection(void *peer) {
     connection_t *c = peer;
-    if (c->phase != CLOSED)
+    if (c->is_with_sender)
+        uv_read_stop(&c->socket.stream); /* the descriptor stays until the parcel is back */
+    else if (c->phase != CLOSED)
         uv_close(&c->socket.handle, on_closed);
     c->phase = CLOSED;
 }
@@ -130,13 +134,14 @@ static void on_write(uv_write_t *write, int error) {
         finish_write(c);
 }
 
-/* Most replies leave in this one call; libuv queues what the socket does not take. */
-static void send_buffers(connection_t *c, uv_buf_t *buffers, unsigned count) {
-    int sent = count ? uv_try_write(&c->socket.stream, buffers, count) : 0;
+/* Most replies leave in one call; libuv queues what the socket did not take. */
+static void send_the_rest(connection_t *c, ssize_t sent) {
     if (sent < 0 && sent != UV_EAGAIN) {
         close_connection(c);
         return;
     }
+    uv_buf_t *buffers = c->buffers;
+    unsigned count = c->parcel.count;
     size_t done = sent < 0 ? 0 : (size_t)sent;
     for (; count > 0 && done >= buffers->len; buffers++, count--)
         done -= buffers->len;
@@ -146,11 +151,34 @@ static void send_buffers(connection_t *c, uv_buf_t *buffers, unsigned count) {
     }
     buffers->base += done;
     buffers->len -= done;
-    c->is_writing = true;
     if (uv_write(&c->write, &c->socket.stream, buffers, count, on_write))
         close_connection(c);
     c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
+}
+
+static void send_buffers(connection_t *c, unsigned count) {
+    c->is_writing = true;
     restart_clock(c);
+    c->parcel.count = count;
+    c->is_with_sender = loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->parcel);
+    if (!c->is_with_sender)
+        send_the_rest(c, count ? uv_try_write(&c->socket.stream, c->buffers, count) : 0);
+}
+
+static void collect_parcels(loop_t *loop) {
+    for (parcel_t *parcel; (parcel = sender_collect(loop->sender));) {
+        connection_t *c = CONTAINER_OF(parcel, connection_t, parcel);
+        c->is_with_sender = false;
+        if (c->phase == CLOSED)
+            uv_close(&c->socket.handle, on_closed);
+        else
+            send_the_rest(c, parcel->result);
+    }
+}
+
+int64_t connections_poll(loop_t *loop) {
+    collect_parcels(loop);
+    return api_poll(loop->api);
 }
 
 static bool can_serve_another(const connection_t *c) {
@@ -170,7 +198,7 @@ static void write_reply(void *peer, const reply_head_t *head, const piece_t *pie
     connection_t *c = peer;
     if (c->phase == CLOSED)
         return;
-    uv_buf_t buffers[1 + REPLY_MAX_PIECES];
+    uv_buf_t *buffers = c->buffers;
     unsigned used = 0;
     if (head) {
         c->closes_after_reply = !can_serve_another(c);
@@ -184,7 +212,7 @@ static void write_reply(void *peer, const reply_head_t *head, const piece_t *pie
     c->is_last_write = last;
     if (last)
         c->asked_bytes = 0;
-    send_buffers(c, buffers, used);
+    send_buffers(c, used);
 }
 
 /* For a few bytes when nothing else is queued. */
@@ -316,6 +344,8 @@ static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) 
         close_connection(c);
     if (bytes <= 0)
         return;
+    if (c->is_with_sender) /* the client has its reply, it seems */
+        collect_parcels(c->loop);
     bool is_mid_head = c->phase == AWAITING_HEAD && http_in_request(&c->parser);
     if (!is_mid_head && c->phase != LINGERING)
         restart_clock(c);
@@ -323,7 +353,7 @@ static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) 
     advance(c, &input);
     if (input.bytes > 0 && c->phase != CLOSED)
         keep_for_later(c, input);
-    api_poll(c->loop->api);
+    connections_poll(c->loop);
     loop_note_activity(c->loop);
 }
 
@@ -388,7 +418,8 @@ static const transport_t transport = {
 /* How long the client may keep the connection waiting; -1 while it is the daemon's turn. */
 static int64_t patience_ms(const connection_t *c) {
     const settings_t *settings = c->loop->settings;
-    if (c->phase == CLOSED || (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
+    if (c->phase == CLOSED || c->is_with_sender ||
+ (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
         return -1;
     if (c->is_spare)
         return SPARE_TIMEOUT_MS;
@@ -452,7 +483,8 @@ bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
         uv_pipe_init(&loop->uv, &c->socket.pipe, false);
     }
     c->socket.handle.data = c;
-    if (uv_accept(listener, &c->socket.stream))
+    c->parcel.buffers = c->buffers;
+    if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->parcel.fd))
         close_connection(c);
     resume_reading(c);
     return true;

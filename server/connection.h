@@ -10,6 +10,9 @@ enum { SPARE_CONNECTIONS = 16 };
 /* Takes the connection that waits on `listener`. False if there is no room for it yet. */
 bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback);
 
+/* Takes in what other threads have finished. Returns as api_poll does. */
+int64_t connections_poll(loop_t *loop);
+
 /* Gives each runnable connection a turn. */
 void connections_run(loop_t *loop);
 

@@ -2,6 +2,9 @@
 
 #include "server/connection.h"
 
+/* Reads and replies in one turn; a lone request makes up to three. */
+enum { BUSY_EVENTS = 8 };
+
 static void on_alarm(uv_timer_t *alarm) {
     loop_note_activity(CONTAINER_OF(alarm, loop_t, alarm));
 }
@@ -11,7 +14,7 @@ static void stop_polling(loop_t *loop) {
     loop->polling = false;
     atomic_thread_fence(memory_order_seq_cst);
     uv_idle_stop(&loop->poller);
-    int64_t due_ns = api_poll(loop->api);
+    int64_t due_ns = connections_poll(loop);
     if (due_ns >= 0)
         uv_timer_start(&loop->alarm, on_alarm, (uint64_t)ceil_div(due_ns, 1000000), 0);
     else
@@ -21,22 +24,28 @@ static void stop_polling(loop_t *loop) {
 static void on_turn(uv_idle_t *poller) {
     loop_t *loop = CONTAINER_OF(poller, loop_t, poller);
     connections_run(loop);
-    api_poll(loop->api);
+    connections_poll(loop);
     int64_t now = now_ns();
-    if (loop->was_active)
+    if (loop->events > 0) {
+        loop->earlier_events = loop->events;
+        loop->events = 0;
         loop->poll_until_ns = now + loop->settings->poll_us * 1000;
-    else if (now >= loop->poll_until_ns && !loop->runnable.first)
+    } else if (now >= loop->poll_until_ns && !loop->runnable.first) {
         stop_polling(loop);
-    loop->was_active = false;
+    }
 }
 
 void loop_note_activity(loop_t *loop) {
-    loop->was_active = true;
+    loop->events++;
     if (atomic_load_explicit(&loop->polling, memory_order_relaxed) ||
         uv_is_closing((uv_handle_t *)&loop->poller))
         return;
     loop->polling = true;
     uv_idle_start(&loop->poller, on_turn);
+}
+
+bool loop_is_busy(const loop_t *loop) {
+    return max64(loop->events, loop->earlier_events) >= BUSY_EVENTS;
 }
 
 static void on_wake(uv_async_t *waker) {
@@ -58,11 +67,12 @@ attnd_status_t loop_init(loop_t *loop, const settings_t *settings) {
     uv_idle_init(&loop->uv, &loop->poller);
     uv_timer_init(&loop->uv, &loop->alarm);
     error = uv_async_init(&loop->uv, &loop->waker, on_wake);
-    if (error) {
+    attnd_status_t status =
+        error ? FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error))
+              : sender_create(settings->poll_us, loop_wake, loop, &loop->sender);
+    if (status != ATTND_OK)
         loop_close(loop);
-        return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));
-    }
-    return ATTND_OK;
+    return status;
 }
 
 static void close_handle(uv_handle_t *handle, void *unused) {
@@ -72,6 +82,7 @@ static void close_handle(uv_handle_t *handle, void *unused) {
 }
 
 void loop_close(loop_t *loop) {
+    sender_destroy(loop->sender);
     uv_walk(&loop->uv, close_handle, NULL);
     uv_run(&loop->uv, UV_RUN_DEFAULT);
     uv_loop_close(&loop->uv);

@@ -3,6 +3,7 @@
 
 #include "api/api.h"
 #include "core/list.h"
+#include "server/sender.h"
 #include "server/settings.h"
 
 #include <stdatomic.h>
@@ -23,6 +24,7 @@ typedef struct loop {
     uv_loop_t uv;
     const settings_t *settings;
     api_t *api;
+    sender_t *sender;
     bool draining;
 
     list_t listeners, connections;
@@ -33,7 +35,7 @@ typedef struct loop {
     uv_timer_t alarm;
     uv_async_t waker;
     atomic_bool polling;
-    bool was_active;
+    int events, earlier_events; /* in this turn, and in the latest one that had any */
     int64_t poll_until_ns;
 
     char input[READ_BYTES];
@@ -47,5 +49,8 @@ void loop_close(loop_t *loop);
 /* Keeps the loop polling for --poll-us more: waking a sleeper costs as much as a short request. */
 void loop_note_activity(loop_t *loop);
 
-/* From any thread: has api_poll called soon. */
+/* Whether requests are waiting for the loop, so that it gains by handing work to another thread. */
+bool loop_is_busy(const loop_t *loop);
+
+/* From any thread: has the loop poll soon. */
 void loop_wake(void *loop);

@@ -1,6 +1,8 @@
 """HTTP as clients and proxies speak it, and as nobody should."""
 
+import contextlib
 import json
+import signal
 import socket
 import time
 
@@ -256,3 +258,25 @@ def test_a_unix_socket_is_served_replaced_when_abandoned_and_removed(tmp_path):
         assert link.ask("GET", "/v2", headers={"Host": "anything"}).status == 200
         Link(str(path)).close()
     assert not path.exists()
+
+
+def test_a_busy_daemon_keeps_replies_whole_and_apart(daemon):
+    """Under load another thread sends the replies. Some fill the socket, and some lose their client."""
+    sizes = [10, 3000, 100000, 5 << 20]
+    data = [np.random.default_rng(size).bytes(size) for size in sizes]
+    for n, size in enumerate(sizes):
+        daemon.send("PUT", f"/v2/tensors/busy{n}?datatype=UINT8&shape={size}", data[n])
+    with contextlib.ExitStack() as stack:
+        links = [stack.enter_context(daemon.connect()) for _ in range(100)]
+        orders = [[(n + turn) % (4 if n < 4 else 3) for turn in range(12)] for n in range(100)]
+        daemon.process.send_signal(signal.SIGSTOP)
+        for link, order in zip(links, orders, strict=True):
+            link.send(
+                b"".join(frame("GET", f"/v2/tensors/busy{n}/data") + frame("GET", "/v2") for n in order)
+            )
+        daemon.process.send_signal(signal.SIGCONT)
+        for link in links[80:]:
+            link.close()
+        for link, order in zip(links[:80], orders, strict=False):
+            for n in order:
+                assert link.receive().body == data[n] and link.receive().json()["name"] == "attnd"
