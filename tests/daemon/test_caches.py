@@ -1,9 +1,13 @@
 """The routes of caches and their sequences."""
 
+import json
+import re
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import Daemon, FaultyDaemon, eventually, frame, refused
+from harness import ROOT, Daemon, FaultyDaemon, eventually, frame, refused
 from tokens import create_cache, framed_step, mean_in, run_step
 
 MLA = {"kind": "mla", "datatype": "BF16", "num_pages": 8, "page_size": 16}
@@ -158,3 +162,13 @@ def test_a_deleted_cache_serves_the_requests_that_came_before():
         assert daemon.call("GET", path)["num_sequences"] == 0
         daemon.call("DELETE", path)
         eventually(lambda: daemon.metrics()["attnd_memory_used_bytes"] == baseline)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_example_in_the_manual(daemon):
+    script, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)[:2]
+    script = script.replace("localhost:8000", f"127.0.0.1:{daemon.port}").replace(
+        "curl ", "curl -fsS --noproxy '*' "
+    )
+    output = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout
+    assert json.loads(output[output.rindex("{") :]) == json.loads(shown)
