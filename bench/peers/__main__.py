@@ -19,7 +19,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument(
         "suites",
         nargs="*",
-        help="prefill, gemm, mla, decode, moe, fmha, portable, split or cpu; default: all",
+        help="mla, decode, fmha, moe, gemm, prefill, portable, split or cpu; default: all",
     )
     parser.add_argument("--quick", action="store_true", help="run only the first case of each table")
     parser.add_argument(

@@ -46,7 +46,7 @@ def _speedups(figure: Figure, tables: list[Table]) -> None:
     axes.set_yticks(range(len(tables)), [table.name for table in tables])
     axes.invert_yaxis()
     axes.set_xlabel("Speed-up over the best peer; one mark for each case")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, ncols=2, loc="outside upper center")
 
 
 def _mla(figure: Figure, tables: list[Table]) -> None:
@@ -63,7 +63,7 @@ def _mla(figure: Figure, tables: list[Table]) -> None:
             range(len(results)), ["{Batch} × {Length:,}, {Heads} heads".format(**r.shape) for r in results]
         )
         axes.set(title=f"MLA decode, page size {page}", xlabel="GB/s, cold", ylim=(len(results) - 0.5, -0.5))
-        axes.legend(frameon=False, loc="upper right")
+    figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=3, loc="outside lower center")
 
 
 def _prefill(figure: Figure, tables: list[Table]) -> None:

@@ -76,7 +76,8 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 def _spread(ratios: Sequence[float | None]) -> str:
     known = [ratio for ratio in ratios if ratio]
-    return f"{_ratio(_mean(known))} ({min(known):.2f} to {max(known):.2f})" if known else _NOTHING
+    part = f", {len(known)} cases" if len(known) < len(ratios) else ""
+    return f"{_ratio(_mean(known))} ({min(known):.2f} to {max(known):.2f}{part})" if known else _NOTHING
 
 
 def _count(table: Table) -> str:

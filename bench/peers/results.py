@@ -101,8 +101,9 @@ class Table:
 
 
 def load_tables(folder: Path) -> dict[str, Table]:
+    """The load test, bench.serving, keeps a file of another kind in the same folder."""
     tables: dict[str, Table] = {}
-    for run in map(Run.load, sorted(folder.glob("*.json"))):
+    for run in (Run.load(path) for path in sorted(folder.glob("*.json")) if path.stem != "serving"):
         for result in run.results:
             tables.setdefault(result.table, Table(result.table, run, [])).results.append(result)
     return tables

@@ -20,6 +20,7 @@ from .case import Case, Trial, Work
 from .results import OURS, Result, Run, Times
 
 CASE_LIMIT_S = 90
+REST_S = 0.03  # before each case, so that it does not pay for the power that the last one drew
 LONG_US = 2000  # beyond this, back to back is no different from cold
 FEW_REPEATS = 3  # for a long run that takes OUTCLASSED times as long as the best peer's
 OUTCLASSED = 1.4
@@ -48,6 +49,7 @@ def _best_settings(times: Times) -> Times:
 
 
 def _time_on_gpu(graphs: dict[str, timing.Graph], result: Result) -> None:
+    time.sleep(REST_S)
     first = timing.cold(graphs, 1)
     best_peer = min((us for name, us in first.items() if name != OURS), default=0)
     slow = {
@@ -151,6 +153,7 @@ def _serve(cases: list[Case]) -> Iterator[tuple[Run, Result]]:
 
 
 def _fill_compile_cache(cases: list[Case]) -> None:
+    """Takes many seconds, but only moments of the GPU, which the medians of long runs can ignore."""
     for case in cases:
         case.build().peers["torch.compile"]()()
 
@@ -165,10 +168,10 @@ def _results(cases: list[Case]) -> Generator[tuple[Run, Result], None, None]:
 
 def run_suites(suites: dict[str, list[Case]], folder: Path) -> bool:
     """Writes each suite's file as it ends. Tells whether every case of ours was right."""
-    if len(suites) > 1 and "split" in suites:
-        _PROCESSES.Process(target=_fill_compile_cache, args=(suites["split"],)).start()
     stream, started, right = _results(list(itertools.chain(*suites.values()))), time.monotonic(), True
     for name, cases in suites.items():
+        if name == "prefill" and "split" in suites:
+            _PROCESSES.Process(target=_fill_compile_cache, args=(suites["split"],)).start()
         results = []
         for case in cases:
             run, result = next(stream)

@@ -198,5 +198,5 @@ def cpu() -> Iterator[Case]:
     yield from _fmha("cpu-fmha", CPU, [(4, 512)], 0, ("PyTorch",))
 
 
-# `split` follows the long suites, during which torch.compile's cache is filled.
-SUITES = {suite.__name__: suite for suite in (prefill, gemm, mla, decode, moe, fmha, portable, split, cpu)}
+# Short kernels go first, before the long ones have heated the card.
+SUITES = {suite.__name__: suite for suite in (mla, decode, fmha, moe, gemm, prefill, portable, split, cpu)}

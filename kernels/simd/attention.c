@@ -3,7 +3,7 @@
  * Tile    Up to 128 rows of one sequence and KV head; a row is one token's query head.
  * Block   96 keys, widened to FP32 as they lie. The scores are K Q^T, so only Q is transposed, once
  *         a tile, and the softmax runs down columns with no sums across lanes.
- * Parts   A tile's keys form up to 16 parts, which start afresh and are then joined in order. Where
+ * Parts   A tile's keys form up to 32 parts, which start afresh and are then joined in order. Where
  *         a tile is a large share of the batch, each part is a task with its result in the
  *         workspace; otherwise one task does them all. The bits are the same either way. */
 #include "kernels/simd/attention.h"
@@ -19,7 +19,7 @@ enum {
     TILE_ROWS = 128,
     BLOCK_KEYS = 96,
     LEAST_PART_KEYS = 6 * BLOCK_KEYS,
-    MOST_PARTS = 16,
+    MOST_PARTS = 32,
     MOST_PARTIAL_BYTES = 16 << 20,
     MOST_V_DIM = ATTND_MLA_LATENT_DIM,
     MOST_QK_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM,

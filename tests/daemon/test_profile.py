@@ -56,9 +56,10 @@ def test_a_trace_has_a_group_for_each_sm_and_a_track_for_each_warp_group(tmp_pat
 @pytest.mark.parametrize(
     "command, events",
     [
-        ("mla --batch-size 2 --seq-len 8192 --num-heads 128", MLA_EVENTS),
+        ("mla --batch-size 64 --seq-len 1024 --num-heads 128", MLA_EVENTS - {"split-k"}),
+        ("mla --batch-size 2 --seq-len 8192", {"split-k"}),
         ("prefill --batch-size 2 --seq-len 1024", {"gemm-qk", "gemm-pv", "softmax-update", "wait-full"}),
-        ("gemm", {"wait-full", "wait-empty"}),
+        ("gemm", {"issue-load-tile", "wait-full", "gemm"}),
     ],
 )
 def test_each_kernel_records_its_events(tmp_path, command, events):

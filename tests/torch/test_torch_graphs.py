@@ -1,5 +1,7 @@
 """CUDA graphs and streams."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from attnd import kernels
@@ -96,3 +98,12 @@ def test_work_goes_to_the_current_stream(gpu):
         torch.cuda._sleep(20_000_000)
         q.copy_(source)
         assert torch.equal(plan.run(q, q, q), want)
+
+
+def test_a_thread_that_has_not_used_cuda_can_run_a_plan(gpu):
+    q = randn(gpu, 300, 2, 64)
+    plan = kernels.PrefillPlan(gpu).plan([0, 300], dtype=q.dtype, num_q_heads=2, num_kv_heads=2, head_dim=64)
+    want, out = plan.run(q, q, q), torch.zeros_like(q)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(plan.run, q, q, q, out=out).result()
+    assert torch.equal(out, want)

@@ -64,7 +64,8 @@ def test_the_report_shows_losses_and_compares_only_one_card(tmp_path, device, re
     assert len(json.loads((tmp_path / "decode.json").read_text())["results"]) == 2
     page = tmp_path / "performance.md"
     page.write_text(
-        "Before\n<!-- results: decode -->\nstale\n<!-- end -->\n<!-- results: summary -->\n<!-- end -->\nAfter\n"
+        "Before\n<!-- results: decode -->\nstale\n<!-- end -->\n"
+        "<!-- results: summary -->\n<!-- end -->\nAfter\n"
     )
     report.write_report(tmp_path, tmp_path)
     text = page.read_text()

@@ -34,6 +34,7 @@ def _current_stream(device: torch.device) -> Iterator[ctypes.c_void_p]:
         yield ctypes.c_void_p()
         return
     with torch.cuda.device(device):
+        torch.cuda.set_device(device)  # gives a context to a new thread, such as autograd's
         yield ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
 
 
