@@ -84,6 +84,13 @@ static size_t row_stride(const cache_t *cache) {
                                            : cache_row_bytes(cache, PART_K);
 }
 
+char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, cache_part_t part,
+                int32_t token) {
+    int32_t page_size = (int32_t)cache->config.page_size;
+    return cache_page(cache, layer, sequence->pages[token / page_size]) + part_offset(cache, part) +
+           (size_t)(token % page_size) * row_stride(cache);
+}
+
 attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, cache_part_t part) {
     size_t element = dtype_size(cache->config.dtype);
     return (attnd_pool_t){
@@ -143,19 +150,13 @@ attnd_status_t cache_create(memory_t *memory, const char *name, const cache_conf
 
 /* ---- Rows in token order ---- */
 
-static char *row_address(const cache_t *cache, const cache_rows_t *rows, int32_t token) {
-    int32_t page_size = (int32_t)cache->config.page_size;
-    return cache_page(cache, rows->layer, rows->sequence->pages[token / page_size]) +
-           part_offset(cache, rows->part) + (size_t)(token % page_size) * row_stride(cache);
-}
-
 /* Moves up to a ring's half of rows with one launch, whose spans stand in the other half. */
 static attnd_status_t move_some_rows(const cache_t *cache, transfer_t *transfer,
                                      const cache_rows_t *rows, char *host, bool writes) {
     size_t row_bytes = cache_row_bytes(cache, rows->part), bytes = (size_t)rows->count * row_bytes;
     span_t *spans = (span_t *)(transfer->ring + TRANSFER_PIECE_BYTES);
     for (int32_t i = 0; i < rows->count; i++) {
-        char *paged = row_address(cache, rows, rows->first + i);
+        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, rows->first + i);
         char *packed = transfer->ring + (size_t)i * row_bytes;
         spans[i] = writes ? (span_t){paged, packed, row_bytes} : (span_t){packed, paged, row_bytes};
     }
@@ -179,12 +180,13 @@ static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
         some.first = rows->first + done;
         some.count = (int32_t)min64(rows->count - done, most);
         char *packed = host + (size_t)done * row_bytes;
+        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, some.first);
         if (transfer->ring)
             TRY(move_some_rows(cache, transfer, &some, packed, writes));
         else if (writes)
-            memcpy(row_address(cache, rows, some.first), packed, row_bytes);
+            memcpy(paged, packed, row_bytes);
         else
-            memcpy(packed, row_address(cache, rows, some.first), row_bytes);
+            memcpy(packed, paged, row_bytes);
     }
     return ATTND_OK;
 }

@@ -1,5 +1,6 @@
 #include "scheduler/executor.h"
 
+#include "scheduler/append.h"
 #include "scheduler/operands.h"
 
 #include <assert.h>
@@ -20,6 +21,8 @@ typedef struct {
     const job_t *first;
     kv_entry_t **entries; /* of all the jobs */
     int32_t num_entries, num_rows;
+    append_method_t append;
+    bool has_uploaded_tables;
     piece_t pieces[NUM_PIECES];
     block_t borrowed;
     char *base;
@@ -96,20 +99,11 @@ static attnd_status_t describe_sequences(run_t *run) {
     return ATTND_OK;
 }
 
-static bool appends(const run_t *run) {
-    return run->first->cache && run->first->access.writes && run->num_rows > 0;
-}
-
 static attnd_status_t stage_slots(run_t *run) {
     int64_t *slots = stage(run, PIECE_SLOTS, (size_t)run->num_rows * sizeof *slots);
     if (!slots)
         return ATTND_OUT_OF_MEMORY;
-    int32_t page_size = run->batch.paged.page_size;
-    for (int32_t i = 0; i < run->num_entries; i++) {
-        const kv_entry_t *entry = run->entries[i];
-        for (int32_t at = entry->length - entry->num_rows; at < entry->length; at++)
-            *slots++ = (int64_t)entry->sequence->pages[at / page_size] * page_size + at % page_size;
-    }
+    append_list_slots(&run->batch, slots);
     return ATTND_OK;
 }
 
@@ -132,8 +126,11 @@ static attnd_status_t lay_out(run_t *run) {
     batch_t *batch = &run->batch;
     for (int slot = 0; slot < MAX_OPERANDS; slot++) {
         piece_t *piece = &run->pieces[slot];
+        const int *new_rows = run->first->new_rows;
+        if (run->append == APPEND_BY_COPY && (slot == new_rows[PART_K] || slot == new_rows[PART_V]))
+            continue;
         if (!piece->is_used && run->first->operands[slot].place != PLACE_NONE) {
-            batch->data[slot] = operands_in_place(batch, slot, &piece->bytes);
+            batch->data[slot] = operands_in_place(batch, slot, run->executor->config.buffers, &piece->bytes);
             piece->is_used = !batch->data[slot];
         }
     }
@@ -154,16 +151,6 @@ static attnd_status_t lay_out(run_t *run) {
     return ATTND_OK;
 }
 
-static attnd_status_t copy_shared_pages(const job_t *job, mover_t *mover) {
-    const cache_t *cache = job->cache;
-    for (size_t i = 0; i < job->access.num_copies; i++)
-        for (int32_t layer = 0; layer < cache->kv.num_layers; layer++)
-            TRY(mover_copy(mover, cache_page(cache, layer, job->access.copies[i].to),
-                           cache_page(cache, layer, job->access.copies[i].from),
-                           cache->page_bytes));
-    return ATTND_OK;
-}
-
 static attnd_status_t copy_in(run_t *run) {
     executor_t *executor = run->executor;
     mover_t *mover = &executor->mover;
@@ -174,23 +161,17 @@ static attnd_status_t copy_in(run_t *run) {
         else if (i < MAX_OPERANDS && piece->is_used && !run->first->operands[i].is_output)
             TRY(operands_gather(&run->batch, i, executor->config.buffers, mover));
     }
-    for (int j = 0; j < run->batch.num_jobs; j++)
-        TRY(copy_shared_pages(run->batch.jobs[j], mover));
-
-    attnd_status_t status = ATTND_OK;
-    if (run->first->op->run)
-        status = tables_upload(&executor->tables, run->entries, run->num_entries, mover);
-    if (status == ATTND_OK)
-        status = mover_launch(mover);
-    if (status != ATTND_OK)
-        tables_forget(&executor->tables);
-    return status;
+    if (!run->first->op->run)
+        return ATTND_OK;
+    run->has_uploaded_tables = true;
+    return tables_upload(&executor->tables, run->entries, run->num_entries, mover);
 }
 
 static attnd_status_t prepare(run_t *run, int32_t slice_us) {
     if (run->first->cache)
         TRY(describe_sequences(run));
-    if (appends(run))
+    run->append = append_method(&run->batch, run->executor->config.buffers);
+    if (run->append == APPEND_BY_KERNEL)
         TRY(stage_slots(run));
     TRY(plan(run, slice_us));
     TRY(operands_prepare(&run->batch, run->executor->config.memory));
@@ -199,28 +180,6 @@ static attnd_status_t prepare(run_t *run, int32_t slice_us) {
 }
 
 /* ---- Computing ---- */
-
-static attnd_status_t append_rows(const run_t *run) {
-    const batch_t *batch = &run->batch;
-    const cache_t *cache = run->first->cache;
-    attnd_kv_append_t append = {
-        .dtype = run->first->new_rows_dtype,
-        .kv_dtype = cache->config.dtype,
-        .num_tokens = run->num_rows,
-        .num_heads = cache_heads(cache),
-        .k_dim = cache_dim(cache, PART_K),
-        .v_dim = cache_dim(cache, PART_V),
-        .page_size = batch->paged.page_size,
-        .k_scale = batch->scales[PART_K],
-        .v_scale = batch->scales[PART_V],
-        .slots = (const int64_t *)(run->base + run->pieces[PIECE_SLOTS].offset),
-        .k = {.data = batch->data[run->first->new_rows[PART_K]]},
-        .v = {.data = batch->data[run->first->new_rows[PART_V]]},
-        .k_pool = batch->pools[PART_K],
-        .v_pool = batch->pools[PART_V],
-    };
-    return attnd_kv_append(batch->device, &append, run->executor->mover.transfer.stream);
-}
 
 static attnd_status_t launch_slices(run_t *run) {
     executor_t *executor = run->executor;
@@ -249,8 +208,9 @@ static bool is_copied_out(const run_t *run, int slot) {
 
 static attnd_status_t compute(run_t *run) {
     executor_t *executor = run->executor;
-    if (appends(run))
-        TRY(append_rows(run));
+    const int64_t *slots = (const int64_t *)(run->base + run->pieces[PIECE_SLOTS].offset);
+    TRY(append_rows(&run->batch, run->append, slots, executor->config.buffers, &executor->mover));
+    TRY(mover_launch(&executor->mover));
     for (int j = 0; j < run->batch.num_jobs; j++)
         run->batch.jobs[j]->took_effect = true;
     if (run->first->op->run)
@@ -296,6 +256,8 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
         for (int j = 0; is_settled && j < num_jobs; j++)
             job_fail(jobs[j], status);
         mover_wait(&executor->mover);
+        if (run.has_uploaded_tables)
+            tables_forget(&executor->tables);
     }
     memory_return(executor->config.memory, &run.borrowed);
     arena_reset(&executor->scratch);

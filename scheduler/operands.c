@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+enum { MOST_DIRECT_BYTES = 32 << 10 };
+
 void job_fail(job_t *job, attnd_status_t status) {
     if (status == ATTND_OK || job->status != ATTND_OK)
         return;
@@ -16,7 +18,7 @@ attnd_status_t operands_prepare(const batch_t *batch, memory_t *memory) {
             if (operand->place == PLACE_REGION)
                 TRY(region_check(operand->region, operand->offset, operand->bytes));
             if (operand->place == PLACE_KEEP && !operand->tensor)
-                TRY(tensor_create(memory, operand->keep_name, operand->keep_type,
+                TRY(tensor_create_result(memory, operand->keep_name, operand->keep_type,
                                   &operand->tensor));
         }
     return ATTND_OK;
@@ -39,8 +41,7 @@ static char *local_address(const batch_t *batch, const operand_t *operand) {
     return operand->place == PLACE_HOST && !device_is_gpu(batch->device) ? operand->host : NULL;
 }
 
-/* The same, or in pinned memory. */
-static char *reachable_address(const batch_t *batch, const operand_t *operand,
+char *operand_address(const batch_t *batch, const operand_t *operand,
                                const buffers_t *buffers) {
     if (operand->place == PLACE_HOST && buffer_is_pinned(buffers, operand->host))
         return operand->host;
@@ -53,12 +54,18 @@ static int count_parts(const batch_t *batch, int slot) {
     return batch->jobs[0]->operands[slot].is_shared ? 1 : batch->num_jobs;
 }
 
-void *operands_in_place(const batch_t *batch, int slot, size_t *bytes) {
+void *operands_in_place(const batch_t *batch, int slot, const buffers_t *buffers, size_t *bytes) {
     int parts = count_parts(batch, slot);
     *bytes = 0;
     for (int j = 0; j < parts; j++)
         *bytes += batch->jobs[j]->operands[slot].bytes;
-    char *address = parts == 1 ? local_address(batch, &batch->jobs[0]->operands[slot]) : NULL;
+    if (parts > 1)
+        return NULL;
+    /* A decode kernel can write a small result straight into the reply, which saves a launch. */
+    const operand_t *operand = &batch->jobs[0]->operands[slot];
+    bool goes_direct = batch->jobs[0]->cache && operand->is_output && operand->place == PLACE_HOST &&
+                       operand->bytes <= MOST_DIRECT_BYTES;
+    char *address = goes_direct ? operand_address(batch, operand, buffers) : local_address(batch, operand);
     return (uintptr_t)address % 16 == 0 ? address : NULL;
 }
 
@@ -77,7 +84,7 @@ attnd_status_t operands_gather(const batch_t *batch, int slot, const buffers_t *
     char *to = batch->data[slot];
     for (int j = 0, parts = count_parts(batch, slot); j < parts; j++) {
         operand_t *operand = &batch->jobs[j]->operands[slot];
-        const char *from = reachable_address(batch, operand, buffers);
+        const char *from = operand_address(batch, operand, buffers);
         if (from)
             TRY(mover_copy(mover, to, from, operand->bytes));
         else if (operand->place == PLACE_HOST)
@@ -94,7 +101,7 @@ attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t 
     const char *from = batch->data[slot];
     for (int j = 0; j < batch->num_jobs; j++) {
         const operand_t *operand = &batch->jobs[j]->operands[slot];
-        char *to = reachable_address(batch, operand, buffers);
+        char *to = operand_address(batch, operand, buffers);
         if (to)
             TRY(mover_copy(mover, to, from, operand->bytes));
         from += operand->bytes;
@@ -105,7 +112,7 @@ attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t 
 static attnd_status_t collect(const batch_t *batch, operand_t *operand, const char *from,
                               const buffers_t *buffers, transfer_t *transfer) {
     bool is_region = operand->place == PLACE_REGION;
-    if (operand->place == PLACE_DEVICE || reachable_address(batch, operand, buffers))
+    if (operand->place == PLACE_DEVICE || operand_address(batch, operand, buffers))
         return is_region ? region_check(operand->region, operand->offset, operand->bytes)
                          : ATTND_OK;
     return is_region ? transfer_out(transfer, from, operand->bytes, write_region, operand)

@@ -185,7 +185,7 @@ static attnd_status_t lost_device(const sched_t *sched) {
 static void collect(sched_t *sched, worker_t *worker) {
     for (int j = 0; j < worker->num_jobs; j++)
         complete(sched, worker->jobs[j]);
-    if (worker->num_jobs)
+    if (!worker->should_trim)
         sched->trim_ns = sched->now_ns + TRIM_AFTER_IDLE_NS;
     if (worker->fault[0] && !sched->fault[0])
         snprintf(sched->fault, sizeof sched->fault, "%s", worker->fault);

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { MAX_SPARES = 4 };
+enum { MAX_SPARES = 16 };
 
 struct memory {
     const attnd_device_t *device;
@@ -154,7 +154,8 @@ attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, b
     pthread_mutex_lock(&memory->books);
     block_t *best = NULL;
     for (block_t *spare = memory->spares; spare < memory->spares + MAX_SPARES; spare++)
-        if (spare->data && spare->bytes >= bytes && (!best || spare->bytes < best->bytes))
+        if (spare->data && spare->bytes >= bytes && spare->bytes - bytes <= bytes / 4 &&
+            (!best || spare->bytes < best->bytes))
             best = spare;
     attnd_status_t status = ATTND_OK;
     if (best) {

@@ -30,8 +30,8 @@ void memory_free(memory_t *memory, block_t *block);
 /* Not on the loop thread. Refuses as memory_alloc would, and takes nothing. */
 attnd_status_t memory_check_room(memory_t *memory, const char *what, size_t bytes);
 
-/* The same pair for a large request's activations. A returned block is kept as a spare for the next
- * one, until its room is needed or memory_trim frees it. */
+/* The same pair for activations and results. A returned block is kept as a spare for the next of
+ * about its size, until its room is needed or memory_trim frees it. */
 attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, block_t *block);
 void memory_return(memory_t *memory, block_t *block);
 void memory_trim(memory_t *memory);

@@ -13,7 +13,7 @@ bool tensor_same_type(const tensor_type_t *a, const tensor_type_t *b) {
 
 static void destroy(remains_t *remains) {
     tensor_t *tensor = CONTAINER_OF(remains, tensor_t, remains);
-    memory_free(tensor->memory, &tensor->block);
+    (tensor->is_result ? memory_return : memory_free)(tensor->memory, &tensor->block);
     mem_free(tensor);
 }
 
@@ -22,8 +22,7 @@ static void retire(named_t *named) {
     memory_retire(tensor->memory, &tensor->remains, destroy);
 }
 
-attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_type_t *type,
-                             tensor_t **result) {
+static attnd_status_t create(memory_t *memory, const char *name, const tensor_type_t *type, bool is_result, tensor_t **result) {
     TRY(check_name("tensor", name));
     size_t bytes;
     if (!dtype_tensor_bytes(type->dtype, type->sides, type->rank, &bytes))
@@ -35,7 +34,7 @@ attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_ty
     /* Even an empty tensor takes room, so the limit also bounds how many there are. */
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "tensor %s", name);
-    attnd_status_t status = memory_alloc(memory, what, bytes < 512 ? 512 : bytes, &tensor->block);
+    attnd_status_t status = (is_result ? memory_borrow : memory_alloc)(memory, what, bytes < 512 ? 512 : bytes, &tensor->block);
     if (status != ATTND_OK) {
         mem_free(tensor);
         return status;
@@ -43,7 +42,18 @@ attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_ty
     named_init(&tensor->named, name, retire);
     tensor->type = *type;
     tensor->bytes = bytes;
+    tensor->is_result = is_result;
     tensor->memory = memory;
     *result = tensor;
     return ATTND_OK;
+}
+
+attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_type_t *type,
+                             tensor_t **tensor) {
+    return create(memory, name, type, false, tensor);
+}
+
+attnd_status_t tensor_create_result(memory_t *memory, const char *name, const tensor_type_t *type,
+                                    tensor_t **tensor) {
+    return create(memory, name, type, true, tensor);
 }

@@ -19,6 +19,7 @@ typedef struct tensor {
     named_t named;
     tensor_type_t type;
     size_t bytes;
+    bool is_result;
     block_t block;
     memory_t *memory;
     remains_t remains;
@@ -27,3 +28,8 @@ typedef struct tensor {
 /* Not on the loop thread. Checks the name and the size; the contents are left for the caller. */
 attnd_status_t tensor_create(memory_t *memory, const char *name, const tensor_type_t *type,
                              tensor_t **tensor);
+
+/* The same for an op's output. The next request tends to replace it, so its memory is borrowed, and
+ * a steady stream of such requests neither allocates nor frees. */
+attnd_status_t tensor_create_result(memory_t *memory, const char *name, const tensor_type_t *type,
+                                    tensor_t **tensor);

@@ -61,8 +61,8 @@ attnd_status_t device_memset(const attnd_device_t *device, void *memory, int byt
 attnd_status_t device_fill_normal(const attnd_device_t *device, void *memory, attnd_dtype_t dtype,
                                   int64_t count, uint64_t seed, float scale, void *stream);
 
-/* Many copies in one launch, at any alignment. `spans` and both ends of each must be addressable
- * by the device, and no span may write what another touches. `longest_bytes` sizes the launch. */
+/* Many copies in one launch, at any alignment. `spans` is pinned, both ends of each are addressable
+ * by the device, and none writes what another touches. `longest_bytes` sizes the launch. */
 typedef struct {
     void *to;
     const void *from;

@@ -8,6 +8,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+#include <string.h>
 #include <type_traits>
 
 namespace {
@@ -54,8 +55,7 @@ __device__ void copy_shifted(uint4 *to, const char *from, size_t count) {
     }
 }
 
-__global__ void __launch_bounds__(THREADS) copy_spans(const span_t *spans) {
-    span_t span = spans[blockIdx.x];
+__device__ void copy_span(span_t span) {
     char *to = (char *)span.to;
     const char *from = (const char *)span.from;
     size_t head = min(span.bytes, (size_t)(-(uintptr_t)to % 16));
@@ -73,6 +73,19 @@ __global__ void __launch_bounds__(THREADS) copy_spans(const span_t *spans) {
     size_t tail = head + 16 * words;
     copy_words<char>(to, from, head);
     copy_words<char>(to + tail, from + tail, span.bytes - tail);
+}
+
+__global__ void __launch_bounds__(THREADS) copy_spans(const span_t *spans) {
+    copy_span(spans[blockIdx.x]);
+}
+
+// A few spans travel with the launch, which saves the kernel one round trip over PCIe.
+struct few_spans {
+    span_t spans[32];
+};
+
+__global__ void __launch_bounds__(THREADS) copy_few_spans(const __grid_constant__ few_spans few) {
+    copy_span(few.spans[blockIdx.x]);
 }
 
 template <typename T>
@@ -104,7 +117,12 @@ attnd_status_t cuda_copy_spans(const span_t *spans, size_t count, size_t longest
                                void *stream) {
     int64_t blocks_each =
         min64(ceil_div(max64(longest_bytes, 1), BLOCK_BYTES), ceil_div(4096, count));
-    return cuda_launch(copy_spans, {dim3(count, blocks_each), THREADS}, stream, spans);
+    launch_shape shape = {dim3(count, blocks_each), THREADS};
+    few_spans few = {};
+    if (count > COUNT_OF(few.spans))
+        return cuda_launch(copy_spans, shape, stream, spans);
+    memcpy(few.spans, spans, count * sizeof *spans);
+    return cuda_launch(copy_few_spans, shape, stream, few);
 }
 
 attnd_status_t cuda_fill_normal(const attnd_device_t *device, void *memory, attnd_dtype_t dtype,

@@ -25,7 +25,8 @@ TEST(spans_copy_exactly_at_any_alignment) {
         spans[i] = (span_t){local + to, pinned + from, bytes};
         memcpy(want + to, pinned + from, bytes);
     }
-    CHECK_OK(device_copy_spans(device, spans, NUM_SPANS, ROOM, NULL));
+    CHECK_OK(device_copy_spans(device, spans, 20, ROOM, NULL));
+    CHECK_OK(device_copy_spans(device, spans + 20, NUM_SPANS - 20, ROOM, NULL));
     CHECK_OK(attnd_copy(device, got, local, BYTES, NULL));
     CHECK_OK(attnd_synchronize(device, NULL));
     CHECK(memcmp(got, want, BYTES) == 0);
