@@ -122,6 +122,13 @@ def lone_request(bench: Bench) -> Json:
         return _with_overhead(crowd.run(1, bench.seconds / 2), bench.decode_kernel)
 
 
+def python_client(bench: Bench) -> Json:
+    """One GQA token through the Python client, and through a bare socket."""
+    from .client import client_overhead  # the other workloads do not need the package
+
+    return client_overhead(bench.daemon, bench.sizes.short_context, bench.seconds / 2)
+
+
 def cuda_shared_memory(bench: Bench) -> Json:
     """A batch of MLA tokens through CUDA shared memory and a Unix socket."""
     if not bench.on_gpu:
@@ -214,6 +221,7 @@ WORKLOADS: dict[str, Callable[[Bench], Json]] = {
         memory_growth,
         scaling,
         lone_request,
+        python_client,
         short_contexts,
         long_contexts,
         decode_beside_prefill,

@@ -142,7 +142,7 @@ def test_manifests_match_their_schemas(prefix, tmp_path):
 def test_manifests_use_only_real_settings():
     flags = re.findall(r"--([a-z-]+)", subprocess.check_output([BINARY, "serve", "--help"], text=True))
     text = "".join(path.read_text() for path in DEPLOY.iterdir() if path.is_file())
-    used = set(re.findall(r"ATTND_([A-Z_]+)", text))
+    used = set(re.findall(r"\bATTND_([A-Z_]+)", text))
     assert len(used) > 3 and used <= {flag.upper().replace("-", "_") for flag in flags}
 
 

@@ -10,8 +10,8 @@ inside this process. Both need PyTorch, so neither is imported here.
 
 from ._arrays import Bits, Resident, bfloat16
 from ._caches import AsyncCache, AsyncSequence, Cache, Sequence
-from ._client import AsyncClient, Client
-from ._codec import Reply
+from ._client import AsyncClient, CacheOptions, Client
+from ._codec import Options, Reply
 from ._launch import Daemon, launch
 from ._shared import SharedTensor
 from .errors import (
@@ -45,6 +45,7 @@ __all__ = [
     "AttndError",
     "Bits",
     "Cache",
+    "CacheOptions",
     "Client",
     "Conflict",
     "ConnectionLost",
@@ -56,6 +57,7 @@ __all__ = [
     "InvalidArgument",
     "MethodNotAllowed",
     "NotFound",
+    "Options",
     "OutOfMemory",
     "OutOfPages",
     "Overloaded",
