@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     int32_t num_gangs;
     int32_t heads_per_block; /* a power of two */
+    uint32_t num_indices;    /* kv_indices has at least so many */
     bool evict_first;        /* KV should leave the rest of L2 alone */
     size_t table_offset, workspace_offset;
 } decode_plan_t;

@@ -3,6 +3,7 @@
 #include "kernels/attention/decode.h"
 
 #include "core/dtype.h"
+#include "kernels/attention/attention.h"
 
 /* Times, as the bytes that one block could have read meanwhile. */
 enum {
@@ -29,7 +30,8 @@ typedef struct {
     int32_t max_q_len, group, block_rows;
     int64_t key_bytes, piece_cost; /* a key's K and V for one block */
     /* The whole line, before any cut. */
-    int64_t num_wholes, total_cost, longest_cost;
+    int64_t num_wholes, total_cost, longest_cost, num_indices;
+    int64_t cuts_cost; /* of the cuts that batch_invariant prescribes */
     cutting_t cutting;
     /* The cost not yet dealt, and what the open gang may still take. */
     int64_t even_share, slack, cost_left, room;
@@ -48,7 +50,8 @@ static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_le
     const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
     if (plan->options.batch_invariant)
         return 1;
-    int64_t total = batch->batch_size, longest = 1, most_tokens = 1;
+    int64_t total = batch->batch_size, longest = 1;
+    int64_t most_tokens = plan->options.replayable ? max_q_len : 1;
     for (int32_t b = 0; b < batch->batch_size && !plan->options.replayable; b++) {
         int32_t q_len = paged_q_len(batch, b), keys = batch->kv_lens[b];
         if (q_len == 0 || q_len > max_q_len)
@@ -75,7 +78,7 @@ attnd_status_t decode_reserve(attnd_plan_t *plan, int32_t max_q_len, decode_plan
     return plan_table_add(plan, decode->num_gangs * sizeof(decode_piece_t), &decode->table_offset);
 }
 
-/* ---- Dealing ---- */
+/* ---- Chains ---- */
 
 static void open_gang(planner_t *p, int32_t gang) {
     p->gang = gang;
@@ -97,9 +100,12 @@ static uint32_t link_to(const planner_t *p, size_t offset) {
     return (uint32_t)((offset - p->decode->table_offset) / 16);
 }
 
+static int64_t keys_of(const decode_piece_t *piece) {
+    return piece->key_end - piece->key_begin;
+}
+
 static int64_t cost_of(const planner_t *p, const decode_piece_t *piece) {
-    return p->piece_cost +
-           (int64_t)(piece->key_end - piece->key_begin) * decode_row_warps(piece->num_rows);
+    return p->piece_cost + keys_of(piece) * decode_row_warps(piece->num_rows);
 }
 
 static attnd_status_t append_piece(planner_t *p, const decode_piece_t *piece) {
@@ -118,14 +124,10 @@ static attnd_status_t append_piece(planner_t *p, const decode_piece_t *piece) {
 
 /* ---- Cutting ---- */
 
-static int64_t keys_of(const decode_piece_t *piece) {
-    return piece->key_end - piece->key_begin;
-}
-
-/* About sqrt(keys / 128), which weighs a lone sequence's latency against a batch's overhead. */
+/* About sqrt(keys / 512), which weighs a lone sequence's latency against a batch's overhead. */
 static int64_t parts_by_length(int64_t keys) {
     int64_t parts = 1;
-    while (4 * parts * parts * 128 <= keys && parts < DECODE_MAX_PARTS)
+    while (4 * parts * parts * 512 <= keys && parts < DECODE_MAX_PARTS)
         parts *= 2;
     return parts;
 }
@@ -172,6 +174,8 @@ static int32_t cut(planner_t *p, const decode_piece_t *whole, int64_t left) {
     return (int32_t)min64(keys, left);
 }
 
+/* ---- Dealing ---- */
+
 /* Gives the parts at `offsets` their place to meet. */
 static attnd_status_t join_parts(planner_t *p, const size_t *offsets, int32_t num_parts) {
     size_t counters;
@@ -205,17 +209,21 @@ static attnd_status_t deal(planner_t *p, const decode_piece_t *whole) {
 
 static attnd_status_t tally(planner_t *p, const decode_piece_t *whole) {
     p->num_wholes++;
+    if (whole->key_end > 0)
+        p->num_indices =
+            max64(p->num_indices,
+                  whole->kv_start + ceil_div(whole->key_end, p->problem->batch.page_size));
     p->total_cost += cost_of(p, whole);
     p->longest_cost = max64(p->longest_cost, cost_of(p, whole));
     if (p->plan->options.batch_invariant)
-        p->even_share += (parts_by_length(keys_of(whole)) - 1) * p->piece_cost;
+        p->cuts_cost += (parts_by_length(keys_of(whole)) - 1) * p->piece_cost;
     return ATTND_OK;
 }
 
 static void choose_cutting(planner_t *p) {
     int32_t gangs = p->decode->num_gangs;
     p->cost_left = p->total_cost;
-    p->even_share = ceil_div(p->even_share + p->total_cost, gangs);
+    p->even_share = ceil_div(p->total_cost + p->cuts_cost, gangs);
     /* A gang may end this far from its share, rather than cut a sliver off a sequence. */
     p->slack = p->even_share / 24 + p->piece_cost;
     if (p->plan->options.batch_invariant)
@@ -235,25 +243,21 @@ static decode_piece_t whole_piece(const planner_t *p, int32_t b, int32_t first_r
     const attnd_attention_t *attention = &p->problem->attention;
     const attnd_paged_batch_t *batch = &p->problem->batch;
     int32_t q_len = paged_q_len(batch, b), kv_len = batch->kv_lens[b];
-    decode_piece_t piece = {
+    int32_t num_rows = (int32_t)min64(p->block_rows, q_len * p->group - first_row);
+    int32_t position = kv_len - q_len;
+    return (decode_piece_t){
         .first_token = batch->qo_indptr[b],
         .first_row = first_row,
-        .num_rows = (int32_t)min64(p->block_rows, q_len * p->group - first_row),
-        .position = kv_len - q_len,
+        .num_rows = num_rows,
+        .position = position,
         .kv_start = batch->kv_starts[b],
-        .key_end = kv_len,
+        .key_begin = keys_begin(attention, position + first_row / p->group),
+        .key_end = keys_end(attention, position + (first_row + num_rows - 1) / p->group, kv_len),
         .num_parts = 1,
     };
-    if (attention->causal && q_len > 1)
-        piece.key_end =
-            (int32_t)max64(0, piece.position + (first_row + piece.num_rows - 1) / p->group + 1);
-    if (attention->window)
-        piece.key_begin = (int32_t)max64(0, (int64_t)piece.position + first_row / p->group + 1 -
-                                                attention->window);
-    return piece;
 }
 
-static attnd_status_t for_each_piece(planner_t *p,
+static attnd_status_t for_each_whole(planner_t *p,
                                      attnd_status_t (*visit)(planner_t *, const decode_piece_t *)) {
     const attnd_paged_batch_t *batch = &p->problem->batch;
     for (int32_t b = 0; b < batch->batch_size; b++) {
@@ -283,15 +287,15 @@ attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t 
         .key_bytes = key_bytes,
         .piece_cost = PIECE_BYTES / key_bytes,
     };
-    TRY(for_each_piece(&p, tally));
+    TRY(for_each_whole(&p, tally));
     choose_cutting(&p);
     open_gang(&p, 0);
-    TRY(for_each_piece(&p, deal));
+    TRY(for_each_whole(&p, deal));
 
     if (!plan->options.replayable) {
+        decode->num_indices = (uint32_t)p.num_indices;
         decode->num_gangs = p.gang + !p.gang_is_empty;
-        /* That spares a short stream the write-back of what it would displace, but slows a long
-         * one. */
+        /* A short stream then writes back no dirty lines; a long one measured slower. */
         int64_t total_bytes = p.total_cost * 2 * dim * bytes * attention->num_kv_heads;
         decode->evict_first = total_bytes <= 4 * (int64_t)plan->device->l2_bytes;
     }

@@ -84,7 +84,6 @@ static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_pla
         .min_q_len = min_q_len,
     };
     TRY(tiles_plan(plan, &batch, tiles));
-    plan->info.kernel = tiles->kernel->name;
     plan->info.num_slices = tiles->num_slices;
     return ATTND_OK;
 }
@@ -100,6 +99,8 @@ static attnd_status_t plan_gpu(attnd_plan_t *plan) {
     TRY(decode_reserve(plan, max_q_len, &gpu->decode));
     if (longest > max_q_len || plan->options.replayable)
         TRY(plan_tiles(plan, max_q_len + 1, &gpu->tiles));
+    if (longest > max_q_len)
+        plan->info.kernel = gpu->tiles.kernel->name;
     return decode_plan(plan, max_q_len, &gpu->decode);
 }
 

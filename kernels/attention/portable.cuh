@@ -67,13 +67,13 @@ __device__ __forceinline__ void for_each_chunk(Tile tile, int first_row, const v
 }
 
 /* Starts copying such rows in. Rows from `num_rows` on and chunks from `num_chunks` on become
- * zeros. */
-template <int COUNT, typename Tile>
+ * zeros. An L2 policy is optional. */
+template <int COUNT, typename Tile, typename... Policy>
 __device__ __forceinline__ void gather_rows(Tile tile, int first_row, const void *own_source,
-                                            int num_rows, int num_chunks, uint64_t policy) {
+                                            int num_rows, int num_chunks, Policy... policy) {
     for_each_chunk<COUNT>(
         tile, first_row, own_source, [&](int row, int chunk, uint32_t to, char *from) {
-            cp_async_16(to, from + 16 * chunk, row < num_rows && chunk < num_chunks, policy);
+            cp_async_16(to, from + 16 * chunk, row < num_rows && chunk < num_chunks, policy...);
         });
 }
 

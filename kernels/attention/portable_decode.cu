@@ -7,70 +7,10 @@
  * Sync    None between warps while they stream. At the end of a piece each warp leaves its rows in
  *         its own ring, and the block merges them.
  * FP8     is widened to FP16 in registers, whatever the type of the queries. */
-#include "kernels/attention/decode.h"
-
-#include "kernels/attention/portable.cuh"
+#include "kernels/attention/decode_merge.cuh"
 #include "kernels/device/cuda.cuh"
-#include "kernels/ptx/barrier.cuh"
 
 namespace {
-
-using fp8 = __nv_fp8_e4m3;
-
-constexpr int SLOTS = 3;
-
-struct decode_params {
-    uint4 *table;
-    float *partials;
-    attnd_rows_t q, o;
-    pool_view k, v;
-    const int32_t *kv_indices;
-    const float *sinks;
-    float *lse;
-    int num_kv_heads, group, head_dim;
-    int head_shift, page_shift; /* log2 of heads_per_block and of page_size */
-    int window;
-    bool causal, bf16, evict_first;
-    score_scales scales;
-    float v_scale;
-};
-
-template <typename KV, int D>
-struct shape {
-    static constexpr bool FP8 = sizeof(KV) == 1;
-    static constexpr int DIM = D, WARPS = DECODE_WARPS(D), THREADS = 32 * WARPS;
-    static constexpr int KEYS = D == 64 || FP8 ? 32 : 16;
-    static constexpr int PARTIAL_FLOATS = D + DECODE_PARTIAL_EXTRA;
-    using element = KV;
-    using operand = std::conditional_t<FP8, half, KV>;
-    using tile = shared_tile<KEYS, D * sizeof(KV)>;
-    static constexpr int RING_BYTES = SLOTS * (D == 256 ? 8192 : 4096);
-    static_assert(SLOTS * tile::BYTES <= RING_BYTES);
-    static_assert(DECODE_WARP_ROWS * PARTIAL_FLOATS * sizeof(float) <= RING_BYTES);
-};
-
-/* How a block's warps share a piece: heads vary fastest, then blocks of rows, then tiles of keys.
- */
-struct roles {
-    int head_shift, way_shift;
-
-    __device__ int head(int warp) const {
-        return warp & ((1 << head_shift) - 1);
-    }
-    __device__ int first_row(int warp) const {
-        return ((warp & ((1 << way_shift) - 1)) >> head_shift) * DECODE_WARP_ROWS;
-    }
-    __device__ int way(int warp) const {
-        return warp >> way_shift;
-    }
-    __device__ int warp(int head, int row, int way) const {
-        return head + (row / DECODE_WARP_ROWS << head_shift) + (way << way_shift);
-    }
-};
-
-__device__ __forceinline__ int first_kv_head(const decode_params &p) {
-    return blockIdx.x << p.head_shift;
-}
 
 /* ---- Streaming keys and values ---- */
 
@@ -278,7 +218,7 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
     for (; key < piece.key_end; key += stride) {
         int later_page = stream.page_of(key + 3 * stride);
         float s[1][S::KEYS / 2] = {};
-        cp_async_wait<SLOTS - 1>();
+        cp_async_wait<S::SLOTS - 1>();
         __syncwarp();
         score_keys<S>(s, q, {k_slot});
         __syncwarp();
@@ -286,7 +226,7 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
 
         weigh_keys(s[0], o[0], softmax, p, q, key);
 
-        cp_async_wait<SLOTS - 1>();
+        cp_async_wait<S::SLOTS - 1>();
         __syncwarp();
         if constexpr (S::FP8)
             add_fp8_values<S>(o, s, {v_slot});
@@ -302,175 +242,57 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
     leave_rows<S>((float *)ring, o, softmax, piece.num_rows - first_row);
 }
 
-/* ---- Merging ---- */
-
-/* Four values of a row, not yet divided by `sum`; all are relative to 2^top. */
-struct partial {
-    float4 values;
-    float top, sum;
-};
-
-/* Merges, in order, `count` partial rows `stride` floats apart, loading BATCH at a time. */
-template <typename S, int BATCH, typename Load>
-__device__ __forceinline__ partial merge_rows(const float *row, int64_t stride, int count,
-                                              int column, Load load) {
-    partial merged = {{}, -FLT_MAX, 0};
-    for (int first = 0; first < count; first += BATCH) {
-        float4 values[BATCH];
-        float2 states[BATCH];
-        float top = merged.top;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++, row += stride) {
-            values[i] = first + i < count ? load((const float4 *)(row + column)) : float4{};
-            states[i] =
-                first + i < count ? load((const float2 *)(row + S::DIM)) : float2{-FLT_MAX, 0};
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            top = fmaxf(top, states[i].x);
-        float kept = fast_exp2(merged.top - top);
-        float4 &v = merged.values;
-        merged = {{v.x * kept, v.y * kept, v.z * kept, v.w * kept}, top, merged.sum * kept};
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            float weight = fast_exp2(states[i].x - top);
-            v = {fmaf(weight, values[i].x, v.x), fmaf(weight, values[i].y, v.y),
-                 fmaf(weight, values[i].z, v.z), fmaf(weight, values[i].w, v.w)};
-            merged.sum = fmaf(weight, states[i].y, merged.sum);
-        }
-    }
-    return merged;
-}
-
-/* Calls visit(head, row, column) for this thread's share of the piece, four columns at a time. */
-template <typename S, typename Visit>
-__device__ __forceinline__ void for_each_output(const decode_params &p, const decode_piece_t &piece,
-                                                Visit visit) {
-    constexpr int ROW_THREADS = S::DIM / 4;
-    int column = threadIdx.x % ROW_THREADS * 4;
-    if (column >= p.head_dim)
-        return;
-    for (int i = threadIdx.x / ROW_THREADS; i < piece.num_rows << p.head_shift;
-         i += S::THREADS / ROW_THREADS)
-        visit(i & ((1 << p.head_shift) - 1), i >> p.head_shift, column);
-}
-
-/* The only place where the sink joins in, so it counts once however the keys were split. */
-__device__ __forceinline__ void write_output(const decode_params &p, const decode_piece_t &piece,
-                                             int head, int row, int column, partial merged) {
-    uint32_t token = (uint32_t)(piece.first_row + row) / p.group;
-    int q_head = (first_kv_head(p) + head) * p.group + piece.first_row + row - token * p.group;
-    token += piece.first_token;
-    float factor, lse;
-    finish_row(merged.top, merged.sum, p.sinks ? __ldg(p.sinks + q_head) : -INFINITY, factor, lse);
-    factor *= p.v_scale;
-    auto pack = [&](float x, float y) {
-        return p.bf16 ? pack_pair<bfloat16>(x * factor, y * factor)
-                      : pack_pair<half>(x * factor, y * factor);
-    };
-    uint16_t *to = (uint16_t *)p.o.data + token * p.o.token_stride + q_head * p.o.head_stride;
-    *(uint2 *)(to + column) = {pack(merged.values.x, merged.values.y),
-                               pack(merged.values.z, merged.values.w)};
-    if (p.lse && column == 0)
-        p.lse[(int64_t)token * p.num_kv_heads * p.group + q_head] = lse;
-}
-
-/* Whether this block is the last of `count` to reach the piece's merge number `merge`, in which
- * case it sees what the others wrote before. */
-__device__ __forceinline__ bool is_last(const decode_params &p, const decode_piece_t &piece,
-                                        int merge, int count) {
-    __syncthreads();
-    uint32_t *counter = (uint32_t *)(p.table + piece.counters) + merge * gridDim.x + blockIdx.x;
-    return __syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count));
-}
-
-/* A sequence's partial results are [slot][KV head][row]. */
-template <typename S>
-__device__ __forceinline__ float *partial_row(const decode_params &p, const decode_piece_t &piece,
-                                              int slot, int head, int row) {
-    int64_t before = (int64_t)(piece.partials + slot * piece.num_rows) * p.num_kv_heads;
-    return p.partials +
-           (before + (first_kv_head(p) + head) * piece.num_rows + row) * S::PARTIAL_FLOATS;
-}
-
-constexpr int RESULT = -1; /* in place of a slot */
-
-template <typename S>
-__device__ __forceinline__ void write_row(const decode_params &p, const decode_piece_t &piece,
-                                          int slot, int head, int row, int column, partial merged) {
-    if (slot == RESULT)
-        return write_output(p, piece, head, row, column, merged);
-    float *to = partial_row<S>(p, piece, slot, head, row);
-    *(float4 *)(to + column) = merged.values;
-    if (column == 0)
-        *(float2 *)(to + S::DIM) = {merged.top, merged.sum};
-}
-
-template <typename S>
-__device__ __forceinline__ void merge_warps(const decode_params &p, const decode_piece_t &piece,
-                                            roles roles, const char *rings) {
-    for_each_output<S>(p, piece, [&](int head, int row, int column) {
-        const float *first = (const float *)(rings + roles.warp(head, row, 0) * S::RING_BYTES) +
-                             row % DECODE_WARP_ROWS * S::PARTIAL_FLOATS;
-        partial merged =
-            merge_rows<S, 4>(first, (S::RING_BYTES / 4) << roles.way_shift,
-                             S::WARPS >> roles.way_shift, column, [](auto *from) { return *from; });
-        write_row<S>(p, piece, piece.num_parts == 1 ? RESULT : piece.part, head, row, column,
-                     merged);
-    });
-}
-
-/* Merges `count` slots from `first` on into slot `to`. */
-template <typename S>
-__device__ __forceinline__ void merge_slots(const decode_params &p, const decode_piece_t &piece,
-                                            int first, int count, int to) {
-    int64_t slot_floats = (int64_t)p.num_kv_heads * piece.num_rows * S::PARTIAL_FLOATS;
-    for_each_output<S>(p, piece, [&](int head, int row, int column) {
-        partial merged =
-            merge_rows<S, DECODE_FAN_IN>(partial_row<S>(p, piece, first, head, row), slot_floats,
-                                         count, column, [](auto *from) { return __ldcg(from); });
-        write_row<S>(p, piece, to, head, row, column, merged);
-    });
-}
-
-template <typename S>
-__device__ __forceinline__ void merge_parts(const decode_params &p, const decode_piece_t &piece) {
-    int early = decode_early_merges(piece.num_parts), group = piece.part / DECODE_FAN_IN;
-    int first = group * DECODE_FAN_IN, count = min(piece.num_parts - first, (int)DECODE_FAN_IN);
-    int merge = group, to = early ? piece.num_parts + group : RESULT;
-    while (is_last(p, piece, merge, count)) {
-        merge_slots<S>(p, piece, first, count, to);
-        if (to == RESULT)
-            return;
-        merge = early, first = piece.num_parts, count = early, to = RESULT;
-    }
-}
+/* ---- The kernel ---- */
 
 __device__ __forceinline__ decode_piece_t load_piece(const uint4 *from) {
     static_assert(sizeof(decode_piece_t) == 3 * sizeof(uint4));
-    uint4 words[3] = {from[0], from[1], from[2]};
+    uint4 words[3] = {__ldcg(from), __ldcg(from + 1), __ldcg(from + 2)};
     decode_piece_t piece;
     memcpy(&piece, words, sizeof piece);
     return piece;
+}
+
+/* Asks L2 for the warp's first tile while the stream's previous kernel is still ending. That kernel
+ * may yet write the table or the indices, so what they hold now is only a guess, kept in bounds. */
+template <typename S>
+__device__ __forceinline__ void prefetch_first_tile(const decode_params &p, uint32_t link,
+                                                    int warp) {
+    decode_piece_t guess = load_piece(p.table + link);
+    roles roles(p, min(guess.num_rows, S::WARPS * DECODE_WARP_ROWS));
+    uint32_t key = guess.key_begin + roles.way(warp) * S::KEYS + lane_id() % S::KEYS;
+    uint32_t index = guess.kv_start + (key >> p.page_shift);
+    if (key >= guess.key_end || index >= p.num_indices)
+        return;
+    uint32_t page = __ldcg(p.kv_indices + index), token = key & ((1 << p.page_shift) - 1);
+    if (page >= p.num_pages)
+        return;
+    uint32_t kv_head = first_kv_head(p) + roles.head(warp);
+    int row_bytes = p.head_dim * sizeof(typename S::element);
+    for (int at = lane_id() / S::KEYS * 64; at < row_bytes; at += 32 / S::KEYS * 64) {
+        prefetch_l2(p.k.row(page, token, kv_head) + at);
+        prefetch_l2(p.v.row(page, token, kv_head) + at);
+    }
 }
 
 template <typename S>
 __global__ void __launch_bounds__(S::THREADS, 1)
     paged_decode(const __grid_constant__ decode_params p) {
     extern __shared__ __align__(1024) char rings[];
+    int warp = warp_index();
+    uint32_t link = blockIdx.y * (sizeof(decode_piece_t) / 16);
 #if __CUDA_ARCH__ >= 900
     allow_next_kernel();
+    prefetch_first_tile<S>(p, link, warp);
     wait_for_previous_kernel();
 #endif
-    int warp = warp_index();
-    for (uint32_t link = blockIdx.y * (sizeof(decode_piece_t) / 16);;) {
+    for (;;) {
         decode_piece_t piece = load_piece(p.table + link);
         if (piece.num_rows == 0)
             return;
         link = piece.next;
         if (link)
             prefetch_l2(p.table + link + 1);
-        roles roles = {p.head_shift, p.head_shift + __ffs(decode_row_warps(piece.num_rows)) - 1};
+        roles roles(p, piece.num_rows);
         attend<S>(p, piece, roles, warp, rings + warp * S::RING_BYTES);
         __syncthreads();
         merge_warps<S>(p, piece, roles, rings);
@@ -482,6 +304,8 @@ __global__ void __launch_bounds__(S::THREADS, 1)
     }
 }
 
+/* ---- The host's side ---- */
+
 struct variant {
     attnd_dtype_t kv_dtype;
     int dim;
@@ -492,7 +316,7 @@ struct variant {
 
 template <typename KV, int D>
 constexpr variant variant_of(attnd_dtype_t kv_dtype) {
-    using S = shape<KV, D>;
+    using S = decode_shape<KV, D>;
     return {kv_dtype, D, paged_decode<S>, S::THREADS, S::WARPS * S::RING_BYTES};
 }
 
@@ -520,6 +344,8 @@ attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *deco
         .k = {t->k, element_bytes},
         .v = {t->v, element_bytes},
         .kv_indices = t->kv_indices,
+        .num_indices = decode->num_indices,
+        .num_pages = (uint32_t)t->num_pages,
         .sinks = t->sinks,
         .lse = t->lse,
         .num_kv_heads = a.num_kv_heads,

@@ -83,7 +83,7 @@ struct kv_source {
                     cp_async_8(at, from + 8 * chunk, row < len - key && chunk < num_chunks);
                 });
         else
-            gather_rows<WARP_KEYS>(to, first_row, source, len - key, num_chunks, l2_evict_normal());
+            gather_rows<WARP_KEYS>(to, first_row, source, len - key, num_chunks);
         cp_async_commit();
     }
 
@@ -106,20 +106,20 @@ struct kv_source {
 template <typename S>
 __device__ __forceinline__ void mask_step(typename S::scores &s, const prefill_params &p,
                                           const tile_t &tile, int first_row, int key) {
+    int begins[S::M][2], ends[S::M][2];
 #pragma unroll
-    for (int m = 0; m < S::M; m++) {
-        int begins[2], ends[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            int row = first_row + 16 * m + 8 * r + lane_id() / 4;
-            int position = tile.position + query(p, tile, row).token;
-            begins[r] = keys_begin(&p.args.attention, position) - key;
-            ends[r] = keys_end(&p.args.attention, position, tile.kv_len) - key;
-        }
-        mask_scores_from(s[m], ends);
-        if (p.args.attention.window)
-            mask_scores_before(s[m], begins);
+    for (int r = 0; r < 2 * S::M; r++) {
+        int position = tile.position + query(p, tile, first_row + 8 * r + lane_id() / 4).token;
+        begins[r / 2][r % 2] = keys_begin(&p.args.attention, position) - key;
+        ends[r / 2][r % 2] = keys_end(&p.args.attention, position, tile.kv_len) - key;
     }
+    if (p.args.attention.window)
+#pragma unroll
+        for (int m = 0; m < S::M; m++)
+            mask_scores_before(s[m], begins[m]);
+#pragma unroll
+    for (int m = 0; m < S::M; m++)
+        mask_scores_from(s[m], ends[m]);
 }
 
 template <typename S>
@@ -183,7 +183,7 @@ __device__ __forceinline__ void attend(const prefill_params &p, const tile_t &ti
     int page = kv.page_at(key), num_rows = tile.num_tokens * p.args.shape.heads - first_row;
     gather_rows<S::WARP_ROWS>(q, first_row,
                               query(p, tile, first_row + lane_id()).in(p.args.tensors.q, tile),
-                              num_rows, attention.head_dim / 8, l2_evict_first());
+                              num_rows, attention.head_dim / 8);
     kv.copy(k, p.k, key, page);
 
     /* All of the warp's rows see the keys from clear_begin to clear_end, and none any from `end`.
@@ -221,12 +221,18 @@ __device__ __forceinline__ void attend(const prefill_params &p, const tile_t &ti
     write_rows<S>(o, softmax, p, tile, {q.base}, first_row);
 }
 
+/* Where tile_find may start. Exact if the sequences are alike, which spares the search. */
+__device__ __forceinline__ int guess_sequence(const tile_table_t *table, int index) {
+    int guess = (int)((uint64_t)index * table->num_sequences / table->num_tiles);
+    return ((const tile_sequence_t *)(table + 1))[guess].first_tile <= index ? guess : 0;
+}
+
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 2) prefill(const __grid_constant__ prefill_params p) {
     extern __shared__ __align__(1024) char shared[];
     uint32_t end = min(p.args.end_tile, p.args.table->num_tiles);
     for (uint32_t index = p.args.first_tile + blockIdx.x; index < end; index += gridDim.x) {
-        int32_t cursor = 0;
+        int32_t cursor = guess_sequence(p.args.table, index);
         attend<S>(p, tile_find(&p.args.attention, &p.args.shape, p.args.table, index, &cursor),
                   shared_address(shared));
         __syncwarp();

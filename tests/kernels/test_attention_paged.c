@@ -159,9 +159,35 @@ static void check_same_bits(paged_case_t *got, paged_case_t *want) {
     CHECK_OK(compare_bits("lse", &got->lse, &want->lse));
 }
 
+/* On a GPU the last tokens lie past 2^31 elements. */
+TEST(strided_queries_and_outputs_give_the_same_bits) {
+    enum { TOKENS = 41, ROW = 32 * 128 };
+    int64_t stride = test_large() ? 1 << 26 : 3 * ROW;
+    void *stream = test_rig->launch.stream;
+    paged_case_t c = case_of(llama, 3, (int32_t[]){1, TOKENS - 3, 2}, (int32_t[]){200, 100, 700});
+    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
+    CHECK_OK(paged_case_make(test_rig, &c));
+    plan_and_run(&c);
+    paged_case_t packed = take_outputs(&c);
+
+    buffer_t both;
+    CHECK_OK(buffer_poisoned(test_rig, &both, llama.dtype, TOKENS * stride));
+    for (int64_t t = 0; t < TOKENS; t++)
+        CHECK_OK(attnd_copy(test_rig->device, buffer_address(&both, t * stride),
+                            buffer_address(&c.q, t * ROW), ROW * sizeof(uint16_t), stream));
+    c.tensors.q = (attnd_rows_t){.data = both.data, .token_stride = stride};
+    c.tensors.o = (attnd_rows_t){.data = buffer_address(&both, ROW), .token_stride = stride};
+    plan_and_run(&c);
+    for (int64_t t = 0; t < TOKENS; t++)
+        CHECK_OK(attnd_copy(test_rig->device, buffer_address(&c.o, t * ROW),
+                            buffer_address(&both, t * stride + ROW), ROW * sizeof(uint16_t),
+                            stream));
+    check_same_bits(&c, &packed);
+}
+
 TEST(batch_invariant_sequences_have_the_same_bits_alone) {
     for (int i = 0; i < (test_large() ? 24 : 4); i++) {
-        paged_case_t c = random_case(TEST_ONE_OF(4, 100), test_large() ? 6000 : 1200);
+        paged_case_t c = random_case(TEST_ONE_OF(4, 100), test_large() ? 10000 : 2500);
         attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
         CHECK_OK(paged_case_make(test_rig, &c));
         plan_and_run(&c);

@@ -143,6 +143,15 @@ TEST(no_block_gets_much_more_than_an_sms_share) {
     }
 }
 
+TEST(the_workspace_is_bounded_unless_batch_invariant) {
+    for (int round = 0; round < ROUNDS; round++) {
+        random_problem(MAX_Q_LEN);
+        plan_problem((attnd_plan_options_t){.replayable = round % 2});
+        int64_t blocks = max64(gpu.num_units, problem.attention.num_kv_heads);
+        CHECK(workspace_bytes <= (size_t)blocks * 144 * KIB);
+    }
+}
+
 TEST(sequences_that_nearly_fill_the_sms_are_not_split) {
     for (int32_t batch_size = 16; batch_size <= 256; batch_size *= 2) {
         even_problem(batch_size, 1024);
