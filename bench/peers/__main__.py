@@ -19,7 +19,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument(
         "suites",
         nargs="*",
-        help="mla, decode, fmha, moe, gemm, prefill, portable, split or cpu; default: all",
+        help="mla, decode, fmha, moe, gemm, prefill, portable, split or cpu; default: all that can run",
     )
     parser.add_argument("--quick", action="store_true", help="run only the first case of each table")
     parser.add_argument(
@@ -33,13 +33,16 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 
 def measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
-    from .runner import run_suites
+    from .runner import has_gpu, run_suites
     from .suites import SUITES
 
     for name in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {name!r}; use {', '.join(SUITES)}")
+    runnable = list(SUITES) if has_gpu() else ["cpu"]
+    for name in set(options.suites) - set(runnable):
+        parser.error(f"{name} needs a GPU, and PyTorch finds none; only cpu runs here")
     chosen = {}
-    for name in options.suites or SUITES:
+    for name in options.suites or runnable:
         cases = [case for case in SUITES[name]() if not options.match or options.match.search(str(case))]
         if options.quick:
             cases = [next(table) for _, table in itertools.groupby(cases, lambda case: case.table)]

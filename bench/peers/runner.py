@@ -25,7 +25,7 @@ LONG_US = 2000  # beyond this, back to back is no different from cold
 FEW_REPEATS = 3  # for a long run that takes OUTCLASSED times as long as the best peer's
 OUTCLASSED = 1.4
 
-_PROCESSES = multiprocessing.get_context("fork")  # this process never starts CUDA or threads
+_PROCESSES = multiprocessing.get_context("fork")  # this process never starts CUDA or PyTorch's threads
 T = TypeVar("T")
 
 
@@ -109,14 +109,28 @@ def _start_run(device: str) -> Run:
     return Run(torch.cuda.get_device_name(), software, today, matrices.ceilings())
 
 
+def _gpu_works() -> bool:
+    """A failure may have broken the context, or left a capture open."""
+    try:
+        timing.cold({"probe": timing.Graph(lambda: torch.rand(1, device="cuda"))}, 1)
+    except Exception:
+        return False
+    return True
+
+
+def has_gpu() -> bool:
+    with _PROCESSES.Pool(1) as pool:
+        return pool.apply(torch.cuda.is_available)
+
+
 def _work(cases: list[Case], pipe: Connection) -> None:
     for device, alike in itertools.groupby(cases, lambda case: case.device):
         pipe.send(_start_run(device))
         for case in alike:
             result = measure(case)
             pipe.send(result)
-            if result.failures and device == "cuda":
-                pipe.send(None)  # the context, or a capture, may be broken
+            if result.failures and device == "cuda" and not _gpu_works():
+                pipe.send(None)
                 return
 
 

@@ -7,6 +7,8 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_VECTORS 2
+#define GREATER _mm256_max_ps
+#define LESSER _mm256_min_ps
 #define EXTEND_16(codes) _mm256_cvtepu16_epi32((__m128i)(codes))
 #define EXTEND_8(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
 #define WIDEN_FP16(codes) _mm256_cvtph_ps((__m128i)(codes))

@@ -7,6 +7,8 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define LANES 16
 #define TILE_VECTORS 4
+#define GREATER _mm512_max_ps
+#define LESSER _mm512_min_ps
 #define EXTEND_16(codes) _mm512_cvtepu16_epi32((__m256i)(codes))
 #define EXTEND_8(from) _mm512_cvtepu8_epi32(_mm_loadu_si128(from))
 #define WIDEN_FP16(codes) _mm512_cvtph_ps((__m256i)(codes))

@@ -8,7 +8,11 @@
 #include "kernels/simd/vector.h"
 
 #define ROUTINE static TARGET
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
+#endif
 
 /* ---- Conversions ---- */
 

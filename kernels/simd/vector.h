@@ -1,7 +1,7 @@
 /* One register of floats, in the compiler's vector extension: loads, stores, conversions and exp.
  *
  * The including file defines TARGET (a function attribute) and LANES. Where its instruction set has
- * them, it also defines EXTEND_8, EXTEND_16, WIDEN_FP16 and NARROW_FP16. */
+ * them, it also defines GREATER, LESSER, EXTEND_8, EXTEND_16, WIDEN_FP16 and NARROW_FP16. */
 #pragma once
 
 #include "core/dtype.h"
@@ -43,11 +43,19 @@ INLINE floats_t choose(mask_t mask, floats_t yes, floats_t no) {
 
 /* Both keep a NaN in x, and ignore one in the bound. */
 INLINE floats_t at_least(floats_t x, floats_t bound) {
+#ifdef GREATER
+    return GREATER(bound, x);
+#else
     return choose(x < bound, bound, x);
+#endif
 }
 
 INLINE floats_t at_most(floats_t x, floats_t bound) {
+#ifdef LESSER
+    return LESSER(bound, x);
+#else
     return choose(x > bound, bound, x);
+#endif
 }
 
 INLINE floats_t magnitude(floats_t x) {
@@ -128,10 +136,9 @@ INLINE floats_t load_fp8(const void *from) {
 #ifdef EXTEND_8
     words_t bits = (words_t)EXTEND_8(from);
 #else
-    const uint8_t *bytes = from;
-    words_t bits = {0};
-    for (int i = 0; i < LANES; i++)
-        bits[i] = bytes[i];
+    bytes_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    words_t bits = extend_halves(__builtin_convertvector(bytes, halves_t));
 #endif
     words_t codes = bits & 0x7F;
     floats_t value = choose(codes == 0x7F, splat(NAN), decode(codes, 3, 7));
