@@ -492,9 +492,9 @@ static attnd_status_t choose_outputs(decoder_t *d) {
 attnd_status_t infer_decode(call_t *call, char *body, size_t json_bytes, size_t body_bytes) {
     enum { INPUTS, PARAMETERS, OUTPUTS, ID };
     static const char *const keys[] = {"inputs", "parameters", "outputs", "id", NULL};
-    decoder_t d = {
-        .call = call, .binary = body + json_bytes, .binary_bytes = body_bytes - json_bytes};
+    decoder_t d = {.call = call, .binary_bytes = body_bytes - json_bytes};
     TRY(scan_open(&d.scan, "the request", body, json_bytes));
+    d.binary = body + json_bytes;
     scan_enter(&d.scan, SCAN_OBJECT);
     members_t members = {.keys = keys, .kind = "field", .owner = "the request"};
     while (next_member(&d.scan, &members)) {
