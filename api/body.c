@@ -47,8 +47,10 @@ static attnd_status_t parse_json(exchange_t *x) {
 
 static attnd_status_t finish_body(exchange_t *x) {
     if (flight_of(x)->route->body == BODY_JSON) {
-        if (x->body_bytes > MAX_JSON_ON_LOOP_BYTES)
+        if (x->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
+            TRY(exchange_charge(x, x->body_bytes * JSON_TREE_GROWTH));
             return exchange_offload(x, parse_json, run_route);
+        }
         TRY(parse_json(x));
     } else if (x->json_bytes > (int64_t)x->body_bytes) {
         return INVALID("Inference-Header-Content-Length is %" PRId64 ", but the whole body has %zu "

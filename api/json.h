@@ -9,7 +9,7 @@
 
 #include <cjson/cJSON.h>
 
-enum { JSON_MAX_BYTES = 8 * MIB };
+enum { JSON_MAX_BYTES = 8 * MIB, JSON_TREE_GROWTH = 40 };
 
 /* The largest whole number that JSON carries exactly. */
 #define JSON_MAX_INT ((INT64_C(1) << 53) - 1)
@@ -17,11 +17,11 @@ enum { JSON_MAX_BYTES = 8 * MIB };
 /* ---- Reading ---- */
 
 /* Parses one object, after any byte-order mark. Refuses invalid UTF-8, \u0000, a repeated key
- * and nesting beyond SCAN_MAX_DEPTH. The tree lives in `arena`, at up to 40 times the text's size.
- * Walk it with cJSON_ArrayForEach, since indexing takes linear time. */
+ * and nesting beyond SCAN_MAX_DEPTH. The tree lives in `arena`, at up to JSON_TREE_GROWTH times the
+ * text's size. Walk it with cJSON_ArrayForEach, since indexing takes linear time. */
 attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root);
 
-/* The member of an object, or NULL. */
+/* The member of an object; NULL if it is absent or null. */
 const cJSON *json_get(const cJSON *object, const char *key);
 
 /* The string, or "" for a value that is missing or of another type. */

@@ -12,7 +12,7 @@ const cJSON *json_get(const cJSON *object, const char *key) {
     const cJSON *member = object->child;
     while (member && strcmp(member->string, key) != 0)
         member = member->next;
-    return member;
+    return cJSON_IsNull(member) ? NULL : member;
 }
 
 const char *json_text(const cJSON *value) {

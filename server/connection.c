@@ -10,6 +10,7 @@ enum {
     MAX_SKIPPED_BYTES = MIB,
     LINGER_MS = 5000,
     SPARE_TIMEOUT_MS = 1000,
+    SWEPT_EACH_MS = 10, /* so timeouts cost the same with any number of connections */
 };
 
 typedef enum {
@@ -419,7 +420,7 @@ static const transport_t transport = {
 static int64_t patience_ms(const connection_t *c) {
     const settings_t *settings = c->loop->settings;
     if (c->phase == CLOSED || c->is_with_sender ||
- (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
+        (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
         return -1;
     if (c->is_spare)
         return SPARE_TIMEOUT_MS;
@@ -450,6 +451,9 @@ static void expire(connection_t *c) {
 }
 
 void connections_expire(loop_t *loop) {
+    if (uv_now(&loop->uv) < loop->next_sweep_ms)
+        return;
+    loop->next_sweep_ms = uv_now(&loop->uv) + loop->connections.count / SWEPT_EACH_MS;
     for (link_t *at = loop->connections.first; at; at = at->next)
         expire(CONTAINER_OF(at, connection_t, link));
 }

@@ -30,6 +30,7 @@ typedef struct loop {
     list_t listeners, connections;
     list_t runnable; /* connections with work to do that no socket event will bring */
     int64_t max_connections;
+    uint64_t next_sweep_ms;
 
     uv_idle_t poller;
     uv_timer_t alarm;

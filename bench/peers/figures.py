@@ -1,13 +1,16 @@
 """The figures of docs/performance.md."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from ..serving import report as serving_report
 from .results import OURS, Table
 
 _COLOURS = {
@@ -128,7 +131,7 @@ _FIGURES: dict[str, tuple[Callable[[Figure, list[Table]], None], list[str]]] = {
 }
 
 
-def draw_figures(tables: dict[str, Table], folder: Path) -> None:
+def draw_figures(tables: dict[str, Table], serving: dict[str, Any] | None, folder: Path) -> None:
     """The same results give the same bytes."""
     folder.mkdir(exist_ok=True)
     matplotlib.rcParams.update(
@@ -140,8 +143,11 @@ def draw_figures(tables: dict[str, Table], folder: Path) -> None:
             "axes.spines.right": False,
         }
     )
+    figures: dict[str, Figure] = defaultdict(lambda: Figure(layout="constrained"))
     for name, (draw, sources) in _FIGURES.items():
         if present := [tables[source] for source in sources if source in tables]:
-            figure = Figure(layout="constrained")
-            draw(figure, present)
-            figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+            draw(figures[name], present)
+    if serving:
+        serving_report.draw(figures["serving"], serving)
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

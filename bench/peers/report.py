@@ -1,7 +1,7 @@
 """Rewrites the marked blocks of docs/performance.md, and draws its figures.
 
 A block lies between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is `setup`, `summary`
-followed by nothing or by tables' names, or the name of one table.
+followed by nothing or by tables' names, the name of one table, or `serving` for the load test.
 """
 
 import re
@@ -9,8 +9,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..serving import report as serving_report
 from .figures import draw_figures
-from .results import OURS, Result, Table, load_tables, recorded_rows
+from .results import OURS, Result, Table, load_serving, load_tables, recorded_rows
 
 _BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _NOTHING = "–"
@@ -131,8 +132,12 @@ def render(name: str, tables: dict[str, Table]) -> str:
 
 
 def write_report(results: Path, docs: Path) -> None:
-    tables, page = load_tables(results), docs / "performance.md"
+    tables, serving, page = load_tables(results), load_serving(results), docs / "performance.md"
+
+    def contents(name: str) -> str:
+        return serving_report.table(serving) if name == "serving" and serving else render(name, tables)
+
     page.write_text(
-        _BLOCK.sub(lambda block: f"{block[1]}\n{render(block[2], tables)}\n{block[3]}", page.read_text())
+        _BLOCK.sub(lambda block: f"{block[1]}\n{contents(block[2])}\n{block[3]}", page.read_text())
     )
-    draw_figures(tables, docs / "figures")
+    draw_figures(tables, serving, docs / "figures")

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+SERVING_FILE = "serving.json"
 OURS = "attnd"
 YARDSTICKS = {"copy"}  # shown, but no rival: it does less
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
@@ -100,10 +101,15 @@ class Table:
         return sorted({name for each in times for name in each} - {OURS}, key=str.lower)
 
 
+def load_serving(folder: Path) -> dict[str, Any] | None:
+    """The load test's results, which have a form of their own."""
+    file = folder / SERVING_FILE
+    return json.loads(file.read_text()) if file.exists() else None
+
+
 def load_tables(folder: Path) -> dict[str, Table]:
-    """The load test, bench.serving, keeps a file of another kind in the same folder."""
     tables: dict[str, Table] = {}
-    for run in (Run.load(path) for path in sorted(folder.glob("*.json")) if path.stem != "serving"):
+    for run in map(Run.load, sorted(set(folder.glob("*.json")) - {folder / SERVING_FILE})):
         for result in run.results:
             tables.setdefault(result.table, Table(result.table, run, [])).results.append(result)
     return tables

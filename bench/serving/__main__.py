@@ -1,9 +1,12 @@
-"""Load-tests a private daemon over loopback. Needs wrk and numpy, and matplotlib for --chart."""
+"""Load-tests a private daemon over loopback. Needs wrk and numpy."""
 
 import argparse
 import json
+import os
+import platform
+import re
 import shutil
-import sys
+from datetime import date
 from pathlib import Path
 
 from .daemon import Daemon, Json
@@ -23,17 +26,20 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="auto", help="as for attnd serve")
     parser.add_argument("--kernels", default="auto", help="as for attnd serve")
     parser.add_argument("--seconds", type=float, default=1, help="of each main measurement; default: 1")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw throughput against latency")
-    parser.add_argument("--load", type=Path, metavar="FILE", help="take earlier results instead of measuring")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="write the results; the report reads bench/results/serving.json",
+    )
     arguments = parser.parse_args()
     for name in set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"{name} is not a workload; use {', '.join(WORKLOADS)}")
     if not arguments.seconds >= 0.1:
         parser.error(f"--seconds is {arguments.seconds}; use 0.1 or more")
-    if not arguments.load and not shutil.which("wrk"):
+    if not shutil.which("wrk"):
         parser.error("wrk is missing; `apt install wrk` installs it")
-    if not arguments.load and not arguments.attnd.is_file():
+    if not arguments.attnd.is_file():
         parser.error(f"{arguments.attnd} is missing; build it, or give its path with --attnd")
     return arguments
 
@@ -47,6 +53,11 @@ def show(name: str, result: Json) -> None:
         print(f"{'':23}{line(point)}")
 
 
+def describe_host() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {found[1] if found else platform.machine()}"
+
+
 def measure(arguments: argparse.Namespace) -> Json:
     binary = arguments.attnd.resolve()
     device_flags = ["--device", arguments.device, "--kernels", arguments.kernels]
@@ -58,21 +69,16 @@ def measure(arguments: argparse.Namespace) -> Json:
             results[name] = WORKLOADS[name](bench)
             show(name, results[name])
     about = {key: bench.server[key] for key in ("version", "device", "kernels")}
-    return {"suite": "serving", **about, "seconds": arguments.seconds, "workloads": results}
+    about |= {"host": describe_host(), "date": str(date.today())}
+    return {**about, "seconds": arguments.seconds, "workloads": results}
 
 
 def main() -> None:
     arguments = parse_arguments()
-    results = json.loads(arguments.load.read_text()) if arguments.load else measure(arguments)
+    results = measure(arguments)
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-    if arguments.chart:
-        if not any("sweep" in result for result in results["workloads"].values()):
-            sys.exit("--chart needs the workload short_contexts or long_contexts")
-        from .chart import draw
-
-        draw(results, arguments.chart)
 
 
 main()

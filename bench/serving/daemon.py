@@ -74,7 +74,8 @@ class Link:
 
     def round_trips(self, request: bytes, seconds: float) -> Json:
         """Repeats one request, and drops the first tenth of the times."""
-        times_us, end = [], time.perf_counter() + seconds
+        times_us: list[float] = []
+        end = time.perf_counter() + seconds
         while (began := time.perf_counter()) < end or len(times_us) < 5:
             self.ask(request)
             times_us.append((time.perf_counter() - began) * 1e6)

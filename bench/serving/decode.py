@@ -18,6 +18,7 @@ from .daemon import Daemon, Floats, Json, from_bf16, inference, to_bf16
 PAGE_SIZE = 16
 DISTINCT_QUERIES = 7  # prime, so that a reply sent to the wrong client is almost always wrong
 WRK_START_S = 0.1
+LONGEST_RUN_S = 60  # a run too short to get past its warm-up is doubled, up to this
 
 
 @dataclass(frozen=True)
@@ -77,23 +78,31 @@ class Crowd:
         stats = self.daemon.link.call("GET", "/v2/models/paged_attention/stats")["model_stats"][0]
         return stats["inference_count"], stats["execution_count"]
 
-    def run(self, connections: int, seconds: float) -> Json:
-        """Throughput, percentiles and the mean batch. Raises if any reply is wrong."""
+    def _wrk(self, connections: int, seconds: float) -> Json:
         most_threads = max(1, min(4, len(os.sched_getaffinity(0)) // 4, connections // 4))
         threads = max(count for count in range(1, most_threads + 1) if connections % count == 0)
         script = Path(__file__).with_name("replay.lua")
         command = ["wrk", f"-t{threads}", f"-c{connections}", f"-d{math.ceil(seconds) + 1}", "--timeout=60"]
         command += [f"-s{script}", self.daemon.url, "--", str(self.folder), str(threads), str(connections)]
-        requests, launches = self._batches()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
             time.sleep(WRK_START_S + seconds)  # wrk's own -d takes only whole seconds
             wrk.send_signal(signal.SIGINT)
             output = wrk.communicate()[0]
+        if wrk.returncode == -signal.SIGINT:  # it had not even begun
+            return {"requests_per_s": 0}
         if "{" not in output:
             raise RuntimeError(f"wrk gave no result:\n{output}")
         result: Json = json.loads(output[output.rindex("{") :])
-        if result.pop("failed") or not result["requests_per_s"]:
+        if result.pop("failed"):
             raise RuntimeError(f"replies were wrong or missing:\n{output}")
+        return result
+
+    def run(self, connections: int, seconds: float) -> Json:
+        """Throughput, percentiles and the mean batch. Raises if any reply is wrong."""
+        requests, launches = self._batches()
+        while not (result := self._wrk(connections, seconds))["requests_per_s"]:
+            if (seconds := 2 * seconds) > LONGEST_RUN_S:
+                raise RuntimeError("the daemon gives no replies")
         requests_after, launches_after = self._batches()
         mean_batch = round((requests_after - requests) / (launches_after - launches), 1)
         return {"connections": connections, **result, "mean_batch": mean_batch}

@@ -152,7 +152,7 @@ def decode_beside_prefill(bench: Bench) -> Json:
     daemon.random_tensor("prompt", "BF16", (tokens, 32, 128), seed=3)
     bindings = {"bind.q": "prompt", "bind.k": "prompt", "bind.v": "prompt", "bind.o": "prefilled"}
     request = inference("prefill", {}, parameters={"causal": True, **bindings})
-    daemon.link.ask(request)
+    prefill_alone = daemon.link.round_trips(request, 0)
     with Crowd(daemon, 1, bench.sizes.short_context, Heads()) as crowd, ThreadPoolExecutor() as pool:
         alone = crowd.run(1, bench.seconds / 2)
         prefills = pool.submit(Link(daemon.address).round_trips, request, bench.seconds + 2 * WRK_START_S)
@@ -162,7 +162,8 @@ def decode_beside_prefill(bench: Bench) -> Json:
     return beside | {
         "alone_p99_us": alone["p99_us"],
         "added_p99_us": round(beside["p99_us"] - alone["p99_us"], 1),
-        "prefill_p50_us": prefills.result()["p50_us"],
+        "prefill_ms": round(prefills.result()["p50_us"] / 1e3, 1),
+        "prefill_alone_ms": round(prefill_alone["p50_us"] / 1e3, 1),
     }
 
 

@@ -30,7 +30,7 @@ def test_a_cache_is_described_as_it_was_created(daemon, config):
 def test_creating_a_cache_again_changes_nothing(daemon):
     create_cache(daemon, "again")
     run_step(daemon, "again", 1, 0, [5])
-    create_cache(daemon, "again", num_pages=16.0, num_layers="1", ttl_s=0)
+    create_cache(daemon, "again", num_pages=16.0, num_layers="1", ttl_s=None)
     with refused(409, "again", code="conflict"):
         create_cache(daemon, "again", num_pages=17)
     assert run_step(daemon, "again", 1) == 5

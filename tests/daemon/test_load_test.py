@@ -1,0 +1,34 @@
+"""The load test in bench/serving, briefly."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import BINARY, ROOT
+
+sys.path.insert(0, str(ROOT))
+from bench.serving.daemon import Daemon  # noqa: E402
+from bench.serving.decode import Crowd, Heads  # noqa: E402
+
+pytestmark = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
+
+
+def test_it_measures_and_writes_its_results(tmp_path):
+    command = [sys.executable, "-m", "bench.serving", "--attnd", BINARY, "--device=cpu", "--seconds=0.2"]
+    workloads = ["start_up", "short_contexts", "system_shared_memory"]
+    subprocess.run([*command, "--json", tmp_path / "results.json", *workloads], cwd=ROOT, check=True)
+    results = json.loads((tmp_path / "results.json").read_text())["workloads"]
+    assert list(results) == workloads
+    for point in results["short_contexts"]["sweep"]:
+        assert point["requests_per_s"] > 0 and point["p99_us"] >= point["p50_us"] > 0
+        assert 1 <= point["mean_batch"] <= point["connections"]
+
+
+def test_it_notices_wrong_values():
+    with Daemon(BINARY, ["--device=cpu"]) as daemon, Crowd(daemon, 2, 16, Heads(2, 1, 32)) as crowd:
+        assert crowd.run(1, 0.1)["replies"] > 0
+        shutil.copy(crowd.folder / "1.expected", crowd.folder / "0.expected")
+        with pytest.raises(RuntimeError, match="wrong"):
+            crowd.run(1, 0.1)
