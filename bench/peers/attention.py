@@ -119,12 +119,13 @@ def paged(
     kv_dtype: torch.dtype = torch.bfloat16,
     queries: int = 1,
     kv_heads: int = 8,
+    invariant: bool = False,
 ) -> Trial:
     """Causal, with 32 query heads of 128 and pages of 16."""
     pages = _Pages(on, [length] * batch, queries, 16)
     q = on.randn(batch * queries, 32, 128)
     k, v = (on.randn(*pages.shape, kv_heads, 128, dtype=kv_dtype) for _ in range(2))
-    plan = kernels.PagedAttentionPlan(on.device, kernels=on.kernels).plan(
+    plan = kernels.PagedAttentionPlan(on.device, kernels=on.kernels, batch_invariant=invariant).plan(
         pages.batch,
         dtype=q.dtype,
         kv_dtype=kv_dtype,
@@ -151,6 +152,8 @@ def paged(
 
     if queries > 1:
         trial.peers["attnd dense"] = lambda: prefill(on, [length] * batch, True, kv_heads=kv_heads).ours
+    elif invariant:
+        trial.peers["attnd default"] = lambda: paged(on, batch, length).ours
     elif kv_dtype != q.dtype:
         trial.peers["attnd BF16"] = lambda: paged(on, batch, length).ours
     else:

@@ -110,6 +110,9 @@ def _decode(
 def decode() -> Iterator[Case]:
     for table, kv_dtype in ("decode", BF16), ("decode-fp8", FP8):
         yield from (_decode(table, GPU, batch, length, kv_dtype) for batch, length in DECODE_SHAPES)
+    for batch, length in [(1, 1024), *DECODE_SHAPES]:
+        build = partial(attention.paged, GPU, batch, length, invariant=True)
+        yield Case("decode-invariant", {"Batch": batch, "Length": length}, build)
 
 
 def _gemm(
