@@ -19,17 +19,21 @@ struct operand_scales {
 
     /* A block spans `BlockRows` rows: one of x, or GEMM_SCALE_BLOCK of w. */
     template <int BlockRows>
-    __device__ float of_step(int weight, int row, int step) const {
-        if (scaling != ATTND_SCALE_BLOCK)
-            return 1;
+    __device__ const float *of_block(int weight, int row, int step) const {
         int blocks = (rows + BlockRows - 1) / BlockRows;
-        return values[((int64_t)weight * blocks + min(row, rows - 1) / BlockRows) * k_blocks +
-                      step];
+        return values + ((int64_t)weight * blocks + min(row, rows - 1) / BlockRows) * k_blocks +
+               step;
+    }
+
+    template <int BlockRows>
+    __device__ float of_step(int weight, int row, int step) const {
+        return scaling == ATTND_SCALE_BLOCK ? *of_block<BlockRows>(weight, row, step) : 1;
     }
 };
 
 struct gemm_scales {
     operand_scales x, w;
+    bool apply_to_totals; /* of_total may be other than 1 */
 
     gemm_scales() = default;
     gemm_scales(const attnd_grouped_gemm_problem_t &problem,
@@ -37,6 +41,10 @@ struct gemm_scales {
         int k_blocks = (int)ceil_div(problem.k, GEMM_SCALE_BLOCK);
         x = {tensors.x_scale, problem.x_scaling, problem.m, k_blocks};
         w = {tensors.w_scale, problem.w_scaling, problem.n, k_blocks};
+        auto of_totals = [](attnd_scaling_t s) {
+            return s == ATTND_SCALE_TENSOR || s == ATTND_SCALE_ROW;
+        };
+        apply_to_totals = of_totals(x.scaling) || of_totals(w.scaling);
     }
 };
 

@@ -1,8 +1,6 @@
 /* The GPU families' rows of the grouped GEMM: one job, planned and launched. */
 #include "kernels/gemm/job.h"
 
-int gemm_knobs[8];
-
 attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
     const attnd_grouped_gemm_problem_t *problem = &job->problem;
     const gemm_tiling_t *tiling = &job->tiling;

@@ -30,6 +30,4 @@ typedef attnd_status_t gemm_launcher_t(const gemm_job_t *job,
                                        const attnd_launch_t *launch);
 gemm_launcher_t gemm_job_launch, gemm_sm90_launch, gemm_portable_launch;
 
-extern int gemm_knobs[8];
-
 END_C

@@ -29,7 +29,6 @@ struct alignas(16) gemm_tile {
     int weight, column;
     int first_step, steps;
     uint16_t k_part, k_parts; /* the parts belong to consecutive teams */
-    bool shares_weights;      /* with another team's tile */
 
     __device__ int pieces() const {
         return (uint32_t)(tokens + GEMM_PIECE - 1) / GEMM_PIECE;
@@ -153,8 +152,7 @@ class tile_walker {
                 .first_step = 0,
                 .steps = (int)s.k_steps,
                 .k_part = 0,
-                .k_parts = 1,
-                .shares_weights = strips > 1};
+                .k_parts = 1};
     }
 
     __device__ void narrow_to_part(gemm_tile &tile, uint32_t index) const {
@@ -167,6 +165,5 @@ class tile_walker {
         tile.steps = (k_part + 1) * s.k_steps / k_parts - tile.first_step;
         tile.k_part = k_part;
         tile.k_parts = k_parts;
-        tile.shares_weights |= token_parts > 1;
     }
 };

@@ -1,32 +1,27 @@
 /* Launches the Hopper grouped GEMM of sm90.cuh. */
-#include "kernels/gemm/sm90.cuh"
-
 #include "core/dtype.h"
 #include "kernels/device/tensor_map.cuh"
+#include "kernels/gemm/sm90_swapped.cuh"
 
 using namespace gemm90;
 
-constexpr uint32_t SHARED_BYTES = 227 * KIB;
-
-static summing summing_of(const attnd_grouped_gemm_problem_t &problem) {
-    if (gemm_has_block_scales(&problem))
-        return summing::scaled;
-    return problem.dtype == ATTND_FP8_E4M3 && !problem.fast_accum ? summing::promoted
-                                                                  : summing::direct;
-}
-
 template <typename T>
 static kernel_function half_instance(bool w_is_kn, bool profile) {
-    return w_is_kn ? instance<variant<T, summing::direct, major::mn>>(profile)
-                   : instance<variant<T, summing::direct>>(profile);
+    return w_is_kn ? instance<swapped_multiplier<T, major::mn>>(profile)
+                   : instance<swapped_multiplier<T, major::k>>(profile);
 }
 
 static kernel_function choose_instance(const attnd_grouped_gemm_problem_t &problem, bool profile) {
+    if (gemm_has_block_scales(&problem))
+        return block_scaled_instance(profile);
     if (problem.dtype == ATTND_FP8_E4M3)
-        return fp8_instance(summing_of(problem), profile);
+        return fp8_instance(problem.fast_accum, profile);
     return problem.dtype == ATTND_FP16 ? half_instance<half>(problem.w_is_kn, profile)
                                        : half_instance<bfloat16>(problem.w_is_kn, profile);
 }
+
+/* A stage takes 128 bytes of a row, but DRAM is faster if the next stage's come with them. */
+constexpr CUtensorMapL2promotion TWO_STEPS = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
 
 /* [G, N, K] weights are seen as pairs of eight rows: neighbours, or gate rows and their up rows. */
 static attnd_status_t map_weights(CUtensorMap *map, const gemm_job_t &job, const void *w) {
@@ -38,46 +33,56 @@ static attnd_status_t map_weights(CUtensorMap *map, const gemm_job_t &job, const
     tensor_axis in_pair = {2, (job.gated ? n / 2 : 8) * k, 2};
     tensor_axis pairs = {n / 16, (job.gated ? 8 : 16) * k, job.tiling.shape.weight_rows / 16};
     return tensor_map_encode(map, w, bytes, {{k, 1, step}, {8, k, 8}, in_pair, pairs, weights}, 128,
-                             gemm_knobs[3] ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                             TWO_STEPS);
 }
 
-/* TMA clips only at the edge of an axis, and a segment's last piece must spare the next segment.
- * So the map starts a piece before y and has two axes of rows: a store of `count` rows starts
+/* TMA clips only at the edge of an axis, and a segment's last store must spare the next segment.
+ * So the map starts a box before y and has two axes of rows: a store of `count` rows starts
  * `count` from the edge of the first axis, and the second one says where those rows end. */
-static attnd_status_t map_output(CUtensorMap *map, const gemm_job_t &job, void *y) {
+static attnd_status_t map_output(CUtensorMap *map, const gemm_job_t &job, void *y, int box_rows) {
     int64_t width = job.problem.n / (job.gated ? 2 : 1);
     int box = GEMM_GROUP_ROWS / (job.gated ? 2 : 1);
-    void *start = (void *)((uintptr_t)y - GEMM_PIECE * width * 2);
+    void *start = (void *)((uintptr_t)y - box_rows * width * 2);
     return tensor_map_encode(
         map, start, 2,
-        {{width, 1, box}, {GEMM_PIECE, width, GEMM_PIECE}, {job.problem.m + 1, width, 1}}, box * 2);
+        {{width, 1, box}, {box_rows, width, box_rows}, {job.problem.m + 1, width, 1}}, box * 2);
 }
 
 static attnd_status_t map_tensors(params &p, const gemm_job_t &job,
                                   const attnd_grouped_gemm_tensors_t &tensors) {
     const attnd_grouped_gemm_problem_t &problem = job.problem;
+    const gemm_shape_t &shape = job.tiling.shape;
     int bytes = (int)dtype_size(problem.dtype);
     TRY(map_weights(&p.w, job, tensors.w));
-    TRY(tensor_map_encode(
-        &p.x, tensors.x, bytes,
-        {{problem.k, 1, GEMM_STEP_BYTES / bytes}, {problem.m, problem.k, GEMM_PIECE}}, 128,
-        gemm_knobs[3] ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
-    return map_output(&p.y, job, tensors.y);
+    for (int i = 0; i < shape.tokens / GEMM_PIECE; i++) {
+        tensor_axis tokens = {problem.m, problem.k, (i + 1) * GEMM_PIECE / shape.cluster};
+        TRY(tensor_map_encode(&p.x[i], tensors.x, bytes,
+                              {{problem.k, 1, GEMM_STEP_BYTES / bytes}, tokens}, 128, TWO_STEPS));
+    }
+    return map_output(&p.y, job, tensors.y, p.y_box_rows);
 }
 
-/* Returns the bytes in use. */
-static uint32_t lay_out_shared(params &p, int tokens, summing mode) {
-    int pieces = tokens / GEMM_PIECE;
-    uint32_t scale_bytes = mode == summing::scaled ? tokens * sizeof(float) : 0;
-    p.staging_bytes = min(pieces, staged_pieces(mode)) * PIECE_BYTES;
+static void lay_out_shared(params &p, const gemm_job_t &job) {
+    const gemm_shape_t &shape = job.tiling.shape;
+    int staged_tokens = min(shape.tokens, GEMM_STAGED_TOKENS);
+    p.y_box_rows = gemm_has_block_scales(&job.problem) ? GEMM_SLAB : staged_tokens;
+    p.staging_bytes = staged_tokens * GEMM_STEP_BYTES;
     p.stages_at = sizeof(control) + p.groups * p.staging_bytes;
-    p.stage_bytes = p.groups * GROUP_BYTES + pieces * PIECE_BYTES;
-    p.stages = min((int)((SHARED_BYTES - p.stages_at) / (p.stage_bytes + scale_bytes)), MAX_STAGES);
-    if (gemm_knobs[4])
-        p.stages = min(p.stages, gemm_knobs[4]);
-    p.block_scales_at = p.stages_at + p.stages * p.stage_bytes;
-    return p.block_scales_at + p.stages * scale_bytes;
+    p.stage_bytes = (shape.weight_rows + shape.tokens) * GEMM_STEP_BYTES;
+    p.stages = gemm_sm90_stages(&shape);
+}
+
+/* Weights are read once, so they should push nothing else out of L2, least of all lines that must
+ * first be written back. But marked so, a second step's bytes may be evicted before their use.
+ * Loading both steps together saves most of them; on a long stream the rest still cost more than
+ * the mark gains. On an H100 the two meet near 200 MiB. */
+static void choose_caching(params &p, const gemm_job_t &job) {
+    const attnd_grouped_gemm_problem_t &problem = job.problem;
+    double weights = min(min(problem.num_segments, problem.num_weights), problem.m);
+    bool brief = weights * problem.n * problem.k * dtype_size(problem.dtype) <= 200 * MIB;
+    bool one_strip_each = problem.m <= (int64_t)problem.num_segments * job.tiling.shape.tokens;
+    p.w_policy = brief ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+    p.paired_steps = brief && one_strip_each && p.stages >= 6;
 }
 
 attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,
@@ -85,12 +90,11 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
     const attnd_grouped_gemm_problem_t &problem = job->problem;
     const gemm_shape_t &shape = job->tiling.shape;
     params p = {};
-    TRY(map_tensors(p, *job, *tensors));
     p.schedule = tile_schedule(*job, *tensors);
     p.groups = shape.weight_rows / GEMM_GROUP_ROWS;
     p.cluster = shape.cluster;
-    p.out_dtype = problem.out_dtype;
     p.gated = job->gated;
+    p.out_dtype = problem.out_dtype;
     p.n = problem.n;
     p.y_fp32 = (float *)tensors->y;
     p.scales = gemm_scales(problem, *tensors);
@@ -99,13 +103,13 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
         p.partials = (float4 *)((char *)launch->workspace + job->partials_at);
     }
     p.profile = {launch->profile, launch->profile_bytes};
-    memcpy(p.knobs, gemm_knobs, sizeof p.knobs);
+    lay_out_shared(p, *job);
+    choose_caching(p, *job);
+    TRY(map_tensors(p, *job, *tensors));
     launch_shape grid = {.grid = dim3(job->num_teams * shape.cluster),
                          .threads = THREADS,
-                         .shared_bytes = lay_out_shared(p, shape.tokens, summing_of(problem)),
+                         .shared_bytes = GEMM_SHARED_BYTES,
                          .cluster = shape.cluster,
-                         .dependent = !gemm_knobs[5]};
-    kernel_function kernel = choose_instance(problem, launch->profile);
-    TRY(cuda_allow_shared((const void *)kernel, SHARED_BYTES));
-    return cuda_launch(kernel, grid, launch->stream, p);
+                         .dependent = true};
+    return cuda_launch(choose_instance(problem, launch->profile), grid, launch->stream, p);
 }

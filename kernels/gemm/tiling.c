@@ -5,13 +5,12 @@
 #define SM90_SHAPE(rows, tokens, cluster)                                                          \
     { "sm90_gemm_" #cluster "x" #rows "x" #tokens, rows, tokens, cluster }
 
-/* Smallest first: of equally fast shapes, the one with the most stages wins. */
+/* Multicast pays only on the widest tile: on narrower ones a block runs faster alone. */
 static const gemm_shape_t sm90_shapes[] = {
-    SM90_SHAPE(128, 32, 1),  SM90_SHAPE(128, 64, 1),  SM90_SHAPE(128, 64, 2),
-    SM90_SHAPE(128, 128, 1), SM90_SHAPE(128, 128, 2), SM90_SHAPE(128, 192, 2),
-    SM90_SHAPE(128, 256, 1), SM90_SHAPE(128, 256, 2), SM90_SHAPE(64, 32, 1),
-    SM90_SHAPE(64, 64, 1),   SM90_SHAPE(64, 64, 2),   SM90_SHAPE(64, 128, 2),
-    SM90_SHAPE(64, 256, 2),
+    SM90_SHAPE(128, 32, 1),  SM90_SHAPE(128, 64, 1),  SM90_SHAPE(128, 96, 1),
+    SM90_SHAPE(128, 128, 1), SM90_SHAPE(128, 160, 1), SM90_SHAPE(128, 256, 2),
+    SM90_SHAPE(128, 256, 1), SM90_SHAPE(64, 32, 1),   SM90_SHAPE(64, 64, 1),
+    SM90_SHAPE(64, 128, 1),
 };
 
 static const gemm_shape_t portable_shapes[] = {
@@ -24,6 +23,14 @@ size_t gemm_shapes(family_t family, const gemm_shape_t **shapes) {
     return family == FAMILY_SM90 ? COUNT_OF(sm90_shapes) : COUNT_OF(portable_shapes);
 }
 
+bool gemm_shape_suits(family_t family, const attnd_grouped_gemm_problem_t *problem,
+                      const gemm_shape_t *shape) {
+    if (family != FAMILY_SM90)
+        return problem->dtype != ATTND_FP8_E4M3 || shape->tokens == 64;
+    return !gemm_has_block_scales(problem) ||
+           (shape->weight_rows == GEMM_SCALE_BLOCK && shape->tokens % GEMM_STAGED_TOKENS == 0);
+}
+
 int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,
                             const gemm_shape_t *shape) {
     if (family == FAMILY_SM90)
@@ -31,54 +38,166 @@ int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,
     return device->num_units * (device->shared_bytes >= 200 * KIB ? 2 : 1);
 }
 
-/* ---- The segments, as the model sees them ---- */
+/* ---- The segments, counted by their number of pieces ---- */
 
-enum { MAX_SAMPLES = 64 };
+enum { LONG_SEGMENT = 64 }; /* in pieces; those this long are taken to be all alike */
 
-/* Each sample stands for `weight` segments. */
 typedef struct {
-    int32_t count, pieces[MAX_SAMPLES];
-    double weight;
-} samples_t;
+    double counts[LONG_SEGMENT + 1], long_pieces, total;
+} census_t;
 
-static void sample_segments(const attnd_grouped_gemm_problem_t *problem, samples_t *samples) {
-    static const double deviations[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+static void census_add(census_t *census, int64_t rows, double count) {
+    int64_t pieces = ceil_div(rows, GEMM_PIECE);
+    census->counts[min64(pieces, LONG_SEGMENT)] += count;
+    census->long_pieces += pieces >= LONG_SEGMENT ? (double)pieces * count : 0;
+    census->total += pieces > 0 ? count : 0;
+}
+
+static census_t count_segments(const attnd_grouped_gemm_problem_t *problem) {
+    static const double normal_eighths[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+    census_t census = {0};
     const int32_t *indptr = problem->expected_indptr;
-    int64_t segments = max64(problem->num_segments, 1);
-    if (indptr && problem->m > 0) {
-        samples->count = (int32_t)min64(segments, MAX_SAMPLES);
-        for (int32_t i = 0; i < samples->count; i++) {
-            int64_t at = i * segments / samples->count;
-            samples->pieces[i] = (int32_t)ceil_div(indptr[at + 1] - indptr[at], GEMM_PIECE);
-        }
-    } else {
-        segments = min64(segments, max64(problem->m, 1));
-        double mean = (double)problem->m / (double)segments;
-        double deviation = sqrt(mean * (1 - 1 / (double)segments));
-        samples->count = COUNT_OF(deviations);
-        for (int32_t i = 0; i < samples->count; i++)
-            samples->pieces[i] =
-                (int32_t)ceil(fmax(mean + deviations[i] * deviation, 1) / GEMM_PIECE);
+    if (indptr) {
+        for (int32_t i = 0; i < problem->num_segments; i++)
+            census_add(&census, indptr[i + 1] - indptr[i], 1);
+        return census;
     }
-    samples->weight = (double)segments / samples->count;
+    double m = problem->m, all = problem->num_segments;
+    double occupied = all * (1 - pow(1 - 1 / all, m));
+    double mean = m / occupied, deviation = sqrt(m / all * (1 - 1 / all));
+    for (size_t i = 0; i < COUNT_OF(normal_eighths); i++)
+        census_add(&census, llround(fmax(mean + normal_eighths[i] * deviation, 1)), occupied / 8);
+    return census;
+}
+
+/* What a shape cuts the segments into. */
+typedef struct {
+    int64_t tiles; /* of teams */
+    double mean_pieces, most_pieces;
+} tiles_t;
+
+static tiles_t count_tiles(const attnd_grouped_gemm_problem_t *problem, const census_t *census,
+                           const gemm_shape_t *shape) {
+    double strips = 0, pieces = 0, most = 0;
+    for (int i = 1; i <= LONG_SEGMENT; i++) {
+        double count = census->counts[i];
+        if (count == 0)
+            continue;
+        double length = i < LONG_SEGMENT ? i : census->long_pieces / count;
+        double cuts = ceil(length * GEMM_PIECE / shape->tokens);
+        strips += count * cuts;
+        pieces += count * length;
+        most = fmax(most, ceil(length / cuts));
+    }
+    return (tiles_t){llround(strips) * gemm_columns(problem, shape), pieces / strips, most};
+}
+
+/* ---- The cost model for Hopper, in microseconds ----
+ *
+ * Its constants are fitted to cold timings on an H100: every tiling of 100 problems. */
+
+static const double PIECE_US = 0.0327;      /* a group's products of one piece and step */
+static const double PROMOTE_US = 0.081;     /* what a promoting group adds to them */
+static const double LOAD_ROW_US = 0.00080;  /* one row of a stage, from L2 */
+static const double MULTICAST_STEPS = 0.99; /* it saves power, which buys clock speed */
+static const double LATENCY_US = 1.44;      /* from freeing a stage to its being full again */
+static const double TILE_US = 0.46, STORE_PIECE_US = 0.32;
+static const double SPLIT_US = 2.8, SPLIT_PIECE_US = 0.12;
+static const double SECOND_GROUP_US = 0.64, SECOND_BLOCK_US = 0.6; /* longer starts and ends */
+static const double DRAM_BYTES_PER_US = 2.8e6;
+
+/* The time of things that overlap, but less well the more alike their times are. */
+static double overlapped(double a, double b, double c) {
+    return sqrt(sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
+static double tile_us(const attnd_grouped_gemm_problem_t *problem, const gemm_shape_t *shape,
+                      double pieces, double steps) {
+    bool promotes = problem->dtype == ATTND_FP8_E4M3 && !problem->fast_accum;
+    double multiplying = PIECE_US * pieces * shape->weight_rows / GEMM_GROUP_ROWS;
+    if (promotes)
+        multiplying = fmax(multiplying, PIECE_US * pieces + PROMOTE_US);
+    if (gemm_has_block_scales(problem))
+        multiplying = PIECE_US * 4 * fmax(ceil(pieces * GEMM_PIECE / GEMM_SLAB), 2);
+    double loading = LOAD_ROW_US * (shape->weight_rows + pieces * GEMM_PIECE);
+    double waiting = LATENCY_US / gemm_sm90_stages(shape);
+    double step =
+        overlapped(multiplying, loading, waiting) * (shape->cluster > 1 ? MULTICAST_STEPS : 1);
+    return steps * step + TILE_US + pieces * STORE_PIECE_US;
+}
+
+static double dram_us(const attnd_grouped_gemm_problem_t *problem, const census_t *census) {
+    double m = problem->m, n = problem->n,
+           row_bytes = (double)gemm_k_steps(problem) * GEMM_STEP_BYTES;
+    return ((census->total * n + m) * row_bytes + 2 * m * n) / DRAM_BYTES_PER_US;
+}
+
+/* Less the part that all tilings share. */
+static double launch_us(const attnd_grouped_gemm_problem_t *problem, const gemm_tiling_t *tiling,
+                        tiles_t tiles, int64_t teams, double memory_us) {
+    const gemm_shape_t *shape = &tiling->shape;
+    double steps = gemm_k_steps(problem), whole = tile_us(problem, shape, tiles.mean_pieces, steps);
+    double part_pieces = fmax(tiles.mean_pieces / tiling->token_parts, 1);
+    int64_t waves = tiles.tiles / teams;
+    double busy =
+        (double)waves * whole + (tile_us(problem, shape, tiles.most_pieces, steps) - whole) / 2;
+    if (tiles.tiles % teams)
+        busy += tile_us(problem, shape, part_pieces, steps / tiling->k_parts);
+    int groups = shape->weight_rows / GEMM_GROUP_ROWS;
+    double us = overlapped(busy, memory_us, 0) + (groups - 1) * SECOND_GROUP_US +
+                (shape->cluster - 1) * SECOND_BLOCK_US;
+    if (tiling->k_parts > 1)
+        us += SPLIT_US + SPLIT_PIECE_US * tiling->k_parts * part_pieces * groups;
+    return us;
+}
+
+static gemm_tiling_t choose_for_sm90(const attnd_device_t *device,
+                                     const attnd_grouped_gemm_problem_t *problem,
+                                     const census_t *census) {
+    static const int32_t cuts[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}, {1, 16}};
+    gemm_tiling_t best = {0};
+    double best_us = INFINITY, memory_us = dram_us(problem, census);
+    for (size_t i = 0; i < COUNT_OF(sm90_shapes); i++) {
+        const gemm_shape_t *shape = &sm90_shapes[i];
+        if (!gemm_shape_suits(FAMILY_SM90, problem, shape))
+            continue;
+        tiles_t tiles = count_tiles(problem, census, shape);
+        int64_t teams = gemm_resident_teams(device, FAMILY_SM90, shape),
+                last_wave = tiles.tiles % teams;
+        int64_t room = last_wave ? teams / last_wave : 1;
+        for (size_t j = 0; j < COUNT_OF(cuts); j++) {
+            gemm_tiling_t tiling = {*shape, cuts[j][0], cuts[j][1]};
+            if (tiling.token_parts * tiling.k_parts > room ||
+                tiling.k_parts > gemm_k_steps(problem))
+                break;
+            double us = launch_us(problem, &tiling, tiles, teams, memory_us);
+            if (us < best_us) {
+                best = tiling;
+                best_us = us;
+            }
+        }
+    }
+    return best;
+}
+
+/* The large tile multiplies half as fast again, if it is more than half full and gives most SMs
+ * work. */
+static gemm_tiling_t choose_for_portable(const attnd_device_t *device,
+                                         const attnd_grouped_gemm_problem_t *problem,
+                                         const census_t *census) {
+    const gemm_shape_t *large = &portable_shapes[1];
+    tiles_t tiles = count_tiles(problem, census, large);
+    bool pays = gemm_shape_suits(FAMILY_PORTABLE, problem, large) &&
+                tiles.mean_pieces * GEMM_PIECE > 0.6 * large->tokens &&
+                3 * tiles.tiles >= 2 * (int64_t)device->num_units;
+    return (gemm_tiling_t){portable_shapes[pays], 1, 1};
 }
 
 gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
                                  const attnd_grouped_gemm_problem_t *problem) {
-    samples_t samples;
-    sample_segments(problem, &samples);
-    int32_t most = 1;
-    for (int32_t i = 0; i < samples.count; i++)
-        most = (int32_t)max64(most, samples.pieces[i]);
-    if (family != FAMILY_SM90) {
-        int64_t tiles = ceil_div(problem->m, 128) * ceil_div(problem->n, 128);
-        bool large =
-            problem->dtype != ATTND_FP8_E4M3 && most > 2 && tiles * 3 >= device->num_units * 2;
-        return (gemm_tiling_t){portable_shapes[large], 1, 1};
-    }
-    return (gemm_tiling_t){sm90_shapes[most <= 1   ? 0
-                                       : most <= 2 ? 2
-                                       : most <= 4 ? 4
-                                                   : 7],
-                           2, gemm_k_steps(problem) >= 16 && most <= 4 ? 4 : 1};
+    if (problem->m == 0)
+        return (gemm_tiling_t){family == FAMILY_SM90 ? sm90_shapes[0] : portable_shapes[0], 1, 1};
+    census_t census = count_segments(problem);
+    return family == FAMILY_SM90 ? choose_for_sm90(device, problem, &census)
+                                 : choose_for_portable(device, problem, &census);
 }

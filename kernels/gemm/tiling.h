@@ -16,6 +16,16 @@ enum {
     GEMM_MAX_TOKENS = 256,
 };
 
+/* The Hopper kernel's shared memory, and the slabs of tokens that it multiplies under block scales.
+ */
+enum {
+    GEMM_SHARED_BYTES = 227 << 10,
+    GEMM_CONTROL_BYTES = 3 << 10,
+    GEMM_STAGED_TOKENS = 128, /* of y, in each group */
+    GEMM_MAX_STAGES = 16,
+    GEMM_SLAB = 64,
+};
+
 typedef struct {
     const char *name;
     int32_t weight_rows; /* of one block */
@@ -45,8 +55,19 @@ static inline int32_t gemm_columns(const attnd_grouped_gemm_problem_t *problem,
     return (int32_t)ceil_div(problem->n, (int64_t)shape->weight_rows * shape->cluster);
 }
 
+static inline int32_t gemm_sm90_stages(const gemm_shape_t *shape) {
+    int64_t staged_rows =
+        shape->weight_rows / GEMM_GROUP_ROWS * min64(shape->tokens, GEMM_STAGED_TOKENS);
+    int64_t free_rows = (GEMM_SHARED_BYTES - GEMM_CONTROL_BYTES) / GEMM_STEP_BYTES - staged_rows;
+    return (int32_t)min64(free_rows / (shape->weight_rows + shape->tokens), GEMM_MAX_STAGES);
+}
+
 /* Every shape that the planner can choose on this family. Returns their number. */
 size_t gemm_shapes(family_t family, const gemm_shape_t **shapes);
+
+/* Whether the family's kernel for this problem has this shape. */
+bool gemm_shape_suits(family_t family, const attnd_grouped_gemm_problem_t *problem,
+                      const gemm_shape_t *shape);
 
 /* How many teams the device runs at once. */
 int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,

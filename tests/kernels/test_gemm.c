@@ -136,7 +136,7 @@ TEST(every_tile_shape_handles_ragged_edges) {
     for (size_t i = 0; i < count * NUM_VARIANTS; i++) {
         gemm_tiling_t tiling = {shapes[i / NUM_VARIANTS], 1, 1};
         attnd_grouped_gemm_problem_t types = random_types((int)(i % NUM_VARIANTS));
-        if (!is_sm90() && types.dtype == ATTND_FP8_E4M3 && tiling.shape.tokens > 64)
+        if (!gemm_shape_suits(test_rig->device->family, &types, &tiling.shape))
             continue;
         int32_t pieces = tiling.shape.tokens / GEMM_PIECE;
         int32_t n = TEST_ONE_OF(1, 3) * tiling.shape.weight_rows - 16 * test_between(0, 3);
@@ -153,13 +153,15 @@ TEST(every_tile_shape_shares_out_its_last_wave) {
     const gemm_shape_t *shapes;
     size_t count = family_shapes(&shapes);
     int num_units = test_rig->device->num_units;
-    for (size_t i = 0; i < count * 6; i++) {
+    for (size_t i = 0; i < count * NUM_VARIANTS * (test_large() ? 2 : 1); i++) {
         gemm_tiling_t tiling = {shapes[i % count], test_between(1, 3),
                                 is_sm90() ? test_between(1, 5) : 1};
+        attnd_grouped_gemm_problem_t types = random_types((int)(i / count % NUM_VARIANTS));
+        if (!gemm_shape_suits(test_rig->device->family, &types, &tiling.shape))
+            continue;
         gemm_case_t c =
-            random_case(random_types(test_between(0, is_sm90() ? 6 : 3)), test_between(1, 3),
-                        TEST_ONE_OF(1, 2, 11) * tiling.shape.tokens - 3, 16 * test_between(1, 30),
-                        16 * test_between(40, 80));
+            random_case(types, test_between(1, 3), TEST_ONE_OF(1, 2, 11) * tiling.shape.tokens - 3,
+                        16 * test_between(1, 30), 16 * test_between(40, 80));
         test_rig->device->num_units = TEST_ONE_OF(10, 22, num_units);
         check_case(&c, &tiling);
         test_rig->device->num_units = num_units;

@@ -1,0 +1,239 @@
+/* The multiplier of sm90.cuh for FP8 with block scales: y[tokens, 128] = x[tokens, k] w[128, k]^T.
+ *
+ * Each step's sum is multiplied by a scale for each token and added to an FP32 total. With tokens
+ * as wgmma's M a thread needs two of those scales; swapped it would need 32, and reading them would
+ * take the shared memory's time from the tensor cores. So a tile is cut into slabs of 64 tokens,
+ * which the two groups take in turn. */
+#include "kernels/gemm/sm90.cuh"
+
+namespace gemm90 {
+namespace {
+
+constexpr int ROWS = GEMM_SCALE_BLOCK, SLAB_SUMS = ROWS / 2, MAX_SLABS = 2; /* of one group */
+constexpr int SLAB_BYTES = GEMM_SLAB * GEMM_STEP_BYTES; /* of x in a stage, and of a box of y */
+
+constexpr int TURNS = 4;
+
+/* Reads the scales of a thread's tokens, four steps ahead. They lie along k, so the four lanes that
+ * share the tokens read one step each, and later hand it to the others in turn. */
+template <int Tokens>
+class scale_reader {
+  public:
+    __device__ scale_reader(const params &p, const gemm_tile &tile, int row, int first_token)
+        : scales(p.scales) {
+        int step = tile.first_step + turn();
+        w_from = scales.w.of_block<ROWS>(tile.weight, row, step);
+#pragma unroll
+        for (int i = 0; i < Tokens; i++) {
+            int token = first_token + i / 2 * GEMM_MAX_GROUPS * GEMM_SLAB + i % 2 * 8;
+            x_from[i] = scales.x.of_block<1>(0, tile.first_token + token, step);
+            x[i] = 1;
+        }
+        read(tile.steps);
+    }
+
+    /* Gives what was read, and starts reading the first of the `later_steps`. */
+    __device__ void take(float (&products)[Tokens], int later_steps) {
+#pragma unroll
+        for (int i = 0; i < Tokens; i++)
+            products[i] = x[i] * w;
+        wgmma_pin(products);
+        read(later_steps);
+    }
+
+  private:
+    const gemm_scales &scales;
+    const float *w_from, *x_from[Tokens];
+    float w = 1, x[Tokens];
+
+    __device__ static int turn() {
+        return group_thread() % TURNS;
+    }
+
+    __device__ void read(int steps) {
+        if (turn() < steps && scales.w.scaling == ATTND_SCALE_BLOCK)
+            w = *w_from;
+        w_from += TURNS;
+#pragma unroll
+        for (int i = 0; i < Tokens; i++) {
+            if (turn() < steps && scales.x.scaling == ATTND_SCALE_BLOCK)
+                x[i] = *x_from[i];
+            x_from[i] += TURNS;
+        }
+    }
+};
+
+class block_multiplier {
+  public:
+    using type = __nv_fp8_e4m3;
+    static constexpr major weights = major::k;
+
+    /* The loader's warp brings the tile's first scales into L2. */
+    __device__ static void prefetch(const params &p, const gemm_tile &tile) {
+        if (p.scales.w.scaling == ATTND_SCALE_BLOCK)
+            prefetch_l2(
+                p.scales.w.of_block<ROWS>(tile.weight, first_weight_row(p, tile), tile.first_step));
+        if (p.scales.x.scaling == ATTND_SCALE_BLOCK)
+            for (int token = lane_id(); token < tile.tokens; token += 32)
+                prefetch_l2(p.scales.x.of_block<1>(0, tile.first_token + token, tile.first_step));
+    }
+
+    __device__ block_multiplier(const params &p, int group, const gemm_tile &tile)
+        : p(p), tile(tile), group(group), first_row(first_weight_row(p, tile)),
+          slabs((tile.tokens > slab_token(0)) + (tile.tokens > slab_token(1))) {
+    }
+
+    __device__ int num_sums() const {
+        return slabs * SLAB_SUMS;
+    }
+
+    __device__ __forceinline__ void multiply(cursor &at, sums_t &sums) const {
+#pragma unroll
+        for (float &sum : sums)
+            sum = 0;
+        if (slabs == 2)
+            return sum_slabs<2>(at, sums);
+        if (slabs == 1)
+            return sum_slabs<1>(at, sums);
+        for (int step = 0; step < tile.steps; step++, at.advance()) {
+            at.wait_full();
+            release(p, at.empty());
+        }
+    }
+
+    __device__ __forceinline__ void store(sums_t &sums) const {
+#pragma unroll
+        for (int slab = 0; slab < MAX_SLABS; slab++) {
+            if (slab >= slabs)
+                break;
+            float *own = sums + slab * SLAB_SUMS;
+            if (p.scales.apply_to_totals)
+                scale_totals(slab_token(slab), own);
+            if (p.out_dtype == ATTND_BF16)
+                store_slab<bfloat16>(slab_token(slab), own);
+            else if (p.out_dtype == ATTND_FP16)
+                store_slab<half>(slab_token(slab), own);
+            else
+                store_fp32_slab(slab_token(slab), own);
+            __syncwarp();
+        }
+    }
+
+  private:
+    const params &p;
+    const gemm_tile &tile;
+    int group, first_row, slabs;
+
+    __device__ int slab_token(int slab) const {
+        return (GEMM_MAX_GROUPS * slab + group) * GEMM_SLAB;
+    }
+
+    __device__ __forceinline__ void issue(uint32_t stage, int slab, float *sums) const {
+        uint64_t w = wgmma_k_major(stage);
+        uint64_t x = wgmma_k_major(stage + ROWS * GEMM_STEP_BYTES + group * SLAB_BYTES);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < SLICES; i++)
+            wgmma<type, ROWS>(sums, wgmma_advance(x, GEMM_MAX_GROUPS * slab * SLAB_BYTES + i * 32),
+                              wgmma_advance(w, i * 32), i > 0);
+        wgmma_commit();
+    }
+
+    /* One group adds while the other multiplies, so little else may come before an issue. */
+    template <int Slabs>
+    __device__ __forceinline__ void sum_step(cursor &at, bool &arrived, int turn,
+                                             const float (&of_turns)[2 * Slabs],
+                                             sums_t &sums) const {
+        if (!arrived)
+            at.wait_full();
+        mbarrier_t *empty = at.empty();
+#pragma unroll
+        for (int slab = 0; slab < Slabs; slab++) {
+            float fresh[SLAB_SUMS], *total = sums + slab * SLAB_SUMS, scales[2];
+            issue(at.address, slab, fresh);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                scales[i] = __shfl_sync(ALL_LANES, of_turns[2 * slab + i], turn, TURNS);
+            if (slab == Slabs - 1) {
+                at.advance();
+                arrived = at.is_full();
+            }
+            __syncwarp(); /* keeps the assembler from moving that past the wait */
+            wgmma_wait<0>();
+            wgmma_pin(fresh);
+            if (slab == Slabs - 1)
+                release(p, empty);
+#pragma unroll
+            for (int i = 0; i < SLAB_SUMS; i++)
+                total[i] = fmaf(fresh[i], scales[i / 2 % 2], total[i]);
+            pin<SLAB_SUMS>(total);
+        }
+    }
+
+    template <int Slabs>
+    __device__ __forceinline__ void sum_slabs(cursor &at, sums_t &sums) const {
+        scale_reader<2 * Slabs> reader(p, tile, first_row, slab_token(0) + row_in_group());
+        bool arrived = true;
+#pragma unroll 1
+        for (int left = tile.steps; left > 0; left -= TURNS) {
+            float of_turns[2 * Slabs];
+            reader.take(of_turns, left - TURNS);
+#pragma unroll 1
+            for (int turn = 0; turn < min(left, TURNS); turn++)
+                sum_step<Slabs>(at, arrived, turn, of_turns, sums);
+        }
+    }
+
+    /* The column of a thread's sum i, where its token is 8 further if i / 2 is odd. */
+    __device__ int column_of(int i) const {
+        return first_row + i / 4 * 8 + group_thread() % 4 * 2 + i % 2;
+    }
+
+    /* For the operand that has no block scales. */
+    __device__ __forceinline__ void scale_totals(int token, float *sums) const {
+        token += tile.first_token + row_in_group();
+        float of_token[2] = {p.scales.x.of_total(0, token), p.scales.x.of_total(0, token + 8)};
+#pragma unroll
+        for (int i = 0; i < SLAB_SUMS; i++)
+            sums[i] *= of_token[i / 2 % 2] * p.scales.w.of_total(tile.weight, column_of(i));
+    }
+
+    /* Through two boxes of [64 tokens][64 columns]. */
+    template <typename T>
+    __device__ __forceinline__ void store_slab(int token, const float *sums) const {
+        uint32_t pairs[SLAB_SUMS / 2];
+#pragma unroll
+        for (int i = 0; i < SLAB_SUMS / 2; i++)
+            pairs[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
+        wgmma_pin(pairs);
+        auto stage = [&](uint32_t to) {
+            uint32_t row = group_thread() / 32 * 16 + group_thread() % 16,
+                     side = group_thread() / 16 % 2;
+#pragma unroll
+            for (int i = 0; i < ROWS / 16; i++)
+                stmatrix_x4(to + swizzle_128b(row, 2 * i + side, GEMM_SLAB), pairs + 4 * i);
+        };
+        through_staging(p, group, stage, [&](const char *boxes) {
+            store_box(p, tile, token, first_row, boxes);
+            store_box(p, tile, token, first_row + ROWS / 2, boxes + SLAB_BYTES);
+        });
+    }
+
+    __device__ __forceinline__ void store_fp32_slab(int token, const float *sums) const {
+#pragma unroll
+        for (int i = 0; i < SLAB_SUMS; i += 2) {
+            int own = token + row_in_group() + i / 2 % 2 * 8;
+            float *y = p.y_fp32 + (int64_t)(tile.first_token + own) * p.n + column_of(i);
+            if (own < tile.tokens && column_of(i) < p.n)
+                *(float2 *)y = {sums[i], sums[i + 1]};
+        }
+    }
+};
+
+} // namespace
+
+kernel_function block_scaled_instance(bool profile) {
+    return instance<block_multiplier>(profile);
+}
+
+} // namespace gemm90

@@ -1,0 +1,81 @@
+#include "core/random.h"
+#include "kernels/gemm/job.h"
+#include "tests/support/check.h"
+
+enum { MAX_SEGMENTS = 300 };
+
+static const attnd_device_t h100 = {
+    .family = FAMILY_SM90, .num_units = 132, .shared_bytes = 227 * KIB};
+
+static int32_t between(int32_t low, int32_t high) {
+    return (int32_t)random_between(&test_rng, low, high);
+}
+
+static gemm_tiling_t choose_for_even(int32_t segments, int32_t rows, int32_t n, int32_t k) {
+    int32_t indptr[MAX_SEGMENTS + 1];
+    for (int32_t i = 0; i <= segments; i++)
+        indptr[i] = i * rows;
+    attnd_grouped_gemm_problem_t problem = {ATTND_BF16, ATTND_BF16, segments * rows,          n, k,
+                                            segments,   segments,   .expected_indptr = indptr};
+    return gemm_choose_tiling(&h100, FAMILY_SM90, &problem);
+}
+
+TEST(few_rows_get_narrow_tiles_and_many_get_multicast) {
+    CHECK_EQ(choose_for_even(64, 8, 4096, 4096).shape.tokens, 32);
+    gemm_tiling_t wide = choose_for_even(8, 4096, 4096, 4096);
+    CHECK_EQ(wide.shape.tokens, 256);
+    CHECK_EQ(wide.shape.cluster, 2);
+}
+
+TEST(k_is_cut_only_where_tiles_are_few) {
+    CHECK(choose_for_even(1, 16, 256, 16384).k_parts >= 4);
+    CHECK_EQ(choose_for_even(16, 16, 4096, 16384).k_parts, 1);
+}
+
+static attnd_grouped_gemm_problem_t random_problem(int32_t *indptr) {
+    attnd_grouped_gemm_problem_t problem = {
+        .dtype = between(0, 1) ? ATTND_BF16 : ATTND_FP8_E4M3,
+        .n = 16 << between(0, 10),
+        .k = 16 * between(1, 1 << between(0, 10)),
+        .num_segments = between(1, between(0, 1) ? 3 : MAX_SEGMENTS),
+        .expected_indptr = between(0, 1) ? indptr : NULL,
+    };
+    if (problem.dtype == ATTND_FP8_E4M3)
+        problem.w_scaling = (attnd_scaling_t)between(ATTND_SCALE_NONE, ATTND_SCALE_BLOCK);
+    int32_t longest = 1 << between(0, 13);
+    for (int32_t i = 0; i < problem.num_segments; i++)
+        indptr[i + 1] = indptr[i] + between(i == 0, longest);
+    problem.m = indptr[problem.num_segments];
+    return problem;
+}
+
+TEST(every_choice_is_one_that_the_kernel_can_run) {
+    for (int i = 0; i < 5000; i++) {
+        int32_t indptr[MAX_SEGMENTS + 1] = {0};
+        attnd_device_t device = h100;
+        device.num_units = between(2, 160);
+        attnd_plan_t *plan;
+        CHECK_OK(attnd_plan_create(&device, &plan));
+        gemm_job_t job = {i % 4 ? FAMILY_SM90 : FAMILY_PORTABLE, random_problem(indptr),
+                          .gated = false};
+        test_case("case %d: m %d, n %d, k %d", i, job.problem.m, job.problem.n, job.problem.k);
+        CHECK_OK(gemm_job_plan(plan, &job));
+        const gemm_shape_t *shape = &job.tiling.shape;
+        CHECK(shape->name && gemm_shape_suits(job.family, &job.problem, shape));
+        CHECK(job.tiling.k_parts >= 1 && job.tiling.k_parts <= gemm_k_steps(&job.problem));
+        CHECK(job.num_teams >= 1 &&
+              job.num_teams <= gemm_resident_teams(&device, job.family, shape));
+        CHECK_EQ(plan->info.workspace_bytes > 0, job.tiling.k_parts > 1);
+        attnd_plan_destroy(plan);
+    }
+}
+
+TEST(every_hopper_shape_leaves_room_for_a_pipeline) {
+    const gemm_shape_t *shapes;
+    for (size_t i = 0, count = gemm_shapes(FAMILY_SM90, &shapes); i < count; i++)
+        CHECK(gemm_sm90_stages(&shapes[i]) >= 4);
+}
+
+int main(int argc, char **argv) {
+    return run_tests(argc, argv);
+}
