@@ -97,7 +97,6 @@ static attnd_status_t move_body(exchange_t *x, size_t capacity) {
     flight->body_buffer = buffer;
     flight->body_capacity = capacity;
     x->body = buffer + padding;
-    x->body_is_pinned = buffer_is_pinned(pool, buffer);
     return ATTND_OK;
 }
 

@@ -30,7 +30,6 @@ attnd_status_t exchange_find_tensor(exchange_t *x, const char *name, tensor_t **
 /* Zeroes the exchange's job, for the route to fill in, apart from `done`. */
 job_t *exchange_new_job(exchange_t *x);
 
-job_t *exchange_job(exchange_t *x);
 exchange_t *exchange_of_job(job_t *job);
 
 /* Submits the job. If it succeeds `next` runs, even if the client is gone; if not, its error and

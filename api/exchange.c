@@ -195,15 +195,13 @@ static void return_loan(void *object) {
     buffer_return(loan->pool, loan->memory);
 }
 
-attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory, bool *is_pinned) {
+attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory) {
     buffers_t *pool = x->api->store->buffers;
     TRY(exchange_charge(x, bytes));
     loan_t *loan = arena_alloc(&x->arena, sizeof *loan);
     if (!loan || !(*memory = buffer_take(pool, bytes)))
         return ATTND_OUT_OF_MEMORY;
     *loan = (loan_t){pool, *memory};
-    if (is_pinned)
-        *is_pinned = buffer_is_pinned(pool, *memory);
     return exchange_defer(x, return_loan, loan);
 }
 

@@ -46,7 +46,6 @@ struct exchange {
      * within JSON_MAX_BYTES, and json_bytes within body_bytes. */
     char *body;
     size_t body_bytes;
-    bool body_is_pinned;
 
     /* The route's. */
     void *state;
@@ -91,9 +90,6 @@ attnd_status_t exchange_begin_reply(exchange_t *x, const char *content_type, siz
                                     step_t next);
 attnd_status_t exchange_write(exchange_t *x, const void *data, size_t bytes, step_t next);
 
-/* Lists sequences in the error that this step is about to return. */
-void exchange_blame(exchange_t *x, const int64_t *seq_ids, size_t count);
-
 /* ---- Waiting ---- */
 
 /* Keeps the exchange until the matching exchange_resume, which runs `next` even if the client is
@@ -115,5 +111,5 @@ attnd_status_t exchange_defer(exchange_t *x, void (*release)(void *object), void
 attnd_status_t exchange_charge(exchange_t *x, size_t bytes);
 
 /* Host memory until the exchange ends, aligned to BODY_ALIGNMENT and counted against
- * --max-inflight. It is pinned if it is small. `is_pinned` may be NULL. */
-attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory, bool *is_pinned);
+ * --max-inflight. It is pinned if it is small. */
+attnd_status_t exchange_buffer(exchange_t *x, size_t bytes, void **memory);

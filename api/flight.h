@@ -29,8 +29,7 @@ typedef struct {
 
     enum { REPLY_NOT_BEGUN, REPLY_STREAMING, REPLY_ENDED } reply;
     size_t unsent_bytes;
-    int64_t *blamed;
-    size_t num_blamed;
+    bool has_failed_job;
     char allow_header[48];
 
     step_t after_read, after_write, work, after_work, apply, after_job;

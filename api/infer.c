@@ -134,7 +134,7 @@ static attnd_status_t place_operand(exchange_t *x, call_t *call, int slot) {
         operand->tensor = arg->object;
     } else {
         if (operand->is_output)
-            TRY(exchange_buffer(x, arg->bytes, (void **)&arg->host, NULL));
+            TRY(exchange_buffer(x, arg->bytes, (void **)&arg->host));
         operand->place = PLACE_HOST;
         operand->host = arg->host;
     }
@@ -246,7 +246,7 @@ static attnd_status_t fetch_indices(exchange_t *x) {
         size_t room =
             has_flag(call, slot, WIDE) ? (size_t)arg->count * sizeof(int64_t) : arg->bytes;
         if (arg->count > LOOP_INDICES)
-            TRY(exchange_buffer(x, room, (void **)&arg->wide, NULL));
+            TRY(exchange_buffer(x, room, (void **)&arg->wide));
         else if (!(arg->wide = arena_alloc(&x->arena, room)))
             return ATTND_OUT_OF_MEMORY;
         is_slow |= is_on_device(arg) || arg->count > LOOP_INDICES;

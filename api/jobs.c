@@ -3,33 +3,23 @@
 #include "api/stats.h"
 #include "api/trace.h"
 
-job_t *exchange_job(exchange_t *x) {
+static job_t *job_of(exchange_t *x) {
     return &flight_of(x)->job;
 }
 
 job_t *exchange_new_job(exchange_t *x) {
-    return memset(exchange_job(x), 0, sizeof(job_t));
+    return memset(job_of(x), 0, sizeof(job_t));
 }
 
 exchange_t *exchange_of_job(job_t *job) {
     return &CONTAINER_OF(job, flight_t, job)->x;
 }
 
-static void blame_entries(exchange_t *x, const kv_access_t *access) {
-    flight_t *flight = flight_of(x);
-    flight->blamed = arena_alloc(&x->arena, (size_t)access->num_entries * sizeof(int64_t));
-    for (int32_t i = 0; i < access->num_entries; i++) {
-        if (flight->blamed)
-            flight->blamed[flight->num_blamed] = access->entries[i].id;
-        flight->num_blamed += access->entries[i].at_fault;
-    }
-}
-
 static attnd_status_t finish_job(exchange_t *x) {
-    job_t *job = exchange_job(x);
+    job_t *job = job_of(x);
     if (job->status == ATTND_OK)
         return flight_of(x)->after_job(x);
-    blame_entries(x, &job->access);
+    flight_of(x)->has_failed_job = true;
     return FAIL(job->status, "%s", job->message);
 }
 
@@ -43,11 +33,11 @@ static void on_done(job_t *job) {
 }
 
 static void cancel(exchange_t *x) {
-    sched_cancel(x->api->sched, exchange_job(x));
+    sched_cancel(x->api->sched, job_of(x));
 }
 
 attnd_status_t exchange_submit(exchange_t *x, step_t next) {
-    job_t *job = exchange_job(x);
+    job_t *job = job_of(x);
     job->done = on_done;
     flight_of(x)->after_job = next;
     TRY(sched_submit(x->api->sched, job));

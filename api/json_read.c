@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 const cJSON *json_get(const cJSON *object, const char *key) {
-    if (!object || !(object->type & cJSON_Object))
+    if (!object || !cJSON_IsObject(object))
         return NULL;
     const cJSON *member = object->child;
     while (member && strcmp(member->string, key) != 0)
@@ -16,16 +16,17 @@ const cJSON *json_get(const cJSON *object, const char *key) {
 }
 
 const char *json_text(const cJSON *value) {
-    return cJSON_IsString(value) ? value->valuestring : "";
+    return value && cJSON_IsString(value) ? value->valuestring : "";
 }
 
 attnd_status_t json_refuse(const cJSON *value, const char *name, const char *wanted) {
+    if (!value)
+        return INVALID("%s is missing; use %s", name, wanted);
     if (cJSON_IsNumber(value))
         return INVALID("%s is %.16g; use %s", name, value->valuedouble, wanted);
     if (cJSON_IsString(value))
         return INVALID("%s is \"%.80s\"; use %s", name, value->valuestring, wanted);
-    const char *found = !value                  ? "missing"
-                        : cJSON_IsObject(value) ? "an object"
+    const char *found = cJSON_IsObject(value) ? "an object"
                         : cJSON_IsArray(value)  ? "an array"
                         : cJSON_IsTrue(value)   ? "true"
                         : cJSON_IsFalse(value)  ? "false"
@@ -35,11 +36,9 @@ attnd_status_t json_refuse(const cJSON *value, const char *name, const char *wan
 
 /* NaN unless `value` is a number or a string that spells one in decimal. */
 static double number_of(const cJSON *value) {
-    if (value && value->type & cJSON_Number)
+    if (value && cJSON_IsNumber(value))
         return value->valuedouble;
-    if (!cJSON_IsString(value))
-        return NAN;
-    const char *digits = value->valuestring;
+    const char *digits = json_text(value);
     char *end;
     double number = strtod(digits, &end);
     return end > digits && !*end && !digits[strspn(digits, "0123456789+-.eE")] ? number : NAN;
@@ -79,7 +78,7 @@ attnd_status_t json_as_string(const cJSON *value, const char *name, const char *
 }
 
 attnd_status_t json_as_array(const cJSON *value, const char *name) {
-    return value && value->type & cJSON_Array ? ATTND_OK : json_refuse(value, name, "an array");
+    return cJSON_IsArray(value) ? ATTND_OK : json_refuse(value, name, "an array");
 }
 
 static attnd_status_t refuse_key(const char *key, const char *name, const char *const *keys) {
@@ -91,7 +90,7 @@ static attnd_status_t refuse_key(const char *key, const char *name, const char *
 }
 
 attnd_status_t json_as_object(const cJSON *value, const char *name, const char *const *keys) {
-    if (!value || !(value->type & cJSON_Object))
+    if (!value || !cJSON_IsObject(value))
         return json_refuse(value, name, "an object");
     for (const cJSON *member = value->child; member && keys; member = member->next) {
         const char *const *key = keys;

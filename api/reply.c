@@ -133,25 +133,28 @@ attnd_status_t exchange_reply_empty(exchange_t *x) {
 
 /* ---- Errors ---- */
 
-void exchange_blame(exchange_t *x, const int64_t *seq_ids, size_t count) {
-    flight_t *flight = flight_of(x);
-    flight->blamed = arena_alloc(&x->arena, count * sizeof *seq_ids);
-    flight->num_blamed = count;
-    if (flight->blamed && count > 0)
-        memcpy(flight->blamed, seq_ids, count * sizeof *seq_ids);
+static void put_sequences_at_fault(text_t *text, const kv_access_t *access) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < access->num_entries; i++) {
+        if (!access->entries[i].at_fault)
+            continue;
+        if (count++ == 0)
+            json_begin_array(text, "seq_ids");
+        json_put_int(text, NULL, access->entries[i].id);
+    }
+    if (count > 0)
+        json_end_array(text);
 }
 
 /* False if memory is short. */
 static bool write_error(flight_t *flight, attnd_status_t status) {
     text_t *text = &flight->x.text;
-    if (flight->num_blamed > 0 && !flight->blamed)
-        return false;
     text_clear(text);
     json_begin_object(text, NULL);
     json_put_string(text, "error", attnd_last_error());
     json_put_string(text, "code", attnd_status_name(status));
-    if (flight->num_blamed > 0)
-        json_put_ints(text, "seq_ids", flight->blamed, flight->num_blamed);
+    if (flight->has_failed_job)
+        put_sequences_at_fault(text, &flight->job.access);
     json_end_object(text);
     return !text->failed;
 }

@@ -45,7 +45,7 @@ static attnd_status_t move_chunk(exchange_t *x, transfer_t *transfer) {
 static attnd_status_t take_buffer(exchange_t *x, size_t bytes) {
     safetensors_stream_t *stream = x->state;
     stream->buffer_bytes = bytes;
-    return exchange_buffer(x, bytes, (void **)&stream->buffer, NULL);
+    return exchange_buffer(x, bytes, (void **)&stream->buffer);
 }
 
 static attnd_status_t take_chunk_buffer(exchange_t *x) {

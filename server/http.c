@@ -152,6 +152,7 @@ static void split_absolute_target(request_head_t *head, char *target) {
 static attnd_status_t finish_head(http_parser_t *parser) {
     const llhttp_t *llhttp = &parser->llhttp;
     TRY(text_status(&parser->fields));
+    assert(parser->fields.data); /* the target, at least */
     if (llhttp->http_major != 1)
         return INVALID("the version is HTTP/%d.%d; use HTTP/1.1", llhttp->http_major,
                        llhttp->http_minor);

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 
-import numpy as np
-
 import attnd
+import numpy as np
 
 from .daemon import Daemon, Json, Link, inference
 from .decode import PAGE_SIZE, Heads

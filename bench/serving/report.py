@@ -9,7 +9,7 @@ _ROWS = {
     "long_contexts": (
         "{connections} connections, each one GQA token on its own {context:,}-token context",
         "{requests_per_s:,.0f} requests/s in batches of {mean_batch:.0f}:"
-        " **{bandwidth_share:.0%}** of the card's {device_gb_per_s:,.0f} GB/s",
+        " **{bandwidth_share:.0%}** of a streaming kernel's {device_gb_per_s:,.0f} GB/s",
     ),
     "short_contexts": ("The same on {context:,}-token contexts", "**{requests_per_s:,.0f} requests/s**"),
     "lone_request": (
@@ -28,6 +28,10 @@ _ROWS = {
         "One decoding connection beside long prefills",
         "**{added_p99_us:+,.0f} µs** at the 99th percentile;"
         " a prefill takes {prefill_ms:.0f} ms, and {prefill_alone_ms:.0f} alone",
+    ),
+    "python_client": (
+        "One GQA token through the Python client",
+        "**{added_us:+.0f} µs** on a bare socket's {socket_p50_us:.0f}",
     ),
     "start_up": ("Process start to the first MLA reply", "**{first_reply_s:.2f} s**"),
     "idle": ("Idle", "{cpu_share:.2%} of a core"),

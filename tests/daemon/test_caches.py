@@ -36,6 +36,7 @@ def test_creating_a_cache_again_changes_nothing(daemon):
     assert run_step(daemon, "again", 1) == 5
 
 
+@pytest.mark.concurrent
 def test_frontends_may_race_to_create_a_cache_that_fits_only_once():
     with Daemon("--memory-limit", "256MiB") as daemon, ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: create_cache(daemon, "shared", num_pages=30000), range(8)))

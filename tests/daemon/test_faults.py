@@ -20,6 +20,7 @@ def is_draining(daemon):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.concurrent
 def test_a_signal_finishes_what_has_arrived_and_admits_no_more(number):
     with FaultyDaemon("--workers", 1) as daemon:
         create_cache(daemon, "c")

@@ -260,6 +260,7 @@ def test_a_unix_socket_is_served_replaced_when_abandoned_and_removed(tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.concurrent
 def test_a_busy_daemon_keeps_replies_whole_and_apart(daemon):
     """Under load another thread sends the replies. Some fill the socket, and some lose their client."""
     sizes = [10, 3000, 100000, 5 << 20]

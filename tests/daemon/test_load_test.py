@@ -8,9 +8,8 @@ import sys
 import pytest
 from harness import BINARY, ROOT
 
-sys.path.insert(0, str(ROOT))
-from bench.serving.daemon import Daemon  # noqa: E402
-from bench.serving.decode import Crowd, Heads  # noqa: E402
+from bench.serving.daemon import Daemon
+from bench.serving.decode import Crowd, Heads
 
 pytestmark = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
 
@@ -26,6 +25,7 @@ def test_it_measures_and_writes_its_results(tmp_path):
         assert 1 <= point["mean_batch"] <= point["connections"]
 
 
+@pytest.mark.concurrent
 def test_it_notices_wrong_values():
     with Daemon(BINARY, ["--device=cpu"]) as daemon, Crowd(daemon, 2, 16, Heads(2, 1, 32)) as crowd:
         assert crowd.run(1, 0.1)["replies"] > 0

@@ -69,6 +69,7 @@ def is_tracing(daemon):
     return daemon.request("GET", "/v2/trace?seconds=0").status == 409
 
 
+@pytest.mark.concurrent
 def test_a_trace_shows_the_launches_of_its_time():
     with Daemon() as daemon, daemon.connect() as link:
         create_cache(daemon, "c")

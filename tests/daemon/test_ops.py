@@ -249,6 +249,7 @@ def in_a_crowd(daemon, op, requests):
     raise AssertionError("no requests shared a launch")
 
 
+@pytest.mark.concurrent
 def test_merged_decodes_keep_their_own_parameters_and_outputs(daemon):
     shape = {"num_pages": 512, "page_size": 16, "num_kv_heads": 2, "head_dim": 64}
     daemon.call("PUT", "/v2/caches/crowd", {"kind": "gqa", "datatype": "BF16"} | shape)
@@ -276,6 +277,7 @@ def test_merged_decodes_keep_their_own_parameters_and_outputs(daemon):
             assert_attention(reply, want)
 
 
+@pytest.mark.concurrent
 def test_merged_gemms_share_resident_weights(daemon):
     w = normal(3, 512, 512)
     daemon.put_tensor("w", w.bits, "BF16")

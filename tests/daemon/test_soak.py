@@ -8,6 +8,7 @@ import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from harness import BINARY, FaultyDaemon, eventually, frame
 from tokens import create_cache, framed_step, mean_in
 
@@ -86,6 +87,7 @@ class Client:
             deed(self.rng.choice(self.ids))
 
 
+@pytest.mark.concurrent
 def test_a_soak_leaves_every_page_free_and_memory_flat():
     with FaultyDaemon() as daemon, ThreadPoolExecutor(CLIENTS) as pool:
         path = create_cache(daemon, "c", num_pages=PAGES)
