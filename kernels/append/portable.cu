@@ -21,9 +21,7 @@ __device__ uint32_t quantize(uint32_t first_pair, uint32_t second_pair, float sc
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
     append_rows(const __grid_constant__ attnd_kv_append_t a) {
-#if __CUDA_ARCH__ >= 900
     allow_next_kernel(); /* attention usually follows, and can find its pages meanwhile */
-#endif
     int k_chunks = a.num_heads * (a.k_dim / CHUNK), v_chunks = a.num_heads * (a.v_dim / CHUNK);
     int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     int64_t token = index / (k_chunks + v_chunks);

@@ -4,6 +4,7 @@
 
 #include "core/dtype.h"
 #include "kernels/attention/attention.h"
+#include "kernels/device/l2.h"
 
 /* Times, as the bytes that one block could have read meanwhile. */
 enum {
@@ -295,9 +296,8 @@ attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t 
     if (!plan->options.replayable) {
         decode->num_indices = (uint32_t)p.num_indices;
         decode->num_gangs = p.gang + !p.gang_is_empty;
-        /* A short stream then writes back no dirty lines; a long one measured slower. */
         int64_t total_bytes = p.total_cost * 2 * dim * bytes * attention->num_kv_heads;
-        decode->evict_first = total_bytes <= 4 * (int64_t)plan->device->l2_bytes;
+        decode->evict_first = l2_evicts_stream_first(plan->device, (double)total_bytes);
     }
     if (p.partial_rows > UINT32_MAX)
         return INVALID("the batch needs more workspace than any device has; send fewer sequences");

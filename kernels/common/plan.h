@@ -48,8 +48,12 @@ struct attnd_plan {
     plan_buffer_t table, arrays[PLAN_ARRAYS], scratch[PLAN_SCRATCHES];
 };
 
+static inline void *plan_state(const attnd_plan_t *plan) {
+    return (void *)plan->state;
+}
+
 #define PLAN_STATE(plan, type)                                                                     \
-    ((type *)(plan)->state + 0 * sizeof(char[sizeof(type) <= PLAN_STATE_BYTES ? 1 : -1]))
+    ((type *)plan_state(plan) + 0 * sizeof(char[sizeof(type) <= PLAN_STATE_BYTES ? 1 : -1]))
 
 /* ---- For an op's public functions ---- */
 

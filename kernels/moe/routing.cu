@@ -8,13 +8,6 @@ namespace {
 
 constexpr int ROW_THREADS = 256, CHUNK = 8; /* a thread moves 16 bytes of a row */
 
-__device__ void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    wait_for_previous_kernel();
-    allow_next_kernel();
-#endif
-}
-
 /* A counting sort in which blocks need not communicate: block e reads all the ids, and places the
  * slots of expert e. Each warp takes a stretch of them. An id of -1 is above every expert's. */
 __global__ void __launch_bounds__(1024) sort_slots(const moe_routing_t r) {

@@ -1,6 +1,6 @@
 /* Synchronisation: mbarriers, named barriers, clusters, fences and launch order.
  *
- * Named barriers work on every GPU. The rest needs Hopper or later. */
+ * Named barriers and launch order compile for every GPU. The rest needs Hopper or later. */
 #pragma once
 
 #include "kernels/ptx/copy.cuh"
@@ -30,6 +30,13 @@ __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
 
 __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* The same where `arrives`, without a branch, which would serialise pending wgmma. */
+__device__ __forceinline__ void named_barrier_arrive_if(bool arrives, int id, int threads) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(id),
+                 "r"(threads), "r"((uint32_t)arrives)
+                 : "memory");
 }
 
 /* The same as named_barrier_sync, and tells whether any of the threads passed true. */
@@ -129,6 +136,17 @@ __device__ __forceinline__ void mbarrier_wait(mbarrier_t *barrier, uint32_t pari
                  : "memory");
 }
 
+/* The same for two barriers, with one branch. */
+__device__ __forceinline__ void mbarrier_wait(mbarrier_t *first, uint32_t first_parity,
+                                              mbarrier_t *second, uint32_t second_parity) {
+    asm volatile("{ .reg .pred p, q;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3;\n"
+                 "and.pred p, p, q; @!p bra again; }" ::"r"(shared_address(first)),
+                 "r"(first_parity), "r"(shared_address(second)), "r"(second_parity)
+                 : "memory");
+}
+
 /* A place in a ring of buffers. A reader waits on full[stage] with `parity`, and a writer on
  * empty[stage] with `parity ^ 1`. */
 template <int Stages>
@@ -140,6 +158,12 @@ struct ring_cursor {
             stage = 0;
             parity ^= 1;
         }
+    }
+
+    __device__ __forceinline__ ring_cursor next() const {
+        ring_cursor copy = *this;
+        copy.advance();
+        return copy;
     }
 };
 
@@ -194,6 +218,15 @@ __device__ __forceinline__ void mbarrier_arrive_remote(mbarrier_t *barrier, uint
         : "memory");
 }
 
+__device__ __forceinline__ void mbarrier_arrive_remote_if(bool arrives, mbarrier_t *barrier,
+                                                          uint32_t rank) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(cluster_address(barrier, rank)),
+        "r"((uint32_t)arrives)
+        : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_arrive_expect_remote(mbarrier_t *barrier, uint32_t bytes,
                                                               uint32_t rank) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
@@ -225,14 +258,24 @@ __device__ __forceinline__ void fence_async_global() {
     asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-/* ---- Dependent launch (launch_shape::dependent) ---- */
+/* ---- Dependent launch (launch_shape::dependent). Before Hopper, these do nothing. ---- */
 
 /* Waits until the stream's previous kernel has ended and its writes are visible. */
 __device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /* Lets a dependent kernel start once every block has called this. Publishes nothing. */
 __device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* What most dependent kernels do before they touch global memory. */
+__device__ __forceinline__ void follow_previous_kernel() {
+    wait_for_previous_kernel();
+    allow_next_kernel();
 }

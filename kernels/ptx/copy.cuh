@@ -37,6 +37,10 @@ __device__ __forceinline__ uint64_t l2_evict_last() {
     return policy;
 }
 
+__device__ __forceinline__ void prefetch_l1(const void *from) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 __device__ __forceinline__ void prefetch_l2(const void *from) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
@@ -50,8 +54,9 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void *from) {
 
 /* Unless `valid`, reads nothing and writes zeros. */
 __device__ __forceinline__ void cp_async_16(uint32_t to, const void *from, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(valid ? 16 : 0)
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
+                 "l"(from), "r"((uint32_t)valid)
                  : "memory");
 }
 
@@ -68,6 +73,11 @@ __device__ __forceinline__ void cp_async_8(uint32_t to, const void *from, bool v
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
                  "r"(valid ? 8 : 0)
                  : "memory");
+}
+
+/* Four aligned bytes, through L1. */
+__device__ __forceinline__ void cp_async_4(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 /* Closes this thread's group of copies; an empty group counts too. */
