@@ -28,7 +28,8 @@ static const int64_t UNLIMITED = INT64_MAX / MLA_MAX_BLOCKS;
 typedef struct {
     int32_t sequence;
     int32_t first_row; /* within the sequence */
-    int32_t tiles;     /* of keys; at least 1 */
+    int32_t keys;      /* that its last row sees */
+    int32_t tiles;     /* of those; at least 1 */
 } unit_t;
 
 /* The gangs by their load, least first. */
@@ -118,9 +119,9 @@ static attnd_status_t list_units(const planner_t *p, unit_t **units, int64_t *co
         int64_t rows = sequence_rows(problem, b);
         /* Backwards, so that a causal sequence's shortest units come last and even out the load. */
         for (int64_t row = round_up(rows, unit_rows) - unit_rows; row >= 0; row -= unit_rows) {
-            int64_t keys = last_visible(problem, b, min64(row + unit_rows, rows) - 1) + 1;
+            int64_t keys = max64(last_visible(problem, b, min64(row + unit_rows, rows) - 1) + 1, 0);
             int64_t tiles = ceil_div(max64(keys, 1), MLA_TILE_KEYS);
-            (*units)[(*count)++] = (unit_t){b, (int32_t)row, (int32_t)tiles};
+            (*units)[(*count)++] = (unit_t){b, (int32_t)row, (int32_t)keys, (int32_t)tiles};
         }
     }
     return ATTND_OK;
@@ -183,17 +184,17 @@ static attnd_status_t add_items(planner_t *p, int gang, const unit_t *unit, int6
 
     const attnd_mla_problem_t *problem = p->problem;
     int32_t b = unit->sequence;
-    int64_t begin = first_tile * MLA_TILE_KEYS, end = begin + tiles * MLA_TILE_KEYS;
+    int64_t begin = first_tile * MLA_TILE_KEYS;
+    int64_t end = min64(begin + tiles * MLA_TILE_KEYS, unit->keys);
     for (int member = 0; member < p->gang; member++) {
         int32_t row = unit->first_row + member * MLA_TILE_ROWS;
         int64_t rows = min64(sequence_rows(problem, b) - row, MLA_TILE_ROWS);
-        int64_t keys = last_visible(problem, b, row + rows - 1) + 1;
         p->items[at + member] = (mla_item_t){
             .first_row = problem->batch.qo_indptr[b] * problem->num_heads + row,
             .num_rows = (int32_t)rows,
             .kv_start = problem->batch.kv_starts[b],
             .key_begin = (int32_t)begin,
-            .key_end = (int32_t)max64(begin, min64(end, keys)),
+            .key_end = (int32_t)end,
             .last_visible = last_visible(problem, b, row),
             .partial = tiles < unit->tiles ? p->num_partials++ : MLA_NONE,
             .next = MLA_NONE,

@@ -30,7 +30,7 @@ typedef struct {
  */
 typedef struct {
     uint16_t o[MLA_TILE_ROWS][ATTND_MLA_LATENT_DIM];
-    float log2_sum[MLA_TILE_ROWS];
+    float lse[MLA_TILE_ROWS];
 } mla_partial_t;
 
 /* One warp merges 256 / ways columns of a row, with its lanes spread `ways` ways over the parts. */

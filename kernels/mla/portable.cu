@@ -7,7 +7,7 @@
  * Shared  Two 36 KiB stages of K, and 16 KiB through which partners trade S.
  * Sync    One barrier of the block and one of each pair for every tile. */
 #include "kernels/mla/mla.h"
-#include "kernels/mla/softmax.cuh"
+#include "kernels/mla/work.cuh"
 #include "kernels/ptx/mma.cuh"
 
 namespace {
@@ -29,7 +29,7 @@ __device__ __forceinline__ int warp_half() {
 }
 
 /* The first of this thread's two rows; the other is 8 further on. */
-__device__ __forceinline__ int fragment_row() {
+__device__ __forceinline__ int own_row() {
     return threadIdx.x / 64 * 16 + threadIdx.x % 32 / 4;
 }
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ void load_queries(const mla_params &p, const mla_item
                                              uint32_t (&q)[4 * Q_STEPS]) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        int row = item.first_row + min(fragment_row() + 8 * h, item.num_rows - 1);
+        int row = item.first_row + min(own_row() + 8 * h, item.num_rows - 1);
         int first = warp_half() * 8 + threadIdx.x % 4;
         auto *latent = (const uint32_t *)p.query_row(p.q_nope, row) + first;
         auto *rope = (const uint32_t *)p.query_row(p.q_pe, row) + first;
@@ -108,28 +108,29 @@ __device__ __forceinline__ void multiply_values(const char *stage, const float (
     uint32_t lane = threadIdx.x % 32;
     uint32_t first = shared_address(stage) +
                      swizzle_128b(lane % 16, warp_half() * (HALF_COLUMNS / 8) + lane / 16, KEYS);
+    uint32_t weights[KEYS / 4];
+    pack_fragment<T>(weights, s);
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
-        uint32_t weights[4];
-        pack_fragment<T>(weights, &s[key / 2]);
 #pragma unroll
         for (int step = 0; step < HALF_COLUMNS / 16; step++) {
             uint32_t v[4];
             ldmatrix_x4_trans(v, (first ^ step % 4 * 32) + step / 4 * PANEL_BYTES + key * 128);
-            mma_16x8x16<T>(&o[8 * step], weights, v[0], v[1]);
-            mma_16x8x16<T>(&o[8 * step + 4], weights, v[2], v[3]);
+            mma_16x8x16<T>(&o[8 * step], &weights[key / 4], v[0], v[1]);
+            mma_16x8x16<T>(&o[8 * step + 4], &weights[key / 4], v[2], v[3]);
         }
     }
 }
 
 template <typename T>
 __device__ __forceinline__ void write_output(const mla_params &p, const mla_item_t &item,
-                                             softmax_row (&rows)[2],
+                                             const online_softmax &softmax,
                                              const float (&o)[HALF_COLUMNS / 2]) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        int r = fragment_row() + 8 * h;
-        float inverse = rows[h].finish();
+        int r = own_row() + 8 * h;
+        float inverse, lse;
+        softmax.finish(h, -INFINITY, inverse, lse);
         if (r >= item.num_rows)
             continue;
         auto *to = (uint32_t *)p.result_row(item, r) + warp_half() * (HALF_COLUMNS / 2);
@@ -137,7 +138,7 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
         for (int i = 2 * h; i < HALF_COLUMNS / 2; i += 4)
             to[i / 4 * 4 + threadIdx.x % 4] = pack_pair<T>(o[i] * inverse, o[i + 1] * inverse);
         if (warp_half() == 0 && threadIdx.x % 4 == 0)
-            p.write_log2_sum(item, r, rows[h].reference);
+            p.write_lse(item, r, lse);
     }
 }
 
@@ -148,7 +149,7 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
     int next_page = fetch_page(p, item, item.key_begin + KEYS);
     uint32_t q[4 * Q_STEPS];
     load_queries(p, item, q);
-    softmax_row rows[2];
+    online_softmax softmax;
     float o[HALF_COLUMNS / 2] = {};
 
     for (int key = item.key_begin; key < item.key_end; key += KEYS) {
@@ -165,12 +166,13 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
         multiply_keys<T>(shared.stages[stage], q, s);
         add_partner_scores(shared, s);
         if (key + KEYS > unmasked_end(item))
-            mask_scores(p, item, fragment_row(), key, s);
-        update_softmax(p.scale, rows, s, factors);
-        rescale_output(factors, o);
+            p.mask_scores(item, own_row(), key, s);
+        if (softmax.raise_max(s, p.scale, factors))
+            scale_rows(o, factors);
+        softmax.exponentiate(s, p.scale);
         multiply_values<T>(shared.stages[stage], s, o);
     }
-    write_output<T>(p, item, rows, o);
+    write_output<T>(p, item, softmax, o);
     cp_async_wait<0>();
     __syncthreads();
 }
@@ -191,8 +193,8 @@ attnd_status_t plan_portable(attnd_plan_t *plan) {
 
 attnd_status_t run_portable(const attnd_plan_t *plan, const void *tensors,
                             const attnd_launch_t *launch) {
-    mla_kernel_t kernel = plan->problem.mla.dtype == ATTND_FP16 ? mla_portable_kernel<half>
-                                                                : mla_portable_kernel<bfloat16>;
+    auto kernel = plan->problem.mla.dtype == ATTND_FP16 ? mla_portable_kernel<half>
+                                                        : mla_portable_kernel<bfloat16>;
     return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
                       launch);
 }

@@ -9,45 +9,30 @@
  * Sync    Copies signal full[stage], once for each half. The scorer signals scored[stage]. The
  *         accumulators are a stage's last readers, so they refill it after a barrier of their own.
  */
+#include "kernels/device/l2.h"
+#include "kernels/device/tensor_map.cuh"
 #include "kernels/mla/mla.h"
-#include "kernels/mla/softmax.cuh"
+#include "kernels/mla/sm90.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
 namespace {
 
-constexpr int ROWS = MLA_TILE_ROWS, KEYS = MLA_TILE_KEYS, STAGES = 3;
-constexpr int GROUP_THREADS = 128, LOADER_THREADS = 2 * GROUP_THREADS, THREADS = 3 * GROUP_THREADS;
+constexpr int THREADS = 3 * GROUP_THREADS, LOADER_THREADS = 2 * GROUP_THREADS;
 constexpr int SCORER_REGISTERS = 184, ACCUMULATOR_REGISTERS = 160;
-
-constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = KEYS * 128;
-constexpr int LATENT_PANELS = LATENT / PANEL_COLUMNS, HALF_PANELS = LATENT_PANELS / 2;
+constexpr int TILE_NS = 1700;
 constexpr int PANEL_STEPS = PANEL_COLUMNS / 16, LATENT_STEPS = LATENT / 16;
 constexpr int REGISTER_STEPS = LATENT_STEPS - 1; /* of Q; shared memory holds the other five */
-constexpr int HALF_COLUMNS = LATENT / 2;
-static_assert(ROWS == KEYS && ROPE == PANEL_COLUMNS, "Q, P and O borrow the stages of K");
 
-enum { BARRIER_SCORER = 1, BARRIER_ACCUMULATORS };
-
-struct stage_t {
-    char latent[LATENT_PANELS][PANEL_BYTES];
-    char rope[PANEL_BYTES]; /* and then P */
+enum {
+    BARRIER_SCORER = 1,
+    BARRIER_HALF,
+    BARRIER_ISSUED = BARRIER_HALF + 2,
+    BARRIER_READ = BARRIER_ISSUED + STAGES,
 };
-
-struct shared_t {
-    stage_t stages[STAGES];
-    char q_rope[PANEL_BYTES];
-    char q_last_step[ROWS * 32]; /* under the 32-byte swizzle */
-    float rescale[STAGES][ROWS]; /* O's factor before this tile */
-    mbarrier_t full[STAGES][2], scored[STAGES];
-};
-static_assert(sizeof(shared_t) <= 227 * KIB);
-
-using ring_t = ring_cursor<STAGES>;
 
 /* The first of this thread's two rows in an accumulator; the other is 8 further on. */
-__device__ __forceinline__ int fragment_row() {
+__device__ __forceinline__ int own_row() {
     return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
@@ -58,92 +43,20 @@ __device__ __forceinline__ uint32_t matrix_address(const void *tile, int step) {
     return (first ^ step % PANEL_STEPS * 32) + step / PANEL_STEPS * PANEL_BYTES;
 }
 
-/* ---- Loading ---- */
-
-/* Walks the block's items three stages ahead of the accumulators. Eight lanes copy a row's 128
- * bytes of each panel, and each thread serves two rows. Missing rows become zeros. */
-struct loader {
-    static constexpr int AT_QUERIES = -1;
-
-    int item = blockIdx.x;
-    int key = AT_QUERIES, key_end, kv_start;
-    int pages[2]; /* of the next tile, fetched one step early */
-
-    __device__ static int row(int i) {
-        return threadIdx.x / 32 % 8 * 8 + threadIdx.x % 32 / 8 + 4 * i;
-    }
-
-    template <typename Locate>
-    __device__ __forceinline__ static void copy(const mla_params &p, shared_t &shared, int stage,
-                                                int num_rows, Locate locate) {
-        uint32_t chunk = threadIdx.x % 8, to[2];
-        const char *from[2];
-        uint64_t policy = p.knob[1] ? L2_EVICT_NORMAL : L2_EVICT_FIRST;
+/* Rounds an accumulator and stores it as panels. */
+template <typename T, int N>
+__device__ __forceinline__ void store_fragment(char *tile, const float (&values)[N]) {
+    uint32_t pairs[N / 2];
+    pack_fragment<T>(pairs, values);
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            to[i] = shared_address(&shared.stages[stage]) + swizzle_128b(row(i), chunk, ROWS);
-            from[i] = locate(i, false) + chunk * 16;
-        }
-#pragma unroll
-        for (int panel = 0; panel < LATENT_PANELS; panel++) {
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                cp_async_16(to[i] + panel * PANEL_BYTES, from[i] + panel * 128, row(i) < num_rows,
-                            policy);
-            if (panel == HALF_PANELS - 1)
-                mbarrier_arrive_after_cp_async(&shared.full[stage][0]);
-        }
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            cp_async_16(to[i] + LATENT_PANELS * PANEL_BYTES, locate(i, true) + chunk * 16,
-                        row(i) < num_rows, policy);
-        mbarrier_arrive_after_cp_async(&shared.full[stage][1]);
-    }
+    for (int step = 0; step < N / 8; step++)
+        stmatrix_x4(matrix_address(tile, step), &pairs[4 * step]);
+}
 
-    template <typename Recorder>
-    __device__ __forceinline__ void fill(const mla_params &p, shared_t &shared, int stage,
-                                         Recorder &trace) {
-        if (item == MLA_NONE)
-            return;
-        const mla_item_t &work = mla_items(p.slice)[item];
-        if (key == AT_QUERIES) {
-            trace.begin(EVENT_ISSUE_LOAD_Q);
-            int first_row = work.first_row, num_rows = work.num_rows;
-            key = work.key_begin, key_end = work.key_end, kv_start = work.kv_start;
-            fetch_pages(p);
-            copy(p, shared, stage, num_rows, [&](int i, bool rope) {
-                return p.query_row(rope ? p.q_pe : p.q_nope, first_row + row(i));
-            });
-            trace.end(EVENT_ISSUE_LOAD_Q);
-            return;
-        }
-        trace.begin(EVENT_ISSUE_LOAD_KV);
-        int ahead = key + p.knob[2] * KEYS + threadIdx.x / 32 % 8 * 8 + threadIdx.x % 32,
-            far = -1; // KNOB
-        if (p.knob[2] && threadIdx.x % 32 < 8 && ahead < key_end &&
-            (p.knob[3] == 0 || (threadIdx.x ^ blockIdx.x) % 2))
-            far = p.page_of(kv_start, ahead); // KNOB
-        copy(p, shared, stage, key_end - key, [&](int i, bool rope) {
-            return (rope ? p.kpe : p.ckv).row(pages[i], (key + row(i)) & p.slot_mask);
-        });
-        if (far >= 0)
-            bulk_prefetch(p.ckv.row(far, ahead & p.slot_mask), 1152); // KNOB
-        key += KEYS;
-        if (key < key_end) {
-            fetch_pages(p);
-        } else {
-            item = work.next;
-            key = AT_QUERIES;
-        }
-        trace.end(EVENT_ISSUE_LOAD_KV);
-    }
-
-    __device__ __forceinline__ void fetch_pages(const mla_params &p) {
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            pages[i] = key + row(i) < key_end ? p.page_of(kv_start, key + row(i)) : 0;
-    }
-};
+template <typename Pointer>
+__device__ __forceinline__ Pointer pointer_of_lane(Pointer pointer, int lane) {
+    return (Pointer)__shfl_sync(ALL_LANES, (uint64_t)pointer, lane);
+}
 
 /* ---- The scorer ---- */
 
@@ -171,25 +84,11 @@ __device__ __forceinline__ void take_queries(shared_t &shared, ring_t ring,
     named_barrier_sync(BARRIER_SCORER, GROUP_THREADS);
 }
 
-__device__ __forceinline__ void arrive_if(bool condition, mbarrier_t *barrier) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            shared_address(barrier)),
-        "r"((int)condition)
-        : "memory");
-}
-
-#ifndef LATE_HALF
-#define LATE_HALF 0
-#endif
-#ifndef SIGNAL_STEP
-#define SIGNAL_STEP 30
-#endif
-
-/* S = Q K^T. If `holding`, the previous tile's P is released as this product ends. */
+/* S = Q K^T. If `holding`, the previous tile's P is released as this product ends. `ready` says
+ * that the second half of the keys is known to have arrived. */
 template <typename T>
 __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, bool holding,
-                                              const uint32_t *q, float (&s)[KEYS / 2]) {
+                                              bool ready, const uint32_t *q, float (&s)[KEYS / 2]) {
     mbarrier_t *previous = &shared.scored[ring.stage == 0 ? STAGES - 1 : ring.stage - 1];
     uint64_t keys = wgmma_k_major(&shared.stages[ring.stage]);
     auto key_step = [&](int step) {
@@ -198,118 +97,131 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
 #pragma unroll
     for (int step = 0; step < REGISTER_STEPS; step++) {
         if (step % (LATENT_STEPS / 2) == 0) {
-            mbarrier_wait(&shared.full[ring.stage][step / (LATENT_STEPS / 2)], ring.parity);
-#ifndef NOFENCE
-            fence_async_shared();
-#endif
+            if (step > 0 && !ready)
+                mbarrier_wait(&shared.full[ring.stage][1], ring.parity);
             wgmma_fence();
         }
         wgmma<T, KEYS>(s, &q[4 * step], key_step(step), step > 0);
-        if (step == SIGNAL_STEP)
-            arrive_if(holding, previous);
     }
+    fence_async_shared();
+    mbarrier_arrive_if(holding, previous);
     wgmma<T, KEYS>(s, wgmma_k_major<32>(shared.q_last_step), key_step(REGISTER_STEPS));
 #pragma unroll
     for (int step = 0; step < PANEL_STEPS; step++)
         wgmma<T, KEYS>(s, wgmma_advance(wgmma_k_major(shared.q_rope), step * 32),
                        key_step(LATENT_STEPS + step));
-    if (SIGNAL_STEP > 30)
-        arrive_if(holding, previous);
     wgmma_commit();
     wgmma_wait<0>();
     wgmma_pin(s);
 }
 
-/* Divides an item's last weights and factors by the row sums, so that O comes out normalised. */
-__device__ __forceinline__ void finish_softmax(softmax_row (&rows)[2], float (&s)[KEYS / 2],
-                                               float (&factors)[2]) {
+/* Whether any of the warp's rows needs raise_max, whose shuffles most tiles can do without. */
+__device__ __forceinline__ bool max_lags(const online_softmax &softmax, const float (&s)[KEYS / 2],
+                                         float scale) {
+    float tops[4] = {s[0], s[1], s[2], s[3]};
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
-        float inverse = rows[h].finish();
-        factors[h] *= inverse;
-#pragma unroll
-        for (int i = 2 * h; i < KEYS / 2; i += 4)
-            s[i] *= inverse, s[i + 1] *= inverse;
-    }
+    for (int i = 4; i < KEYS / 2; i++)
+        tops[i % 4] = fmaxf(tops[i % 4], s[i]);
+    return __any_sync(ALL_LANES,
+                      (fmaxf(tops[0], tops[1]) * scale > softmax.max[0] + softmax.MAX_LAG) |
+                          (fmaxf(tops[2], tops[3]) * scale > softmax.max[1] + softmax.MAX_LAG));
 }
 
-template <typename T>
-__device__ __forceinline__ void write_weights(stage_t &stage, const float (&s)[KEYS / 2]) {
-    named_barrier_sync(BARRIER_SCORER, GROUP_THREADS); /* every warp has read the rotary panel */
+/* Divides an item's last weights and factors by the row sums, so that O comes out normalised.
+ * Returns the lse of the thread's first row in even lanes, and of its second in odd ones. */
+__device__ __forceinline__ float finish_softmax(const online_softmax &softmax, float (&s)[KEYS / 2],
+                                                float (&factors)[2]) {
+    float inverses[2], lse[2];
 #pragma unroll
-    for (int step = 0; step < KEYS / 16; step++) {
-        uint32_t pairs[4];
-        pack_fragment<T>(pairs, &s[8 * step]);
-        stmatrix_x4(matrix_address(stage.rope, step), pairs);
+    for (int h = 0; h < 2; h++) {
+        softmax.finish(h, -INFINITY, inverses[h], lse[h]);
+        factors[h] *= inverses[h];
     }
-    fence_async_shared();
+    scale_rows(s, inverses);
+    return threadIdx.x % 2 ? lse[1] : lse[0];
 }
 
 template <typename T, typename Recorder>
 __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared, Recorder &trace) {
     ring_t ring;
-    for (int at = blockIdx.x; at != MLA_NONE; at = mla_items(p.slice)[at].next) {
-        const mla_item_t &item = mla_items(p.slice)[at];
-        int key = item.key_begin, key_end = item.key_end;
-        int clear_end = unmasked_end(item);
+    for (uint32_t slot = 0;; slot++) {
         uint32_t q[4 * REGISTER_STEPS];
         trace.begin(EVENT_WAIT_FULL);
         take_queries(shared, ring, q);
         trace.end(EVENT_WAIT_FULL);
+        const mla_item_t &item = shared.items[slot % ITEM_SLOTS];
+        int key = item.key_begin, key_end = item.key_end, clear_end = unmasked_end(item);
 
         /* P V should run during the next tile's softmax, when the tensor cores would otherwise
          * idle. So P is held back until that tile's Q K^T ends, unless its keys are late. */
-        softmax_row rows[2];
-        bool holding = false;
+        online_softmax softmax;
+        bool holding = false, ready = false;
+        float lse;
         do {
             mbarrier_t *previous = &shared.scored[ring.stage];
             ring.advance();
-            bool late = !mbarrier_test(&shared.full[ring.stage][LATE_HALF], ring.parity);
-            arrive_if(holding && late, previous);
-            if constexpr (!std::is_empty_v<Recorder>) {
+            if (!ready && !mbarrier_test(&shared.full[ring.stage][0], ring.parity)) {
                 trace.begin(EVENT_WAIT_FULL);
+                fence_async_shared();
+                mbarrier_arrive_if(holding, previous);
+                holding = false;
                 mbarrier_wait(&shared.full[ring.stage][0], ring.parity);
                 trace.end(EVENT_WAIT_FULL);
             }
 
             float s[KEYS / 2];
             trace.begin(EVENT_GEMM_QK);
-            multiply_keys<T>(shared, ring, holding && !late, q, s);
+            multiply_keys<T>(shared, ring, holding, ready, q, s);
             trace.end(EVENT_GEMM_QK);
 
             trace.begin(EVENT_SOFTMAX_UPDATE);
             if (key + KEYS > clear_end)
-                mask_scores(p, item, fragment_row(), key, s);
-            float factors[2];
-            update_softmax(p.scale, rows, s, factors);
+                p.mask_scores(item, own_row(), key, s);
+            float factors[2] = {1, 1};
+            if (max_lags(softmax, s, p.scale))
+                softmax.raise_max(s, p.scale, factors);
+            ring_t ahead = ring.next();
+            bool left = mbarrier_test(&shared.full[ahead.stage][0], ahead.parity);
+            bool right = mbarrier_test(&shared.full[ahead.stage][1], ahead.parity);
+            named_barrier_sync(BARRIER_SCORER, GROUP_THREADS); /* all have read the rotary panel */
+            softmax.exponentiate(s, p.scale);
+            ready = left && right;
             key += KEYS;
+            lse = 0;
             if (key >= key_end)
-                finish_softmax(rows, s, factors);
-            shared.rescale[ring.stage][fragment_row()] = factors[0];
-            shared.rescale[ring.stage][fragment_row() + 8] = factors[1];
+                lse = finish_softmax(softmax, s, factors);
             trace.end(EVENT_SOFTMAX_UPDATE);
 
             trace.begin(EVENT_WRITE_P_SMEM);
-            write_weights<T>(shared.stages[ring.stage], s);
+            shared.rescale[ring.stage][own_row()] = factors[0];
+            shared.rescale[ring.stage][own_row() + 8] = factors[1];
+            store_fragment<T>(shared.stages[ring.stage].rope, s);
             trace.end(EVENT_WRITE_P_SMEM);
             holding = true;
         } while (key < key_end);
 
+        fence_async_shared();
         mbarrier_arrive(&shared.scored[ring.stage]);
         ring.advance();
         if (threadIdx.x % 4 < 2)
-            p.write_log2_sum(item, fragment_row() + threadIdx.x % 2 * 8,
-                             threadIdx.x % 2 ? rows[1].reference : rows[0].reference);
+            p.write_lse(item, own_row() + threadIdx.x % 2 * 8, lse);
+        if (item.next == MLA_NONE)
+            return;
     }
 }
 
 /* ---- The accumulators ---- */
 
+/* O += P V. The first half goes first, so that it ends, and refills its part of the stage, while
+ * the second still runs. */
 template <typename T>
-__device__ __forceinline__ void multiply_values(const stage_t &stage, int half,
+__device__ __forceinline__ void multiply_values(const shared_t &shared, int at, int half,
                                                 float (&o)[HALF_COLUMNS / 2]) {
+    const stage_t &stage = shared.stages[at];
+    if (half)
+        named_barrier_sync(BARRIER_ISSUED + at, LOADER_THREADS);
     uint64_t weights = wgmma_k_major(stage.rope);
-    uint64_t values = wgmma_mn_major(stage.latent[half * HALF_PANELS], PANEL_BYTES);
+    uint64_t values = wgmma_mn_major(stage.latent[half][0], PANEL_BYTES);
     wgmma_pin(o);
     wgmma_fence();
 #pragma unroll
@@ -317,6 +229,7 @@ __device__ __forceinline__ void multiply_values(const stage_t &stage, int half,
         wgmma<T, HALF_COLUMNS, major::k, major::mn>(o, wgmma_advance(weights, step * 32),
                                                     wgmma_advance(values, step * 16 * 128));
     wgmma_commit();
+    named_barrier_arrive_if(!half, BARRIER_ISSUED + at, LOADER_THREADS);
     wgmma_wait<0>();
     wgmma_pin(o);
 }
@@ -331,12 +244,7 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
     if (num_rows <= 0)
         return;
     char *lane_row = p.result_row(item, first + lane % 16) + half * HALF_COLUMNS * sizeof(T);
-#pragma unroll
-    for (int step = 0; step < HALF_COLUMNS / 16; step++) {
-        uint32_t pairs[4];
-        pack_fragment<T>(pairs, &o[8 * step]);
-        stmatrix_x4(matrix_address(panels, step), pairs);
-    }
+    store_fragment<T>(panels, o);
     __syncwarp();
     uint4 values[16];
 #pragma unroll
@@ -344,64 +252,89 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
         values[r] = load_shared_16(shared_address(panels) + swizzle_128b(first + r, lane, ROWS));
 #pragma unroll
     for (int r = 0; r < 16; r++) {
-        char *to = (char *)__shfl_sync(ALL_LANES, (uint64_t)lane_row, r);
+        char *to = pointer_of_lane(lane_row, r);
         if (r < num_rows)
             store_global_16(to + lane * 16, values[r]);
     }
 }
 
-template <typename T, typename Recorder>
-__device__ __forceinline__ void run_accumulator(const mla_params &p, shared_t &shared, int half,
+template <typename T, bool BOXES, typename Recorder>
+__device__ __forceinline__ void run_accumulator(const mla_params &p, const pool_access &pools,
+                                                shared_t &shared, int half, int warp,
                                                 Recorder &trace) {
-    loader load;
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES; stage++)
-        load.fill(p, shared, stage, trace);
-
+    loader<BOXES> load{p, pools, shared, half, warp};
+    load.fetch_next_item();
     ring_t ring;
-    for (int at = blockIdx.x; at != MLA_NONE; at = mla_items(p.slice)[at].next) {
-        const mla_item_t &item = mla_items(p.slice)[at];
-        int keys_left = item.key_end - item.key_begin;
-        float o[HALF_COLUMNS / 2] = {};
-        mbarrier_wait(&shared.scored[ring.stage], ring.parity); /* Q has moved to registers */
-        do {
-            load.fill(p, shared, ring.stage, trace);
-            ring.advance();
-            trace.begin(EVENT_WAIT_PEER);
-            mbarrier_wait(&shared.scored[ring.stage], ring.parity);
-            trace.end(EVENT_WAIT_PEER);
+    ring.parity = 1;
+    float o[HALF_COLUMNS / 2] = {};
+    int tiles_left = -STAGES + 1; /* negative while the ring first fills */
+    uint32_t slot = ~0u;
+    for (;;) {
+        load.fill(ring, trace);
+        ring.advance();
+        if (tiles_left < 0) {
+            tiles_left++;
+            continue;
+        }
+        trace.begin(EVENT_WAIT_PEER);
+        mbarrier_wait(&shared.scored[ring.stage], ring.parity);
+        trace.end(EVENT_WAIT_PEER);
+        if (tiles_left == 0) { /* Q has moved to registers */
+            const mla_item_t &item = shared.items[++slot % ITEM_SLOTS];
+            tiles_left = max((item.key_end - item.key_begin + KEYS - 1) / KEYS, 1);
+            continue;
+        }
 
-            trace.begin(EVENT_RESCALE_O);
-            const float *factors = shared.rescale[ring.stage] + fragment_row();
-            rescale_output({factors[0], factors[8]}, o);
-            trace.end(EVENT_RESCALE_O);
+        trace.begin(EVENT_RESCALE_O);
+        const float *rescale = shared.rescale[ring.stage] + own_row();
+        float factors[2] = {rescale[0], rescale[8]};
+        if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1))
+            scale_rows(o, factors);
+        trace.end(EVENT_RESCALE_O);
 
-            trace.begin(EVENT_GEMM_PV);
-            multiply_values<T>(shared.stages[ring.stage], half, o);
-            trace.end(EVENT_GEMM_PV);
-            named_barrier_sync(BARRIER_ACCUMULATORS, LOADER_THREADS);
-            keys_left -= KEYS;
-        } while (keys_left > 0);
+        trace.begin(EVENT_GEMM_PV);
+        multiply_values<T>(shared, ring.stage, half, o);
+        trace.end(EVENT_GEMM_PV);
+        if (half) { /* it will overwrite P, which both read */
+            named_barrier_sync(BARRIER_READ + ring.stage, LOADER_THREADS);
+        } else {
+            named_barrier_arrive(BARRIER_READ + ring.stage, LOADER_THREADS);
+            named_barrier_sync(BARRIER_HALF, GROUP_THREADS);
+        }
+        if (--tiles_left > 0)
+            continue;
 
+        const mla_item_t &item = shared.items[slot % ITEM_SLOTS];
         profile_event_t event = item.partial == MLA_NONE ? EVENT_WRITE_O : EVENT_SPLIT_K;
         trace.begin(event);
-        write_output<T>(p, item, shared.stages[ring.stage].latent[half * HALF_PANELS], half, o);
+        write_output<T>(p, item, shared.stages[ring.stage].latent[half][0], half, o);
         trace.end(event);
-        named_barrier_sync(BARRIER_ACCUMULATORS, LOADER_THREADS);
-        load.fill(p, shared, ring.stage, trace);
-        ring.advance();
+        if (item.next == MLA_NONE)
+            return;
+        named_barrier_sync(BARRIER_HALF + half, GROUP_THREADS);
+#pragma unroll
+        for (float &value : o)
+            value = 0;
     }
 }
 
-template <typename T, bool PROFILE>
+template <typename T, bool BOXES, bool PROFILE>
 __global__ __launch_bounds__(THREADS,
-                             1) void mla_sm90_kernel(const __grid_constant__ mla_params p) {
+                             1) void mla_sm90_kernel(const __grid_constant__ mla_params p,
+                                                     const __grid_constant__ pool_access pools) {
     extern __shared__ __align__(1024) char memory[];
-    shared_t &shared = *(shared_t *)memory;
+    /* The shuffle keeps the address in a uniform register. */
+    shared_t &shared =
+        *(shared_t *)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(memory), 0));
     if (threadIdx.x < STAGES) {
-        mbarrier_init(&shared.full[threadIdx.x][0], LOADER_THREADS);
-        mbarrier_init(&shared.full[threadIdx.x][1], LOADER_THREADS);
+        mbarrier_init(&shared.full[threadIdx.x][0], GROUP_THREADS);
+        mbarrier_init(&shared.full[threadIdx.x][1], GROUP_THREADS);
         mbarrier_init(&shared.scored[threadIdx.x], GROUP_THREADS);
+        mbarrier_fence_init();
+    }
+    if (BOXES && threadIdx.x == 32) {
+        tma_prefetch_map(&pools.ckv);
+        tma_prefetch_map(&pools.kpe);
     }
     __syncthreads();
     follow_previous_kernel();
@@ -409,37 +342,61 @@ __global__ __launch_bounds__(THREADS,
         return;
 
     recorder<PROFILE> trace(p.profile);
-    int group = warp_index() / 4;
+    uint32_t warp = warp_index(), group = warp / GROUP_WARPS;
     if (group == 0) {
         warpgroup_grow_registers<SCORER_REGISTERS>();
         run_scorer<T>(p, shared, trace);
     } else {
         warpgroup_shrink_registers<ACCUMULATOR_REGISTERS>();
-        run_accumulator<T>(p, shared, group - 1, trace);
+        run_accumulator<T, BOXES>(p, pools, shared, group - 1, warp % GROUP_WARPS, trace);
     }
     trace.close();
 }
 
+struct state_t {
+    bool evict_first; /* the keys, from L2 */
+};
+
 attnd_status_t plan_sm90(attnd_plan_t *plan) {
-    return mla_plan_work(plan, 1700);
+    const attnd_paged_batch_t &batch = plan->problem.mla.batch;
+    double keys = 0;
+    for (int32_t b = 0; b < batch.batch_size; b++)
+        keys += batch.kv_lens[b];
+    PLAN_STATE(plan, state_t)->evict_first =
+        l2_evicts_stream_first(plan->device, keys * (LATENT + ROPE) * sizeof(uint16_t));
+    return mla_plan_work(plan, TILE_NS);
 }
 
 template <typename T>
-mla_kernel_t choose_kernel(bool profile) {
-#ifdef ONE
-    return mla_sm90_kernel<half, false>;
-#else
-    return profile ? mla_sm90_kernel<T, true> : mla_sm90_kernel<T, false>;
-#endif
+auto choose_kernel(bool boxes, bool profile) {
+    if (profile)
+        return boxes ? mla_sm90_kernel<T, true, true> : mla_sm90_kernel<T, false, true>;
+    return boxes ? mla_sm90_kernel<T, true, false> : mla_sm90_kernel<T, false, false>;
+}
+
+attnd_status_t map_pool(CUtensorMap *map, const attnd_pool_t &pool, int width, int page_size,
+                        int64_t num_pages) {
+    return tensor_map_encode(map, pool.data, 2,
+                             {{width, 1, PANEL_COLUMNS},
+                              {page_size, pool.token_stride, WARP_ROWS},
+                              {num_pages, pool.page_stride, 1}});
 }
 
 attnd_status_t run_sm90(const attnd_plan_t *plan, const void *tensors,
                         const attnd_launch_t *launch) {
-    mla_kernel_t kernel = plan->problem.mla.dtype == ATTND_FP16
-                              ? choose_kernel<half>(launch->profile)
-                              : choose_kernel<bfloat16>(launch->profile);
-    return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
-                      launch);
+    auto &t = *(const attnd_mla_tensors_t *)tensors;
+    int page_size = plan->problem.mla.batch.page_size;
+    bool boxes = page_size >= WARP_ROWS && t.num_pages > 0;
+    pool_access pools = {
+        {}, {}, PLAN_STATE(plan, state_t)->evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL};
+    if (boxes) {
+        TRY(map_pool(&pools.ckv, t.ckv, LATENT, page_size, t.num_pages));
+        TRY(map_pool(&pools.kpe, t.kpe, ROPE, page_size, t.num_pages));
+    }
+    auto kernel = plan->problem.mla.dtype == ATTND_FP16
+                      ? choose_kernel<half>(boxes, launch->profile)
+                      : choose_kernel<bfloat16>(boxes, launch->profile);
+    return mla_launch(kernel, THREADS, sizeof(shared_t), plan, &t, launch, pools);
 }
 
 } // namespace

@@ -1,9 +1,6 @@
 /* The launch of a plan's slices, and the kernel that merges partial results. */
 #include "kernels/mla/work.cuh"
 
-#include "kernels/ptx/barrier.cuh"
-#include <stdlib.h>
-
 namespace {
 
 constexpr int MERGE_WARPS = 8, MERGE_BLOCKS_PER_SM = 3;
@@ -61,7 +58,7 @@ __device__ void merge_task(const mla_params &p, const mla_merge_t &merge, int ta
                 p.partials + merge.first_partial + part * merge.partial_stride;
             bool exists = part < merge.num_parts;
             parts[i] = exists ? __ldcg((const uint4 *)&from->o[r][column]) : uint4{};
-            log2_sums[i] = exists ? __ldcg(&from->log2_sum[r]) : -INFINITY;
+            log2_sums[i] = exists ? __ldcg(&from->lse[r]) * LOG2_E : -INFINITY;
         }
         for (float log2_sum : log2_sums)
             greatest = fmaxf(greatest, log2_sum);
@@ -102,10 +99,8 @@ __launch_bounds__(MERGE_WARPS * 32,
     const mla_merge_t *merges = mla_merges(p.slice);
     int task = blockIdx.x * MERGE_WARPS + threadIdx.x / 32;
     int at = task < slice.num_tasks ? find_merge(slice, merges, 0, task) : 0;
-#if __CUDA_ARCH__ >= 900
     allow_next_kernel();
     wait_for_previous_kernel();
-#endif
     for (; task < slice.num_tasks; task += gridDim.x * MERGE_WARPS) {
         at = find_merge(slice, merges, at, task);
         mla_merge_t merge = merges[at];
@@ -121,8 +116,11 @@ mla_view view_of(const attnd_pool_t &pool) {
     return {(char *)pool.data, 2 * pool.page_stride, 2 * pool.token_stride};
 }
 
-mla_params make_params(const attnd_mla_problem_t &problem, const attnd_mla_tensors_t &tensors,
-                       const attnd_launch_t &launch) {
+} // namespace
+
+mla_params mla_make_params(const attnd_plan_t *plan, const attnd_mla_tensors_t &tensors,
+                           const attnd_launch_t &launch) {
+    const attnd_mla_problem_t &problem = plan->problem.mla;
     mla_params p = {};
     p.kv_indices = tensors.kv_indices;
     p.q_nope = view_of(tensors.q_nope);
@@ -141,40 +139,19 @@ mla_params make_params(const attnd_mla_problem_t &problem, const attnd_mla_tenso
     p.slot_mask = problem.batch.page_size - 1;
     p.causal = problem.causal;
     p.profile = {launch.profile, launch.profile_bytes};
-    if (const char *k = getenv("K")) // KNOB
-        for (int i = 0; i < 4; i++)
-            p.knob[i] = k[i] - '0'; // KNOB
     return p;
 }
 
-} // namespace
-
-attnd_status_t mla_launch(mla_kernel_t kernel, int threads, size_t shared_bytes,
-                          const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
-                          const attnd_launch_t *launch) {
-    const attnd_mla_problem_t &problem = plan->problem.mla;
-    mla_params p = make_params(problem, *tensors, *launch);
-    mla_kernel_t merge =
-        problem.dtype == ATTND_FP16 ? mla_merge_kernel<half> : mla_merge_kernel<bfloat16>;
-    bool dependent = plan->device->compute_capability >= 90;
-    int most_merge_blocks = plan->device->num_units * MERGE_BLOCKS_PER_SM;
-
-    auto *slice = (const mla_slice_t *)plan->info.table;
-    for (int i = 1; i <= plan->info.num_slices; i++, slice = mla_next_slice(slice)) {
-        if ((launch->slice && launch->slice != i) || slice->num_blocks == 0)
-            continue;
-        size_t offset = (const char *)slice - (const char *)plan->info.table;
-        p.slice = (const mla_slice_t *)((char *)launch->table + offset);
-        int cluster = p.knob[0] && slice->gang % 2 == 0 ? 2 : 1; // KNOB
-        TRY(cuda_launch(kernel,
-                        {dim3(slice->num_blocks), threads, shared_bytes, cluster, dependent},
-                        launch->stream, p));
-        int merge_blocks = plan->options.replayable
-                               ? most_merge_blocks
-                               : min64(ceil_div(slice->num_tasks, MERGE_WARPS), most_merge_blocks);
-        if (merge_blocks)
-            TRY(cuda_launch(merge, {dim3(merge_blocks), MERGE_WARPS * 32, 0, 1, dependent},
-                            launch->stream, p));
-    }
-    return ATTND_OK;
+attnd_status_t mla_launch_merge(const attnd_plan_t *plan, const mla_slice_t &slice,
+                                const mla_params &p, void *stream) {
+    int64_t blocks = plan->device->num_units * MERGE_BLOCKS_PER_SM;
+    if (!plan->options.replayable)
+        blocks = min64(blocks, ceil_div(slice.num_tasks, MERGE_WARPS));
+    if (blocks == 0)
+        return ATTND_OK;
+    launch_shape shape = {dim3(blocks), MERGE_WARPS * 32};
+    shape.dependent = plan->device->compute_capability >= 90;
+    bool fp16 = plan->problem.mla.dtype == ATTND_FP16;
+    return cuda_launch(fp16 ? mla_merge_kernel<half> : mla_merge_kernel<bfloat16>, shape, stream,
+                       p);
 }

@@ -68,12 +68,10 @@ static void check_rows_done(const mla_item_t *const *parts, int count, uint8_t *
         CHECK(part->first_row == first->first_row && part->num_rows == first->num_rows);
         CHECK_EQ(part->last_visible, visible_keys(b, first->first_row) - 1);
         CHECK_EQ(part->key_begin % MLA_TILE_KEYS, 0);
-        if (part->key_end == part->key_begin)
-            continue;
         CHECK_EQ(part->key_begin, covered);
         covered = part->key_end;
     }
-    CHECK_EQ(covered, max64(visible_keys(b, row_end - 1), 0));
+    CHECK(covered >= visible_keys(b, row_end - 1) && covered <= kv_lens[b]);
     for (int32_t row = first->first_row; row < row_end; row++)
         written[row]++;
 }
@@ -87,6 +85,9 @@ static void check_slice(const mla_slice_t *slice, uint8_t *written) {
         for (int at = block; at != MLA_NONE && items[block].num_rows; at = items[at].next) {
             const mla_item_t *item = &items[at];
             CHECK(at < slice->num_items);
+            const mla_item_t *leader = item - block % slice->gang;
+            CHECK(item->kv_start == leader->kv_start && item->key_begin == leader->key_begin &&
+                  item->key_end == leader->key_end);
             if (item->partial == MLA_NONE) {
                 check_rows_done(&item, 1, written);
                 continue;
