@@ -5,7 +5,6 @@
 #include "kernels/ptx/math.cuh"
 
 #include <numeric>
-#include <stdlib.h>
 
 namespace prefill {
 
@@ -24,8 +23,6 @@ static bool pairs_pay(const attnd_plan_t *plan, const tile_batch_t *batch,
     constexpr double GAIN = 1.02;
     if (plan->options.replayable || copy_rows(batch->page_size, single.keys) < MIN_TMA_ROWS)
         return false;
-    if (getenv("PAIRS"))
-        return atoi(getenv("PAIRS"));
     return 2 * tiles_count_steps(batch, &pair) < GAIN * tiles_count_steps(batch, &single);
 }
 
@@ -71,11 +68,11 @@ static attnd_status_t fill_params(params &p, const tile_args_t &args) {
     p.group_tokens = GROUP_ROWS / args.shape.heads;
     p.blocks = args.shape.tokens / (GROUPS * p.group_tokens);
     p.copy_rows = copy_rows(args.page_size, args.shape.keys);
+    p.copies = args.shape.keys / p.copy_rows;
     p.page_shift = args.page_size ? __builtin_ctz(args.page_size) : 0;
     p.inverse_heads = (int)ceil_div(1 << 16, args.shape.heads);
     p.cap_factor = cap ? attention.sm_scale / cap : 0;
     p.scale = (cap ? cap : attention.sm_scale) * LOG2_E;
-    p.inverse_scale = 1 / p.scale;
     TRY(map_rows(&p.q, p, args.tensors.q, attention.head_dim));
     TRY(map_rows(&p.o, p, args.tensors.o, attention.head_dim_v));
     TRY(map_pool(&p.k, p, args.tensors.k, attention.head_dim));
@@ -83,15 +80,9 @@ static attnd_status_t fill_params(params &p, const tile_args_t &args) {
 }
 
 static entry choose_entry(const attnd_attention_t &attention, bool profile) {
-#ifdef ONLY
-    (void)profile;
-    return entry_for<bfloat16, PROF>(attention.head_dim);
-#else
-    (void)profile;
     if (attention.dtype == ATTND_FP16)
-        return entry_for<half, false>(attention.head_dim);
-    return entry_for<bfloat16, false>(attention.head_dim);
-#endif
+        return (profile ? entry_for<half, true> : entry_for<half, false>)(attention.head_dim);
+    return (profile ? entry_for<bfloat16, true> : entry_for<bfloat16, false>)(attention.head_dim);
 }
 
 static attnd_status_t launch_tiles(const attnd_plan_t *plan, const tile_plan_t *,

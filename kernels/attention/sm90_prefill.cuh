@@ -40,21 +40,12 @@ struct config {
     static constexpr int K_STAGES = KStages, V_STAGES = VStages;
     /* Where Q fits in registers, a tile starts while the one before it is still finishing. */
     static constexpr bool Q_IN_REGISTERS = Dim <= 192;
-    static_assert(KStages + 5 <= TILE_SLOTS);
+    static_assert(KStages + 6 <= TILE_SLOTS);
 };
 
-#ifndef KEYS_64
-#define KEYS_64 128
-#endif
-#ifndef KEYS_128
-#define KEYS_128 128
-#endif
-#ifndef KEYS_192
-#define KEYS_192 96
-#endif
-using config_64 = config<64, 64, KEYS_64, 4, 4>;
-using config_128 = config<128, 128, KEYS_128, KEYS_128 == 128 ? 3 : 2, KEYS_128 == 128 ? 3 : 2>;
-using config_192 = config<192, 128, KEYS_192, KEYS_192 == 96 ? 3 : 2, 2>;
+using config_64 = config<64, 64, 192, 4, 4>;
+using config_128 = config<128, 128, 128, 3, 3>;
+using config_192 = config<192, 128, 96, 3, 2>;
 using config_256 = config<256, 256, 80, 2, 2>;
 
 /* Calls `use` with the narrowest config that holds the head. */
@@ -119,9 +110,9 @@ struct params {
     int blocks;       /* that share a tile: 1 or 2 */
     int group_tokens; /* of one group's rows */
     int copy_rows;    /* of one copy of K or V, which lies within a page */
+    int copies;       /* of one step */
     int page_shift;
-    int inverse_heads; /* 2^16 / shape.heads, rounded up: exact for dividing 64 rows */
-    float inverse_scale;
+    int inverse_heads;       /* 2^16 / shape.heads, rounded up: exact for dividing 64 rows */
     float cap_factor, scale; /* for cap_scores (0: none) and online_softmax */
     profile_buffer profile;
 };

@@ -6,10 +6,7 @@
 
 namespace prefill {
 
-#ifndef MOVER
-#define MOVER 40
-#endif
-constexpr int MOVER_REGISTERS = MOVER, WORKER_REGISTERS = (504 - MOVER) / 2;
+constexpr int MOVER_REGISTERS = 40, WORKER_REGISTERS = 232;
 
 template <int Stages>
 __device__ __forceinline__ void init_ring(const params &p, ring_barriers<Stages> &ring) {
@@ -44,22 +41,20 @@ __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ par
         tma_prefetch_map(&p.q + lane_id());
     cluster_sync();
 
+    recorder<Profile> trace(p.profile);
     if (warp < 4) {
         warpgroup_shrink_registers<MOVER_REGISTERS>();
-        recorder<Profile> trace(p.profile);
         if (warp == 0 && cluster_rank() == 0)
             claim_tiles_and_load_k(p, shared, trace);
         else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
             load_v(p, shared);
         else if (warp >= 2 && elect_one())
             load_q_and_store_o(p, shared, warp - 2);
-        trace.close();
     } else {
         warpgroup_grow_registers<WORKER_REGISTERS>();
-        recorder<Profile> trace(p.profile);
         group_worker<T, C, recorder<Profile>>(p, shared, trace, warp - 4).run();
-        trace.close();
     }
+    trace.close();
     /* A block's barriers must outlive its partner's last arrival. */
     if (p.blocks == 2)
         cluster_sync();
@@ -67,15 +62,10 @@ __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ par
 
 template <typename T, bool Profile>
 entry entry_for(int head_dim) {
-#ifdef ONLY
-    (void)head_dim;
-    return {kernel<T, ONLY, Profile>, sizeof(shared_storage<ONLY>)};
-#else
     return with_config(head_dim, [](auto config) {
         using C = decltype(config);
         return entry{kernel<T, C, Profile>, sizeof(shared_storage<C>)};
     });
-#endif
 }
 
 } // namespace prefill

@@ -4,121 +4,184 @@
 #include "kernels/attention/sm90_prefill.cuh"
 #include "kernels/ptx/math.cuh"
 
-#ifndef Q_POLICY
-#define Q_POLICY L2_EVICT_FIRST
-#endif
-#ifndef O_POLICY
-#define O_POLICY L2_EVICT_FIRST
-#endif
 namespace prefill {
-
-__device__ __forceinline__ int clamp_rows(int rows, int most) {
-    return min(max(rows, 0), most);
-}
 
 /* ---- K and V ---- */
 
 /* One warp's side of the ring of K or of V. */
-template <int Keys, int Dim, int Stages>
-struct key_loader {
+template <int Keys, int Dim, int Stages, typename Trace>
+struct key_ring {
     using stage_t = panels<Keys, Dim>;
+    static constexpr int KEYS = Keys;
 
     const params &p;
     const CUtensorMap &map;
     const attnd_pool_t &pool;
     stage_t *stages;
-    ring_barriers<Stages> &ring;
-    ring_cursor<Stages> at;
+    ring_barriers<Stages> &barriers;
+    Trace &trace;
+    ring_cursor<Stages> at = {};
 
-    template <typename Trace>
-    __device__ __forceinline__ void load(const tile_t &tile, int step, Trace &trace) {
-        const attnd_attention_t &attention = p.args.attention;
-        int head = (uint32_t)tile.head / (uint32_t)(attention.num_q_heads / attention.num_kv_heads);
-        if (p.copy_rows >= MIN_TMA_ROWS)
-            copy(tile, step * Keys, head, trace);
-        else
-            gather(tile, step * Keys, head, trace);
-        trace.end(EVENT_ISSUE_LOAD_KV);
-        at.advance();
-    }
-
-  private:
     __device__ __forceinline__ int page_of(const tile_t &tile, int key) const {
         return p.args.tensors.kv_indices[(int64_t)tile.kv_start + (key >> p.page_shift)];
     }
 
-    template <typename Trace>
-    __device__ __forceinline__ void await_stage(Trace &trace) {
+    __device__ __forceinline__ int64_t head_offset(const tile_t &tile) const {
+        const attnd_attention_t &attention = p.args.attention;
+        return (uint32_t)tile.head / (uint32_t)(attention.num_q_heads / attention.num_kv_heads) *
+               pool.head_stride;
+    }
+
+    __device__ __forceinline__ void open_stage() {
         trace.begin(EVENT_WAIT_EMPTY);
-        mbarrier_wait(&ring.empty[at.stage], at.parity ^ 1);
+        mbarrier_wait(&barriers.empty[at.stage], at.parity ^ 1);
         trace.end(EVENT_WAIT_EMPTY);
         trace.begin(EVENT_ISSUE_LOAD_KV);
     }
 
-    /* Each lane copies one page's rows. Dense KV takes one lane. */
-    template <typename Trace>
-    __device__ __forceinline__ void copy(const tile_t &tile, int first_key, int head,
-                                         Trace &trace) {
-        int lane = lane_id(), row = lane * p.copy_rows, key = first_key + row;
-        int count = row < Keys ? clamp_rows(tile.kv_len - key, p.copy_rows) : 0;
-        int first = p.args.page_size ? key & (p.args.page_size - 1) : tile.kv_start + key;
-        int page = p.args.page_size && count ? page_of(tile, key) : 0;
-        clipped_rows rows(page * pool.page_stride + first * pool.token_stride +
-                              head * pool.head_stride,
-                          count, p.copy_rows, pool.token_stride);
-        await_stage(trace);
+    __device__ __forceinline__ void close_stage() {
+        trace.end(EVENT_ISSUE_LOAD_KV);
+        at.advance();
+    }
+};
 
-        mbarrier_t *full = &ring.full[at.stage];
-        if (lane == 0) {
-            mbarrier_arrive_expect(full, sizeof(stage_t));
-            if (p.blocks == 2)
-                mbarrier_arrive_expect_remote(full, sizeof(stage_t), cluster_rank() ^ 1);
-        }
-        if (row < Keys) {
-#pragma unroll
-            for (int i = 0; i < stage_t::COUNT; i++) {
-                char *to = stages[at.stage].panel[i] + row * PANEL_ROW_BYTES;
-                const int from[] = {i * PANEL_COLUMNS, rows.row, rows.low, rows.high};
-                if (p.blocks == 2)
-                    tma_load_multicast(to, &map, from, full, 0b11);
-                else
-                    tma_load(to, &map, from, full);
-            }
-        }
-        __syncwarp();
+/* Loads by TMA: one copy for each page and panel. Each lane looks up one page. */
+template <typename Ring>
+struct key_copier {
+    using stage_t = typename Ring::stage_t;
+    Ring ring;
+    int64_t origin = 0; /* of the tile's head, and of its sequence in dense KV */
+    int next_page = 0;
+
+    __device__ __forceinline__ void start(const tile_t &tile) {
+        origin = ring.head_offset(tile) +
+                 (ring.p.args.page_size ? 0 : tile.kv_start * ring.pool.token_stride);
+        look_up(tile, tile.first_step + max(tile.num_steps - 1, 0));
     }
 
-    /* Eight lanes copy each row, four rows at a time. */
-    template <typename Trace>
-    __device__ __forceinline__ void gather(const tile_t &tile, int first_key, int head,
-                                           Trace &trace) {
-        constexpr int ROUNDS = (Keys + 31) / 32;
-        int lane = lane_id(), own_row = lane / 8, chunk = lane % 8, pages[ROUNDS];
-#pragma unroll
-        for (int i = 0; i < ROUNDS; i++) {
-            int key = first_key + 32 * i + lane;
-            pages[i] = key < tile.kv_len ? page_of(tile, key) : -1;
-        }
-        const uint16_t *base = (const uint16_t *)pool.data + head * pool.head_stride +
-                               (own_row & (p.args.page_size - 1)) * pool.token_stride + 8 * chunk;
-        int columns = p.args.attention.head_dim - 8 * chunk;
-        await_stage(trace);
+    __device__ __forceinline__ void load(const tile_t &tile, int step) {
+        const params &p = ring.p;
+        int key = own_key(step), count = min(max(tile.kv_len - key, 0), p.copy_rows);
+        int64_t first = origin + next_page * ring.pool.page_stride +
+                        (key & (p.args.page_size - 1)) * ring.pool.token_stride;
+        clipped_rows own(first, count, p.copy_rows, ring.pool.token_stride);
+        if (step > tile.first_step)
+            look_up(tile, step - 1);
 
-        uint32_t stage = shared_address(&stages[at.stage]);
-        uint32_t to[] = {stage + swizzle_128b(own_row, chunk, Keys),
-                         stage + swizzle_128b(own_row + 4, chunk, Keys)};
+        ring.open_stage();
+        if (p.blocks == 2)
+            copy<true>(own);
+        else
+            copy<false>(own);
+        ring.close_stage();
+    }
+
+  private:
+    __device__ __forceinline__ int own_key(int step) const {
+        return step * Ring::KEYS + min(lane_id() * ring.p.copy_rows, Ring::KEYS - 1);
+    }
+
+    __device__ __forceinline__ void look_up(const tile_t &tile, int step) {
+        next_page = ring.p.args.page_size && own_key(step) < tile.kv_len
+                        ? ring.page_of(tile, own_key(step))
+                        : 0;
+    }
+
+    template <bool Paired>
+    __device__ __forceinline__ void copy(const clipped_rows &own) {
+        mbarrier_t *full = &ring.barriers.full[ring.at.stage];
+        if (elect_one()) {
+            mbarrier_arrive_expect(full, sizeof(stage_t));
+            if (Paired)
+                mbarrier_arrive_expect_remote(full, sizeof(stage_t), cluster_rank() ^ 1);
+        }
+        char *to = ring.stages[ring.at.stage].panel[0];
+#pragma unroll 4
+        for (int lane = 0; lane < ring.p.copies; lane++, to += ring.p.copy_rows * PANEL_ROW_BYTES) {
+            int row = __shfl_sync(ALL_LANES, own.row, lane);
+            int low = __shfl_sync(ALL_LANES, own.low, lane),
+                high = __shfl_sync(ALL_LANES, own.high, lane);
 #pragma unroll
-        for (int row = 0; row < Keys; row += 4) {
-            int page = __shfl_sync(ALL_LANES, pages[row / 32], row % 32 + own_row);
-            const uint16_t *from = base + page * pool.page_stride;
+            for (int i = 0; i < stage_t::COUNT; i++) {
+                const int from[] = {i * PANEL_COLUMNS, row, low, high};
+                if (!elect_one())
+                    continue;
+                if (Paired)
+                    tma_load_multicast(to + i * stage_t::PANEL_BYTES, &ring.map, from, full, 0b11);
+                else
+                    tma_load(to + i * stage_t::PANEL_BYTES, &ring.map, from, full);
+            }
+        }
+    }
+};
+
+/* Loads small pages by cp.async: eight lanes copy each row, four rows at a time. A step's pages are
+ * looked up before the copies of the step before, since a load would queue behind those. */
+template <typename Ring>
+struct key_gatherer {
+    using stage_t = typename Ring::stage_t;
+    static constexpr int ROUNDS = (Ring::KEYS + 31) / 32;
+    Ring ring;
+    int64_t origin = 0;          /* of this lane's row in page 0 */
+    int next_pages[ROUNDS] = {}; /* of rows lane, lane + 32, ... */
+
+    __device__ __forceinline__ void start(const tile_t &tile) {
+        origin = ring.head_offset(tile) +
+                 (lane_id() & (ring.p.args.page_size - 1)) * ring.pool.token_stride;
+        look_up(tile, tile.first_step + max(tile.num_steps - 1, 0));
+    }
+
+    __device__ __forceinline__ void load(const tile_t &tile, int step) {
+        int pages[ROUNDS];
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++)
+            pages[i] = next_pages[i];
+        if (step > tile.first_step)
+            look_up(tile, step - 1);
+
+        ring.open_stage();
+        int own_row = lane_id() / 8, chunk = lane_id() % 8;
+        int rows = tile.kv_len - step * Ring::KEYS - own_row;
+        /* A narrow head ends within the last panel. */
+        int last_rows =
+            stage_t::COUNT * PANEL_COLUMNS - 8 * (8 - chunk) < ring.p.args.attention.head_dim ? rows
+                                                                                              : 0;
+        const char *pool = (const char *)ring.pool.data + 16 * chunk;
+        uint32_t stage = shared_address(&ring.stages[ring.at.stage]);
+        uint32_t to[] = {stage + swizzle_128b(own_row, chunk, Ring::KEYS),
+                         stage + swizzle_128b(own_row + 4, chunk, Ring::KEYS)};
+#pragma unroll
+        for (int row = 0; row < Ring::KEYS; row += 4) {
+            int64_t offset = 2 * (origin + pages[row / 32] * ring.pool.page_stride);
+            const char *from = pool + __shfl_sync(ALL_LANES, offset, row % 32 + own_row);
 #pragma unroll
             for (int i = 0; i < stage_t::COUNT; i++)
                 cp_async_16(to[row / 4 % 2] + row / 8 * 1024 + i * stage_t::PANEL_BYTES,
-                            from + i * PANEL_COLUMNS, page >= 0 && i * PANEL_COLUMNS < columns);
+                            from + i * PANEL_ROW_BYTES,
+                            row < (i < stage_t::COUNT - 1 ? rows : last_rows));
         }
-        mbarrier_arrive_after_cp_async(&ring.full[at.stage]);
+        mbarrier_arrive_after_cp_async(&ring.barriers.full[ring.at.stage]);
+        ring.close_stage();
+    }
+
+  private:
+    __device__ __forceinline__ void look_up(const tile_t &tile, int step) {
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++) {
+            int key = step * Ring::KEYS + 32 * i + lane_id();
+            next_pages[i] = key < tile.kv_len ? ring.page_of(tile, key) : 0;
+        }
     }
 };
+
+/* Calls `use` with the loader that suits the pages. */
+template <typename Ring, typename Use>
+__device__ __forceinline__ void with_loader(const Ring &ring, Use use) {
+    if (ring.p.copy_rows >= MIN_TMA_ROWS)
+        use(key_copier<Ring>{ring});
+    else
+        use(key_gatherer<Ring>{ring});
+}
 
 /* Tells this block, and its partner, of their tile number `n`. One thread. */
 template <typename C>
@@ -136,48 +199,65 @@ __device__ __forceinline__ void publish_tile(const params &p, shared_storage<C> 
     }
 }
 
-/* Each worker starts on the tile of its own number, and takes a ticket for the next as late as it
- * can. Every tile leads to one ticket, so the last of them wraps the counter back to 0. */
+/* Each worker starts on the tile of its own number, and takes a ticket for the next when a few
+ * steps remain to be loaded: late enough to balance the workers, and early enough for Q to arrive.
+ * Every tile leads to one ticket, so the last of them wraps the counter back to 0. */
 template <typename C, typename Trace>
 __device__ __forceinline__ void claim_tiles_and_load_k(const params &p, shared_storage<C> &shared,
                                                        Trace &trace) {
-    key_loader<C::KEYS, C::DIM, C::K_STAGES> loader{p,        p.k,           p.args.tensors.k,
-                                                    shared.k, shared.k_ring, {}};
+    constexpr int STEPS_AFTER_TICKET = 3, STEPS_AFTER_PUBLISHING = 1;
     const tile_args_t &args = p.args;
     uint32_t count = min(args.end_tile, args.table->num_tiles) - args.first_tile;
-    uint32_t ticket = blockIdx.x / p.blocks;
     int32_t cursor = 0;
-    for (uint32_t n = 0;; n++) {
+    auto publish = [&](uint32_t n, uint32_t ticket) {
         if (lane_id() == 0)
             publish_tile(p, shared, n,
                          ticket < count ? tile_find(&args.attention, &args.shape, args.table,
                                                     args.first_tile + ticket, &cursor)
                                         : tile_t{});
         __syncwarp();
-        const tile_t &tile = shared.tiles[n % TILE_SLOTS];
-        if (tile.num_steps == 0)
-            return;
-        for (int i = tile.num_steps - 1; i >= 0; i--) {
-            if (i == 0 && lane_id() == 0)
-                ticket = atomicInc(&args.table->tickets, count - 1);
-            loader.load(tile, tile.first_step + i, trace);
+    };
+    publish(0, blockIdx.x >> (p.blocks - 1));
+
+    key_ring<C::KEYS, C::DIM, C::K_STAGES, Trace> ring{p,        p.k,           args.tensors.k,
+                                                       shared.k, shared.k_ring, trace};
+    with_loader(ring, [&](auto loader) {
+        for (uint32_t n = 0, ticket = 0;; n++) {
+            const tile_t &tile = shared.tiles[n % TILE_SLOTS];
+            int num_steps = __shfl_sync(ALL_LANES, tile.num_steps, 0);
+            loader.start(tile);
+            for (int i = max(num_steps - 1, 0); i >= 0; i--) {
+                if (i == min(num_steps - 1, STEPS_AFTER_TICKET) && lane_id() == 0)
+                    ticket = atomicInc(&args.table->tickets, count - 1);
+                __syncwarp();
+                /* The groups always wait for one more K, so the end has a step of zeros. */
+                if (num_steps > 0 || n > 0)
+                    loader.load(tile, tile.first_step + i);
+                if (num_steps == 0)
+                    return;
+                if (i == min(num_steps - 1, STEPS_AFTER_PUBLISHING))
+                    publish(n + 1, ticket + (gridDim.x >> (p.blocks - 1)));
+            }
         }
-        ticket += gridDim.x / p.blocks;
-    }
+    });
 }
 
 template <typename C>
 __device__ __forceinline__ void load_v(const params &p, shared_storage<C> &shared) {
-    key_loader<C::KEYS, C::DIM_V, C::V_STAGES> loader{p,        p.v,           p.args.tensors.v,
-                                                      shared.v, shared.v_ring, {}};
     recorder<false> untraced(p.profile);
-    for (uint32_t n = 0;; n++) {
-        const tile_t &tile = shared.await_tile(n);
-        if (tile.num_steps == 0)
-            return;
-        for (int i = tile.num_steps - 1; i >= 0; i--)
-            loader.load(tile, tile.first_step + i, untraced);
-    }
+    key_ring<C::KEYS, C::DIM_V, C::V_STAGES, recorder<false>> ring{
+        p, p.v, p.args.tensors.v, shared.v, shared.v_ring, untraced};
+    with_loader(ring, [&](auto loader) {
+        for (uint32_t n = 0;; n++) {
+            const tile_t &tile = shared.await_tile(n);
+            int num_steps = __shfl_sync(ALL_LANES, tile.num_steps, 0);
+            if (num_steps == 0)
+                return;
+            loader.start(tile);
+            for (int i = num_steps - 1; i >= 0; i--)
+                loader.load(tile, tile.first_step + i);
+        }
+    });
 }
 
 /* ---- Q and O ---- */
@@ -196,7 +276,8 @@ struct row_mover {
 #pragma unroll
         for (int i = 0; i < C::DIM / PANEL_COLUMNS; i++)
             tma_load(shared.rows[group].panel[i], &p.q,
-                     {i * PANEL_COLUMNS, tile.head, rows.row, rows.low, rows.high}, full, Q_POLICY);
+                     {i * PANEL_COLUMNS, tile.head, rows.row, rows.low, rows.high}, full,
+                     L2_EVICT_FIRST);
     }
 
     __device__ __forceinline__ void store_o(const tile_t &tile) {
@@ -204,7 +285,7 @@ struct row_mover {
 #pragma unroll
         for (int i = 0; i < C::DIM_V / PANEL_COLUMNS; i++)
             tma_store(&p.o, {i * PANEL_COLUMNS, tile.head, rows.row, rows.low, rows.high},
-                      shared.rows[group].panel[i], O_POLICY);
+                      shared.rows[group].panel[i], L2_EVICT_FIRST);
         tma_store_commit();
         tma_store_wait_read();
     }

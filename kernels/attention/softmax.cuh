@@ -49,6 +49,31 @@ __device__ __forceinline__ void mask_scores_before(float (&scores)[N], const int
         scores[i] = fragment_column(i) >= limits[fragment_row(i)] ? scores[i] : -INFINITY;
 }
 
+/* Both masks at once, for long rows: it turns each row's range into a bit for each of the thread's
+ * columns, which the GPU loads into predicates seven at a time. */
+template <int N>
+__device__ __forceinline__ void mask_scores_outside(float (&scores)[N], const int (&begins)[2],
+                                                    const int (&ends)[2]) {
+    constexpr int WORD_COLUMNS = 128;
+    auto bits_before = [](int column) {
+        int own = max(column - lane_id() % 4 * 2, 0);
+        return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
+    };
+#pragma unroll
+    for (int first = 0; first < 2 * N; first += WORD_COLUMNS) {
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            uint32_t seen = bits_before(ends[row] - first) & ~bits_before(begins[row] - first);
+#pragma unroll
+            for (int bit = 0; bit < 32; bit++) {
+                int i = first / 2 + bit / 2 * 4 + row * 2 + bit % 2;
+                if (i < N)
+                    scores[i] = seen & 1u << bit ? scores[i] : -INFINITY;
+            }
+        }
+    }
+}
+
 template <int N>
 __device__ __forceinline__ void scale_rows(float (&values)[N], const float (&factors)[2]) {
 #pragma unroll
@@ -112,6 +137,22 @@ struct online_softmax {
         for (int i = 0; i < N; i++) {
             scores[i] = fast_exp2(fmaf(scores[i], scale, -max[fragment_row(i)]));
             sum[fragment_row(i)] += scores[i];
+        }
+    }
+
+    /* The same for the scores from First up to End, packed as by pack_fragment. It leaves the
+     * scores and the sums as they are: `added` is what the sums would gain from score 0 on. So a
+     * step can try the old maximum first, and call raise_max only if the weights turn out large. */
+    template <typename T, int First, int End, int N>
+    __device__ __forceinline__ void try_weights(uint32_t (&weights)[N / 2], float (&added)[2],
+                                                const float (&scores)[N], float scale) const {
+#pragma unroll
+        for (int i = First; i < End; i += 2) {
+            int row = fragment_row(i);
+            float first = fast_exp2(fmaf(scores[i], scale, -max[row]));
+            float second = fast_exp2(fmaf(scores[i + 1], scale, -max[row]));
+            weights[i / 2] = pack_pair<T>(first, second);
+            added[row] = i < 4 ? first + second : added[row] + (first + second);
         }
     }
 

@@ -134,6 +134,8 @@ static attnd_status_t write_table(attnd_plan_t *plan, const tile_batch_t *batch,
 
 /* ---- Slices ---- */
 
+enum { WAVE_SAMPLES = 3 };
+
 /* Cuts between whole waves of tiles, so that all workers end a slice together. The table gets the
  * end of each slice. */
 static attnd_status_t write_slices(attnd_plan_t *plan, const tile_batch_t *batch,
@@ -153,16 +155,20 @@ static attnd_status_t write_slices(attnd_plan_t *plan, const tile_batch_t *batch
     int32_t count = 0, cursor = 0;
     double steps = 0;
     for (int64_t first = 0; first < tiles->num_tiles; first += wave) {
-        /* Two tiles stand for the wave. Starting one costs about a step. */
-        int32_t middle = (int32_t)min64(first + wave / 2, tiles->num_tiles - 1);
-        double wave_steps =
-            1 + 0.5 * tile_find(attention, shape, table, (int32_t)first, &cursor).num_steps;
-        wave_steps += 0.5 * tile_find(attention, shape, table, middle, &cursor).num_steps;
-        if (steps > 0 && steps + wave_steps / 2 > slice_steps) {
+        /* A few tiles stand for the wave. Starting one costs up to a step. */
+        double mean = 0, longest = 0;
+        for (int i = 0; i < WAVE_SAMPLES; i++) {
+            int32_t index =
+                (int32_t)min64(first + i * (wave - 1) / (WAVE_SAMPLES - 1), tiles->num_tiles - 1);
+            double tile_steps = 1 + tile_find(attention, shape, table, index, &cursor).num_steps;
+            mean += tile_steps / WAVE_SAMPLES;
+            longest = tile_steps > longest ? tile_steps : longest;
+        }
+        if (steps > 0 && steps + longest > 1.25 * slice_steps) {
             ends[count++] = (int32_t)first;
             steps = 0;
         }
-        steps += wave_steps;
+        steps += mean;
     }
     ends[count++] = tiles->num_tiles;
 
