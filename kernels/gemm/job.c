@@ -1,6 +1,9 @@
 /* The GPU families' rows of the grouped GEMM: one job, planned and launched. */
 #include "kernels/gemm/job.h"
 
+#include "core/dtype.h"
+#include "kernels/device/l2.h"
+
 attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
     const attnd_grouped_gemm_problem_t *problem = &job->problem;
     const gemm_tiling_t *tiling = &job->tiling;
@@ -12,6 +15,9 @@ attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
         most_strips * gemm_columns(problem, shape) * tiling->token_parts * tiling->k_parts;
     job->num_teams =
         (int32_t)min64(most_items, gemm_resident_teams(plan->device, job->family, shape));
+    double weights = (double)min64(min64(problem->num_segments, problem->num_weights), problem->m);
+    job->evict_first = l2_evicts_stream_first(plan->device, weights * problem->n * problem->k *
+                                                                (double)dtype_size(problem->dtype));
     if (tiling->k_parts == 1)
         return ATTND_OK;
     size_t rows = (size_t)job->num_teams * (size_t)(shape->cluster * shape->weight_rows);

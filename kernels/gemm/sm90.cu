@@ -11,9 +11,10 @@ static kernel_function half_instance(bool w_is_kn, bool profile) {
                    : instance<swapped_multiplier<T, major::k>>(profile);
 }
 
-static kernel_function choose_instance(const attnd_grouped_gemm_problem_t &problem, bool profile) {
+static kernel_function choose_instance(const attnd_grouped_gemm_problem_t &problem, int groups,
+                                       bool profile) {
     if (gemm_has_block_scales(&problem))
-        return block_scaled_instance(profile);
+        return block_scaled_instance(groups, profile);
     if (problem.dtype == ATTND_FP8_E4M3)
         return fp8_instance(problem.fast_accum, profile);
     return problem.dtype == ATTND_FP16 ? half_instance<half>(problem.w_is_kn, profile)
@@ -72,17 +73,13 @@ static void lay_out_shared(params &p, const gemm_job_t &job) {
     p.stages = gemm_sm90_stages(&shape);
 }
 
-/* Weights are read once, so they should push nothing else out of L2, least of all lines that must
- * first be written back. But marked so, a second step's bytes may be evicted before their use.
- * Loading both steps together saves most of them; on a long stream the rest still cost more than
- * the mark gains. On an H100 the two meet near 200 MiB. */
+/* Marked evict-first, a second step's bytes may be evicted before their use. Loading both steps
+ * together saves most of them. */
 static void choose_caching(params &p, const gemm_job_t &job) {
     const attnd_grouped_gemm_problem_t &problem = job.problem;
-    double weights = min(min(problem.num_segments, problem.num_weights), problem.m);
-    bool brief = weights * problem.n * problem.k * dtype_size(problem.dtype) <= 200 * MIB;
     bool one_strip_each = problem.m <= (int64_t)problem.num_segments * job.tiling.shape.tokens;
-    p.w_policy = brief ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
-    p.paired_steps = brief && one_strip_each && p.stages >= 6;
+    p.w_policy = job.evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+    p.paired_steps = job.evict_first && one_strip_each && p.stages >= 6;
 }
 
 attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,
@@ -111,5 +108,6 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
                          .shared_bytes = GEMM_SHARED_BYTES,
                          .cluster = shape.cluster,
                          .dependent = true};
-    return cuda_launch(choose_instance(problem, launch->profile), grid, launch->stream, p);
+    return cuda_launch(choose_instance(problem, p.groups, launch->profile), grid, launch->stream,
+                       p);
 }

@@ -322,8 +322,7 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
         mbarrier_fence_init();
     }
     cluster_arrive_relaxed();
-    wait_for_previous_kernel();
-    allow_next_kernel();
+    follow_previous_kernel();
 
     if (warp < 4) {
         warpgroup_shrink_registers<40>();
@@ -347,6 +346,6 @@ kernel_function instance(bool profile) {
 
 /* In files of their own, to compile beside the 16-bit ones. */
 kernel_function fp8_instance(bool fast_accum, bool profile);
-kernel_function block_scaled_instance(bool profile);
+kernel_function block_scaled_instance(int groups, bool profile);
 
 } // namespace gemm90

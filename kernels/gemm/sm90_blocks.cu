@@ -1,68 +1,75 @@
-/* The multiplier of sm90.cuh for FP8 with block scales: y[tokens, 128] = x[tokens, k] w[128, k]^T.
+/* The multiplier of sm90.cuh for FP8 with block scales: y[tokens, rows] = x[tokens, k] w[rows,
+ * k]^T.
  *
  * Each step's sum is multiplied by a scale for each token and added to an FP32 total. With tokens
  * as wgmma's M a thread needs two of those scales; swapped it would need 32, and reading them would
  * take the shared memory's time from the tensor cores. So a tile is cut into slabs of 64 tokens,
- * which the two groups take in turn. */
+ * which the groups take in turn. */
 #include "kernels/gemm/sm90.cuh"
 
 namespace gemm90 {
 namespace {
 
-constexpr int ROWS = GEMM_SCALE_BLOCK, SLAB_SUMS = ROWS / 2, MAX_SLABS = 2; /* of one group */
+constexpr int MAX_SLABS = 2;                            /* of one group */
 constexpr int SLAB_BYTES = GEMM_SLAB * GEMM_STEP_BYTES; /* of x in a stage, and of a box of y */
 
-constexpr int TURNS = 4;
-
-/* Reads the scales of a thread's tokens, four steps ahead. They lie along k, so the four lanes that
- * share the tokens read one step each, and later hand it to the others in turn. */
+/* Reads the block scales of a thread's two tokens in each of its slabs, four steps ahead. They lie
+ * along k, so the four lanes that share the tokens read one step each, and take turns to hand it to
+ * the others. */
 template <int Tokens>
 class scale_reader {
   public:
-    __device__ scale_reader(const params &p, const gemm_tile &tile, int row, int first_token)
-        : scales(p.scales) {
-        int step = tile.first_step + turn();
-        w_from = scales.w.of_block<ROWS>(tile.weight, row, step);
+    __device__ scale_reader(const params &p, const gemm_tile &tile, int row, int first_token,
+                            int slab_stride)
+        : w_steps(p.scales.w.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_turn() : 0),
+          x_steps(p.scales.x.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_turn() : 0) {
+        int step = tile.first_step + own_turn();
+        w_from = p.scales.w.of_block<GEMM_SCALE_BLOCK>(tile.weight, row, step);
 #pragma unroll
         for (int i = 0; i < Tokens; i++) {
-            int token = first_token + i / 2 * GEMM_MAX_GROUPS * GEMM_SLAB + i % 2 * 8;
-            x_from[i] = scales.x.of_block<1>(0, tile.first_token + token, step);
+            int token = tile.first_token + first_token + i / 2 * slab_stride + i % 2 * 8;
+            x_from[i] = p.scales.x.of_block<1>(0, token, step);
             x[i] = 1;
         }
-        read(tile.steps);
+        read(0);
     }
 
-    /* Gives what was read, and starts reading the first of the `later_steps`. */
-    __device__ void take(float (&products)[Tokens], int later_steps) {
+    /* For each token, its scale times the weights'. Steps must come in order, from 0. */
+    __device__ void get(int step, float (&scales)[Tokens]) {
+        if (step % TURNS == 0) {
+#pragma unroll
+            for (int i = 0; i < Tokens; i++)
+                products[i] = x[i] * w;
+            wgmma_pin(products);
+            read(step + TURNS);
+        }
 #pragma unroll
         for (int i = 0; i < Tokens; i++)
-            products[i] = x[i] * w;
-        wgmma_pin(products);
-        read(later_steps);
+            scales[i] = __shfl_sync(ALL_LANES, products[i], step, TURNS);
     }
 
   private:
-    const gemm_scales &scales;
-    const float *w_from, *x_from[Tokens];
-    float w = 1, x[Tokens];
+    static constexpr int TURNS = 4;
 
-    __device__ static int turn() {
+    int w_steps, x_steps; /* how far this lane may read from its pointers */
+    const float *w_from, *x_from[Tokens];
+    float w = 1, x[Tokens], products[Tokens];
+
+    __device__ static int own_turn() {
         return group_thread() % TURNS;
     }
 
-    __device__ void read(int steps) {
-        if (turn() < steps && scales.w.scaling == ATTND_SCALE_BLOCK)
-            w = *w_from;
-        w_from += TURNS;
+    __device__ void read(int step) {
+        if (step < w_steps)
+            w = w_from[step];
 #pragma unroll
-        for (int i = 0; i < Tokens; i++) {
-            if (turn() < steps && scales.x.scaling == ATTND_SCALE_BLOCK)
-                x[i] = *x_from[i];
-            x_from[i] += TURNS;
-        }
+        for (int i = 0; i < Tokens; i++)
+            if (step < x_steps)
+                x[i] = x_from[i][step];
     }
 };
 
+template <int Groups>
 class block_multiplier {
   public:
     using type = __nv_fp8_e4m3;
@@ -71,8 +78,8 @@ class block_multiplier {
     /* The loader's warp brings the tile's first scales into L2. */
     __device__ static void prefetch(const params &p, const gemm_tile &tile) {
         if (p.scales.w.scaling == ATTND_SCALE_BLOCK)
-            prefetch_l2(
-                p.scales.w.of_block<ROWS>(tile.weight, first_weight_row(p, tile), tile.first_step));
+            prefetch_l2(p.scales.w.of_block<GEMM_SCALE_BLOCK>(
+                tile.weight, first_weight_row(p, tile), tile.first_step));
         if (p.scales.x.scaling == ATTND_SCALE_BLOCK)
             for (int token = lane_id(); token < tile.tokens; token += 32)
                 prefetch_l2(p.scales.x.of_block<1>(0, tile.first_token + token, tile.first_step));
@@ -120,12 +127,14 @@ class block_multiplier {
     }
 
   private:
+    static constexpr int ROWS = Groups * GEMM_GROUP_ROWS, SLAB_SUMS = ROWS / 2;
+
     const params &p;
     const gemm_tile &tile;
     int group, first_row, slabs;
 
     __device__ int slab_token(int slab) const {
-        return (GEMM_MAX_GROUPS * slab + group) * GEMM_SLAB;
+        return (Groups * slab + group) * GEMM_SLAB;
     }
 
     __device__ __forceinline__ void issue(uint32_t stage, int slab, float *sums) const {
@@ -134,53 +143,44 @@ class block_multiplier {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < SLICES; i++)
-            wgmma<type, ROWS>(sums, wgmma_advance(x, GEMM_MAX_GROUPS * slab * SLAB_BYTES + i * 32),
+            wgmma<type, ROWS>(sums, wgmma_advance(x, Groups * slab * SLAB_BYTES + i * 32),
                               wgmma_advance(w, i * 32), i > 0);
         wgmma_commit();
     }
 
-    /* One group adds while the other multiplies, so little else may come before an issue. */
-    template <int Slabs>
-    __device__ __forceinline__ void sum_step(cursor &at, bool &arrived, int turn,
-                                             const float (&of_turns)[2 * Slabs],
-                                             sums_t &sums) const {
-        if (!arrived)
-            at.wait_full();
-        mbarrier_t *empty = at.empty();
-#pragma unroll
-        for (int slab = 0; slab < Slabs; slab++) {
-            float fresh[SLAB_SUMS], *total = sums + slab * SLAB_SUMS, scales[2];
-            issue(at.address, slab, fresh);
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                scales[i] = __shfl_sync(ALL_LANES, of_turns[2 * slab + i], turn, TURNS);
-            if (slab == Slabs - 1) {
-                at.advance();
-                arrived = at.is_full();
-            }
-            __syncwarp(); /* keeps the assembler from moving that past the wait */
-            wgmma_wait<0>();
-            wgmma_pin(fresh);
-            if (slab == Slabs - 1)
-                release(p, empty);
-#pragma unroll
-            for (int i = 0; i < SLAB_SUMS; i++)
-                total[i] = fmaf(fresh[i], scales[i / 2 % 2], total[i]);
-            pin<SLAB_SUMS>(total);
-        }
-    }
-
+    /* One group adds while the other multiplies, so all else is done behind an issue. */
     template <int Slabs>
     __device__ __forceinline__ void sum_slabs(cursor &at, sums_t &sums) const {
-        scale_reader<2 * Slabs> reader(p, tile, first_row, slab_token(0) + row_in_group());
+        scale_reader<2 * Slabs> reader(p, tile, first_row, slab_token(0) + row_in_group(),
+                                       Groups * GEMM_SLAB);
+        float scales[2 * Slabs], next_scales[2 * Slabs];
+        reader.get(0, next_scales);
         bool arrived = true;
 #pragma unroll 1
-        for (int left = tile.steps; left > 0; left -= TURNS) {
-            float of_turns[2 * Slabs];
-            reader.take(of_turns, left - TURNS);
-#pragma unroll 1
-            for (int turn = 0; turn < min(left, TURNS); turn++)
-                sum_step<Slabs>(at, arrived, turn, of_turns, sums);
+        for (int step = 0; step < tile.steps; step++) {
+            if (!arrived)
+                at.wait_full();
+            mbarrier_t *empty = at.empty();
+            memcpy(scales, next_scales, sizeof scales);
+#pragma unroll
+            for (int slab = 0; slab < Slabs; slab++) {
+                float fresh[SLAB_SUMS], *total = sums + slab * SLAB_SUMS;
+                issue(at.address, slab, fresh);
+                if (slab == 0)
+                    reader.get(step + 1, next_scales);
+                if (slab == Slabs - 1) {
+                    at.advance();
+                    arrived = at.is_full();
+                }
+                wgmma_wait<0>();
+                wgmma_pin(fresh);
+                if (slab == Slabs - 1)
+                    release(p, empty);
+#pragma unroll
+                for (int i = 0; i < SLAB_SUMS; i++)
+                    total[i] = fmaf(fresh[i], scales[2 * slab + i / 2 % 2], total[i]);
+                pin<SLAB_SUMS>(total);
+            }
         }
     }
 
@@ -198,7 +198,7 @@ class block_multiplier {
             sums[i] *= of_token[i / 2 % 2] * p.scales.w.of_total(tile.weight, column_of(i));
     }
 
-    /* Through two boxes of [64 tokens][64 columns]. */
+    /* Through boxes of [64 tokens][64 columns]. */
     template <typename T>
     __device__ __forceinline__ void store_slab(int token, const float *sums) const {
         uint32_t pairs[SLAB_SUMS / 2];
@@ -214,8 +214,8 @@ class block_multiplier {
                 stmatrix_x4(to + swizzle_128b(row, 2 * i + side, GEMM_SLAB), pairs + 4 * i);
         };
         through_staging(p, group, stage, [&](const char *boxes) {
-            store_box(p, tile, token, first_row, boxes);
-            store_box(p, tile, token, first_row + ROWS / 2, boxes + SLAB_BYTES);
+            for (int i = 0; i < Groups; i++)
+                store_box(p, tile, token, first_row + i * GEMM_GROUP_ROWS, boxes + i * SLAB_BYTES);
         });
     }
 
@@ -232,8 +232,9 @@ class block_multiplier {
 
 } // namespace
 
-kernel_function block_scaled_instance(bool profile) {
-    return instance<block_multiplier>(profile);
+kernel_function block_scaled_instance(int groups, bool profile) {
+    return groups == 1 ? instance<block_multiplier<1>>(profile)
+                       : instance<block_multiplier<2>>(profile);
 }
 
 } // namespace gemm90

@@ -27,8 +27,9 @@ bool gemm_shape_suits(family_t family, const attnd_grouped_gemm_problem_t *probl
                       const gemm_shape_t *shape) {
     if (family != FAMILY_SM90)
         return problem->dtype != ATTND_FP8_E4M3 || shape->tokens == 64;
-    return !gemm_has_block_scales(problem) ||
-           (shape->weight_rows == GEMM_SCALE_BLOCK && shape->tokens % GEMM_STAGED_TOKENS == 0);
+    /* Under block scales, every group needs room for whole slabs. */
+    int32_t groups = shape->weight_rows / GEMM_GROUP_ROWS;
+    return !gemm_has_block_scales(problem) || shape->tokens % (groups * GEMM_SLAB) == 0;
 }
 
 int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,
@@ -113,12 +114,16 @@ static double overlapped(double a, double b, double c) {
 
 static double tile_us(const attnd_grouped_gemm_problem_t *problem, const gemm_shape_t *shape,
                       double pieces, double steps) {
+    int groups = shape->weight_rows / GEMM_GROUP_ROWS;
+    double own = pieces, all = groups * pieces; /* what the busiest group multiplies, and all do */
+    if (gemm_has_block_scales(problem)) {
+        double slabs = ceil(pieces * GEMM_PIECE / GEMM_SLAB),
+               each = groups * (GEMM_SLAB / (double)GEMM_PIECE);
+        own = ceil(slabs / groups) * each;
+        all = slabs * each;
+    }
     bool promotes = problem->dtype == ATTND_FP8_E4M3 && !problem->fast_accum;
-    double multiplying = PIECE_US * pieces * shape->weight_rows / GEMM_GROUP_ROWS;
-    if (promotes)
-        multiplying = fmax(multiplying, PIECE_US * pieces + PROMOTE_US);
-    if (gemm_has_block_scales(problem))
-        multiplying = PIECE_US * 4 * fmax(ceil(pieces * GEMM_PIECE / GEMM_SLAB), 2);
+    double multiplying = fmax(PIECE_US * all, PIECE_US * own + promotes * PROMOTE_US);
     double loading = LOAD_ROW_US * (shape->weight_rows + pieces * GEMM_PIECE);
     double waiting = LATENCY_US / gemm_sm90_stages(shape);
     double step =
