@@ -46,14 +46,12 @@ struct alignas(16) column_keys {
     }
 };
 
-/* `pairs` are those from number `first` on. */
-template <int N, int COLUMNS>
+template <int N>
 __device__ __forceinline__ void drop_pairs(uint32_t (&pairs)[N], const uint32_t (&row_keys)[2],
-                                           const column_keys<COLUMNS> &keys, uint32_t thresholds,
-                                           int first = 0) {
+                                           const column_keys<4 * N> &keys, uint32_t thresholds) {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        pairs[i] &= keep_bits(keys.draws(first + i, row_keys), thresholds);
+        pairs[i] &= keep_bits(keys.draws(i, row_keys), thresholds);
 }
 
 /* The end of the keys that each of a lane's two queries sees, counted from `first_key`. */

@@ -13,13 +13,15 @@ struct fmha_scalars {
     int num_heads;
     bool causal;
     float sm_scale, log2_scale; /* the second turns a score into a power of two */
-    float keep_rate;
+    float inverse_log2_scale;
+    float keep_rate, inverse_keep_rate;
     uint32_t thresholds; /* in both halves */
     uint64_t seed;
 
     explicit fmha_scalars(const attnd_fmha_problem_t &problem)
         : num_heads(problem.num_heads), causal(problem.causal), sm_scale(problem.sm_scale),
-          log2_scale(problem.sm_scale * LOG2_E), keep_rate(1 - problem.p_dropout),
+          log2_scale(problem.sm_scale * LOG2_E), inverse_log2_scale(1 / log2_scale),
+          keep_rate(1 - problem.p_dropout), inverse_keep_rate(1 / keep_rate),
           thresholds(dropout_threshold(problem.p_dropout) * 0x10001), seed(problem.seed) {
     }
 

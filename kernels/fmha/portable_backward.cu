@@ -78,7 +78,7 @@ struct item_rows {
 
     __device__ __forceinline__ void store(float (&gradient)[D / 2], int part, int operand_row,
                                           head_tile<T, FMHA_TILE_ROWS, D> &through) const {
-        float factor = (part == PART_V ? 1 : a.s.sm_scale) * fast_reciprocal(a.s.keep_rate);
+        float factor = (part == PART_V ? 1 : a.s.sm_scale) * a.s.inverse_keep_rate;
         scale_rows(gradient, {factor, factor});
         T *to = (T *)a.tensors.d_qkv + a.s.row(item.start + item.first, part, item.head) * D;
         through.store(gradient, operand_row, to, a.s.row(1, 0, 0) * D, item.length - item.first);

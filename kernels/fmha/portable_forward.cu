@@ -70,7 +70,7 @@ __device__ __forceinline__ void attend(const arguments &a, const fmha_item &item
     for (int row = 0; row < 2; row++) {
         float lse;
         softmax.finish(row, -INFINITY, factors[row], lse);
-        factors[row] *= fast_reciprocal(a.s.keep_rate);
+        factors[row] *= a.s.inverse_keep_rate;
         if (lane_id() % 4 == 0 && rows.own + 8 * row < item.length)
             a.tensors.lse[a.s.row(item.start + rows.own + 8 * row, item.head)] = lse;
     }

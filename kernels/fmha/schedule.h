@@ -12,13 +12,10 @@
 
 BEGIN_C
 
-#ifndef RES
-#define RES 2
-#endif
 enum {
     FMHA_STEP_QUERIES = 64,
     FMHA_STEP_KEYS = 128,
-    FMHA_SHARED_SUMS = RES, /* a head's first sums stay in shared memory until they are final */
+    FMHA_SHARED_SUMS = 2, /* a head's first sums stay in shared memory until they are final */
 };
 
 /* A block's tasks form a list. The one for block b of slice s starts at task s * num_units + b. */

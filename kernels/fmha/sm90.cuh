@@ -70,45 +70,36 @@ struct row_map {
                      policy);
     }
 
-    __device__ __forceinline__ void prefetch(int head, int token, int remaining) const {
+    /* One thread. Stores ROWS rows of a tile, from its row `row` on. */
+    template <int TILE_ROWS>
+    __device__ __forceinline__ void store(const panel_tile<TILE_ROWS, D> &tile, int row, int head,
+                                          int token, int remaining) const {
         int n = min(remaining, ROWS);
 #pragma unroll
         for (int p = 0; p < tile_t::PANELS; p++)
-            tma_prefetch(&map, {head * D + 64 * p, ROWS - n, token + n});
-    }
-
-    __device__ __forceinline__ void store(const tile_t &tile, int head, int token, int remaining,
-                                          l2_policy policy) const {
-        int n = min(remaining, ROWS);
-#pragma unroll
-        for (int p = 0; p < tile_t::PANELS; p++)
-            tma_store(&map, {head * D + 64 * p, ROWS - n, token + n}, tile.panels[p], policy);
+            tma_store(&map, {head * D + 64 * p, ROWS - n, token + n},
+                      tile.panels[p] + row * tile_t::ROW_BYTES, L2_EVICT_FIRST);
     }
 };
 
-#ifndef OUTPOL
-#define OUTPOL L2_EVICT_NORMAL
-#endif
-/* Whole warp. Rounds its 16 rows of a result and sends them out through `buffer`, which is the
- * warp's own. Lanes l and l + 16 name the place of the warp's row l in `row`. A warp that takes
- * turns with BUFFERS of them waits only for the oldest. */
-template <typename T, int BUFFERS = 1, int D>
-__device__ __forceinline__ void
-store_warp_rows(const float (&result)[D / 2], int row, panel_tile<WARP_ROWS, D> &buffer,
-                const row_map<WARP_ROWS, D> &map, int head, int token, int remaining) {
-    if (remaining <= 0)
-        return;
+/* Whole warp. Rounds a result into a tile. Lanes l and l + 16 name where the warp's row l goes. */
+template <typename T, int ROWS, int D>
+__device__ __forceinline__ void write_warp_rows(panel_tile<ROWS, D> &tile, int row,
+                                                const float (&result)[D / 2]) {
     uint32_t pairs[D / 4];
     pack_fragment<T>(pairs, result);
-    tma_store_wait_read<BUFFERS - 1>();
-    __syncwarp();
 #pragma unroll
     for (int step = 0; step < D / 16; step++)
-        stmatrix_x4(buffer.fragment_at(row, step), pairs + 4 * step);
+        stmatrix_x4(tile.fragment_at(row, step), pairs + 4 * step);
+}
+
+/* Whole warp. One lane calls `stores`, which may then read what all have written. */
+template <typename Stores>
+__device__ __forceinline__ void warp_store(Stores stores) {
     fence_async_shared();
     __syncwarp();
     if (elect_one()) {
-        map.store(buffer, head, token, remaining, OUTPOL);
+        stores();
         tma_store_commit();
     }
 }

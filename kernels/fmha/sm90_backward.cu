@@ -18,17 +18,11 @@
 namespace {
 
 constexpr int D = 64, QUERIES = FMHA_STEP_QUERIES, KEYS = FMHA_STEP_KEYS;
-#ifndef NSTAGES
-#define NSTAGES 3
-#endif
-constexpr int STAGES = NSTAGES;
+constexpr int STAGES = 3;
 constexpr int DESCRIBING_WARPS = QUERIES / 32, LOADING_WARP = DESCRIBING_WARPS;
 constexpr int FIRST_QUERY_WARP = GROUP_WARPS, FIRST_KEY_WARP = 2 * GROUP_WARPS;
 constexpr int KEY_WARPS = KEYS / WARP_ROWS, THREADS = 32 * (FIRST_KEY_WARP + KEY_WARPS);
-#ifndef KREG
-#define KREG 200
-#endif
-constexpr int LOAD_REGISTERS = 40, KEY_REGISTERS = KREG, QUERY_REGISTERS = 472 - 2 * KREG;
+constexpr int LOAD_REGISTERS = 40, QUERY_REGISTERS = 72, KEY_REGISTERS = 200;
 
 /* A tile of dQ in FP32. Each thread of a warpgroup keeps its fragment in one column. */
 struct query_sum {
@@ -55,10 +49,9 @@ struct shared_memory {
     panel_tile<KEYS, D> k[2], v;
     panel_tile<KEYS, QUERIES> d_s[2];
     panel_tile<WARP_ROWS, D> d_k[KEY_WARPS], d_v[KEY_WARPS], d_q[GROUP_WARPS];
-#if RES
     query_sum sums[FMHA_SHARED_SUMS];
-#endif
     query_facts<QUERIES> facts[STAGES];
+    uint32_t column_keys[KEYS / 2];
     mbarrier_t loaded[STAGES], described[STAGES], stage_free[STAGES];
     mbarrier_t kv_full[2], k_free[2], v_free, d_s_full[2], d_s_free[2];
 };
@@ -72,7 +65,7 @@ __device__ __forceinline__ void for_each_key_tile(const arguments &a, Visit visi
         int4 low = __ldg(halves), high = __ldg(halves + 1);
         fmha_task_t task = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         if (task.next)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(&a.tasks[task.next]));
+            prefetch_l1(&a.tasks[task.next]);
         for (int key = task.first_key; key < task.end_key; key += KEYS)
             visit(task, key);
         index = task.next;
@@ -83,34 +76,60 @@ __device__ __forceinline__ int first_query(const arguments &a, int key) {
     return a.s.causal ? key : 0;
 }
 
-/* ---- The loader: one thread ---- */
+/* ---- The loader: one warp ---- */
+
+__device__ __forceinline__ void load_keys(const arguments &a, shared_memory &shared,
+                                          const fmha_task_t &task, int key, uint32_t tiles) {
+    mbarrier_t *full = &shared.kv_full[tiles % 2];
+    mbarrier_wait(&shared.k_free[tiles % 2], tiles / 2 % 2 ^ 1);
+    mbarrier_wait(&shared.v_free, tiles % 2 ^ 1);
+    if (elect_one()) {
+        mbarrier_expect(full, 2 * sizeof shared.v);
+        a.kv.load(shared.k[tiles % 2], PART_K * a.s.num_heads + task.head, task.start + key,
+                  task.length - key, full, L2_EVICT_FIRST);
+        a.kv.load(shared.v, PART_V * a.s.num_heads + task.head, task.start + key, task.length - key,
+                  full, L2_EVICT_FIRST);
+    }
+    uint64_t stream = dropout_stream(a.s.seed, task.sequence, task.head);
+#pragma unroll 1
+    for (int pair = lane_id(); pair < KEYS / 2; pair += 32)
+        shared.column_keys[pair] = dropout_column_key(stream, key + 2 * pair);
+    warp_arrive(full);
+}
+
+/* lse comes by cp.async ahead of the tiles: a later load would wait behind the next stages. */
+__device__ __forceinline__ void load_queries(const arguments &a, shared_memory &shared,
+                                             const fmha_task_t &task, int key, int query,
+                                             ring_cursor<STAGES> ring) {
+    stage &to = shared.stages[ring.stage];
+    query_facts<QUERIES> &facts = shared.facts[ring.stage];
+    mbarrier_t *loaded = &shared.loaded[ring.stage];
+    int token = task.start + query, remaining = task.length - query;
+    bool with_o = key == task.first_key;
+    l2_policy policy = key + KEYS < task.length ? L2_EVICT_NORMAL : L2_EVICT_FIRST;
+    mbarrier_wait(&shared.stage_free[ring.stage], ring.parity ^ 1);
+#pragma unroll
+    for (int row = threadIdx.x % 32; row < QUERIES; row += 32)
+        if (row < remaining)
+            cp_async_4(shared_address(&facts.log2_lse[facts.slot(row)]),
+                       a.lse + ((token + row) * a.s.num_heads + task.head));
+    mbarrier_arrive_after_cp_async(loaded);
+    if (elect_one()) {
+        mbarrier_arrive_expect(loaded, (with_o ? 3 : 2) * sizeof to.q);
+        a.q.load(to.q, task.head, token, remaining, loaded, policy);
+        a.d_o.load(to.d_o, task.head, token, remaining, loaded, policy);
+        if (with_o)
+            a.o.load(to.o, task.head, token, remaining, loaded, L2_EVICT_FIRST);
+    }
+}
 
 __device__ __forceinline__ void load(const arguments &a, shared_memory &shared) {
     ring_cursor<STAGES> ring;
     uint32_t tiles = 0;
     for_each_key_tile(a, [&](const fmha_task_t &task, int key) {
-        mbarrier_t *kv_full = &shared.kv_full[tiles % 2];
-        mbarrier_wait(&shared.k_free[tiles % 2], tiles / 2 % 2 ^ 1);
-        mbarrier_wait(&shared.v_free, tiles % 2 ^ 1);
-        mbarrier_arrive_expect(kv_full, 2 * sizeof shared.v);
-        a.kv.load(shared.k[tiles % 2], PART_K * a.s.num_heads + task.head, task.start + key,
-                  task.length - key, kv_full, L2_EVICT_FIRST);
-        a.kv.load(shared.v, PART_V * a.s.num_heads + task.head, task.start + key, task.length - key,
-                  kv_full, L2_EVICT_FIRST);
-        tiles++;
-
-        bool with_o = key == task.first_key;
-        l2_policy policy = key + KEYS < task.length ? L2_EVICT_NORMAL : L2_EVICT_FIRST;
+        load_keys(a, shared, task, key, tiles++);
         for (int query = first_query(a, key); query < task.length; query += QUERIES) {
-            stage &to = shared.stages[ring.stage];
-            mbarrier_t *loaded = &shared.loaded[ring.stage];
-            int token = task.start + query, remaining = task.length - query;
-            mbarrier_wait(&shared.stage_free[ring.stage], ring.parity ^ 1);
-            mbarrier_arrive_expect(loaded, (with_o ? 3 : 2) * sizeof to.q);
-            a.q.load(to.q, task.head, token, remaining, loaded, policy);
-            a.d_o.load(to.d_o, task.head, token, remaining, loaded, policy);
-            if (with_o)
-                a.o.load(to.o, task.head, token, remaining, loaded, L2_EVICT_FIRST);
+            load_queries(a, shared, task, key, query, ring);
             ring.advance();
         }
     });
@@ -141,7 +160,6 @@ __device__ __forceinline__ void describe(const arguments &a, shared_memory &shar
         for (int query = first_query(a, key); query < task.length; query += QUERIES) {
             bool exists = query + row < task.length;
             int index = (task.start + query + row) * a.s.num_heads + task.head;
-            float lse = exists ? __ldg(a.lse + index) : INFINITY;
             float delta = exists && !is_first ? deltas[index] : 0;
             uint32_t dropout_key = DROPS ? dropout_row_key(stream, query + row) : 0;
             mbarrier_wait(&shared.loaded[ring.stage], ring.parity);
@@ -151,7 +169,7 @@ __device__ __forceinline__ void describe(const arguments &a, shared_memory &shar
                     deltas[index] = delta;
             }
             query_facts<QUERIES> &facts = shared.facts[ring.stage];
-            facts.log2_lse[slot] = lse * LOG2_E;
+            facts.log2_lse[slot] = exists ? facts.log2_lse[slot] * LOG2_E : INFINITY;
             facts.delta[slot] = delta;
             facts.key[slot] = dropout_key;
             warp_arrive(&shared.described[ring.stage]);
@@ -162,9 +180,18 @@ __device__ __forceinline__ void describe(const arguments &a, shared_memory &shar
 
 /* ---- The key warps ---- */
 
+constexpr int N = QUERIES / 2; /* a lane's scores */
+
+/* What a warp knows of its 16 keys. */
+struct key_state {
+    uint32_t k[D / 4], v[D / 4], dropout_key;
+    float scores[N], d_p[N];
+    uint32_t kept[N / 2], d_s[N / 2];
+    float d_k[D / 2], d_v[D / 2];
+};
+
 template <typename T, bool DROPS>
 struct key_warp {
-    static constexpr int N = QUERIES / 2;
     const arguments &a;
     shared_memory &shared;
     int warp; /* among the key warps */
@@ -189,143 +216,118 @@ struct key_warp {
         wgmma_commit();
     }
 
-    /* Starts sum += weights right. */
-    __device__ __forceinline__ void add_weighted_rows(float (&sum)[D / 2],
-                                                      uint32_t (&weights)[N / 2],
-                                                      const panel_tile<QUERIES, D> &right,
-                                                      bool is_first) {
+    __device__ __forceinline__ void fetch_keys(key_state &x) {
+        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
+        x.dropout_key = shared.column_keys[warp * WARP_ROWS / 2 + threadIdx.x % 32 / 4];
 #pragma unroll
-        for (int i = 0; i < QUERIES / 16; i++)
-            wgmma<T, D, major::mn>(sum, weights + 4 * i, right.rows(i), i > 0 || !is_first);
+        for (int i = 0; i < D / 16; i++) {
+            ldmatrix_x4(x.k + 4 * i, operand_at(shared.k[tiles % 2], i));
+            ldmatrix_x4(x.v + 4 * i, operand_at(shared.v, i));
+        }
+        wgmma_pin(x.k);
+        wgmma_pin(x.v);
+        warp_arrive(&shared.v_free);
+        tiles++;
     }
 
-    __device__ __forceinline__ void store(float (&gradient)[D / 2], int part,
-                                          panel_tile<WARP_ROWS, D> &buffer, const fmha_task_t &task,
-                                          int first_key) {
-        float factor = (part == PART_V ? 1 : a.s.sm_scale) * fast_reciprocal(a.s.keep_rate);
-        scale_rows(gradient, {factor, factor});
-        store_warp_rows<T, 2>(gradient, named_row(), buffer, a.d_qkv,
-                              part * a.s.num_heads + task.head, task.start + first_key,
-                              task.length - first_key);
+    __device__ __forceinline__ void start_scores_and_d_p(key_state &x) {
+        mbarrier_wait(&shared.described[ring.stage], ring.parity);
+        wgmma_fence();
+        times_rows(x.scores, x.k, shared.stages[ring.stage].q);
+        times_rows(x.d_p, x.v, shared.stages[ring.stage].d_o);
+    }
+
+    /* From the scores and dP, which are under way, to P Z and dS. */
+    __device__ __forceinline__ void weigh(key_state &x, int first_key, int query, int length) {
+        const query_facts<QUERIES> &facts = shared.facts[ring.stage];
+        wgmma_wait<1>();
+        wgmma_pin(x.scores);
+        float p[N];
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            p[i] = x.scores[i];
+        recompute_probabilities(p, a.s.log2_scale, facts);
+        wgmma_pin(p);
+        wgmma_wait<0>();
+        wgmma_pin(x.d_p);
+        if (first_key + WARP_ROWS > (a.s.causal ? query : length)) {
+            int own_key = first_key + key_of_row(threadIdx.x % 32 / 4), hidden[2];
+#pragma unroll
+            for (int row = 0; row < 2; row++)
+                hidden[row] = own_key + row >= length ? QUERIES
+                              : a.s.causal            ? own_key + row - query
+                                                      : 0;
+            zero_before(p, hidden);
+        }
+        differentiate<T, DROPS>(x.kept, x.d_s, p, x.d_p, facts, x.dropout_key, a.s.thresholds);
+        wgmma_pin(x.kept);
+        wgmma_pin(x.d_s);
+    }
+
+    __device__ __forceinline__ void start_gradients(key_state &x, bool is_first) {
+        const stage &from = shared.stages[ring.stage];
+        wgmma_pin(x.d_k);
+        wgmma_pin(x.d_v);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < QUERIES / 16; i++) {
+            wgmma<T, D, major::mn>(x.d_v, x.kept + 4 * i, from.d_o.rows(i), i > 0 || !is_first);
+            wgmma<T, D, major::mn>(x.d_k, x.d_s + 4 * i, from.q.rows(i), i > 0 || !is_first);
+        }
+        wgmma_commit();
+    }
+
+    __device__ __forceinline__ void write_d_s(key_state &x) {
+        mbarrier_wait(&shared.d_s_free[steps % 2], steps / 2 % 2 ^ 1);
+#pragma unroll
+        for (int i = 0; i < QUERIES / 16; i++)
+            stmatrix_x4(operand_at(shared.d_s[steps % 2], i), x.d_s + 4 * i);
+        fence_async_shared();
+        warp_arrive(&shared.d_s_full[steps % 2]);
+    }
+
+    __device__ __forceinline__ void finish_gradients(key_state &x) {
+        wgmma_wait<0>();
+        wgmma_pin(x.d_k);
+        wgmma_pin(x.d_v);
+        wgmma_pin(x.kept);
+        wgmma_pin(x.d_s);
+        warp_arrive(&shared.stage_free[ring.stage]);
+    }
+
+    __device__ __forceinline__ void store(key_state &x, const fmha_task_t &task, int first_key) {
+        int token = task.start + first_key, remaining = task.length - first_key;
+        if (remaining <= 0)
+            return;
+        float factor = a.s.inverse_keep_rate;
+        scale_rows(x.d_v, {factor, factor});
+        scale_rows(x.d_k, {factor * a.s.sm_scale, factor * a.s.sm_scale});
+        tma_store_wait_read();
+        __syncwarp();
+        write_warp_rows<T>(shared.d_v[warp], named_row(), x.d_v);
+        write_warp_rows<T>(shared.d_k[warp], named_row(), x.d_k);
+        warp_store([&] {
+            a.d_qkv.store(shared.d_v[warp], 0, PART_V * a.s.num_heads + task.head, token,
+                          remaining);
+            a.d_qkv.store(shared.d_k[warp], 0, PART_K * a.s.num_heads + task.head, token,
+                          remaining);
+        });
     }
 
     __device__ __forceinline__ void sum_gradients(const fmha_task_t &task, int key) {
-        int first_key = key + warp * WARP_ROWS, own_key = first_key + key_of_row(lane_id() / 4);
-        uint32_t dropout_key =
-            dropout_column_key(dropout_stream(a.s.seed, task.sequence, task.head), own_key);
-        uint32_t k[D / 4], v[D / 4];
-        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
-#pragma unroll
-        for (int i = 0; i < D / 16; i++) {
-            ldmatrix_x4(k + 4 * i, operand_at(shared.k[tiles % 2], i));
-            ldmatrix_x4(v + 4 * i, operand_at(shared.v, i));
-        }
-        wgmma_pin(k);
-        wgmma_pin(v);
-        warp_arrive(&shared.v_free);
-        tiles++;
-
-        float d_k[D / 2], d_v[D / 2];
-        int begin = first_query(a, key), query = begin;
+        int first_key = key + warp * WARP_ROWS, begin = first_query(a, key), query = begin;
+        key_state x;
+        fetch_keys(x);
         do {
-            const stage &from = shared.stages[ring.stage];
-            const query_facts<QUERIES> &facts = shared.facts[ring.stage];
-            float p[N], d_p[N];
-            mbarrier_wait(&shared.described[ring.stage], ring.parity);
-            wgmma_fence();
-            times_rows(p, k, from.q);
-            times_rows(d_p, v, from.d_o);
-#ifdef BP
-            wgmma_wait<1>();
-            wgmma_pin(p);
-            float scores[BP][N / BP];
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                scores[i / (N / BP)][i % (N / BP)] = p[i];
-            if (first_key + WARP_ROWS > (a.s.causal ? query : task.length)) {
-                int hidden[2];
-#pragma unroll
-                for (int row = 0; row < 2; row++)
-                    hidden[row] = own_key + row >= task.length ? QUERIES
-                                  : a.s.causal                 ? own_key + row - query
-                                                               : 0;
-                mask_scores_before((float(&)[N])scores, hidden);
-            }
-            uint32_t kept[N / 2], d_s[N / 2];
-            wgmma_pin(d_k);
-            wgmma_pin(d_v);
-#pragma unroll
-            for (int part = 0; part < BP; part++) {
-                constexpr int M = N / BP;
-                recompute_probabilities(scores[part], a.s.log2_scale, facts, part * M);
-                if (part == 0) {
-                    wgmma_wait<0>();
-                    wgmma_pin(d_p);
-                }
-                auto &kp = (uint32_t(&)[M / 2]) kept[part * M / 2];
-                auto &sp = (uint32_t(&)[M / 2]) d_s[part * M / 2];
-                differentiate<T, DROPS>(kp, sp, scores[part], (float(&)[M])d_p[part * M], facts,
-                                        dropout_key, a.s.thresholds, part * M);
-                wgmma_pin(kp);
-                wgmma_pin(sp);
-                wgmma_fence();
-#pragma unroll
-                for (int i = part * M / 8; i < (part + 1) * M / 8; i++) {
-                    wgmma<T, D, major::mn>(d_v, kept + 4 * i, from.d_o.rows(i),
-                                           i > 0 || query != begin);
-                    wgmma<T, D, major::mn>(d_k, d_s + 4 * i, from.q.rows(i),
-                                           i > 0 || query != begin);
-                }
-            }
-#else
-            wgmma_wait<1>();
-            wgmma_pin(p);
-            float scores[N];
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                scores[i] = p[i];
-            recompute_probabilities(scores, a.s.log2_scale, facts);
-            wgmma_pin(scores);
-            wgmma_wait<0>();
-            wgmma_pin(d_p);
-            if (first_key + WARP_ROWS > (a.s.causal ? query : task.length)) {
-                int hidden[2];
-#pragma unroll
-                for (int row = 0; row < 2; row++)
-                    hidden[row] = own_key + row >= task.length ? QUERIES
-                                  : a.s.causal                 ? own_key + row - query
-                                                               : 0;
-                zero_before(scores, hidden);
-            }
-            uint32_t kept[N / 2], d_s[N / 2];
-            differentiate<T, DROPS>(kept, d_s, scores, d_p, facts, dropout_key, a.s.thresholds);
-
-            wgmma_pin(kept);
-            wgmma_pin(d_s);
-            wgmma_pin(d_k);
-            wgmma_pin(d_v);
-            wgmma_fence();
-            add_weighted_rows(d_v, kept, from.d_o, query == begin);
-            add_weighted_rows(d_k, d_s, from.q, query == begin);
-#endif
-            wgmma_commit();
-            mbarrier_wait(&shared.d_s_free[steps % 2], steps / 2 % 2 ^ 1);
-#pragma unroll
-            for (int i = 0; i < QUERIES / 16; i++)
-                stmatrix_x4(operand_at(shared.d_s[steps % 2], i), d_s + 4 * i);
-            fence_async_shared();
-            warp_arrive(&shared.d_s_full[steps % 2]);
-            wgmma_wait<0>();
-            wgmma_pin(d_k);
-            wgmma_pin(d_v);
-            wgmma_pin(kept);
-            wgmma_pin(d_s);
-            warp_arrive(&shared.stage_free[ring.stage]);
+            start_scores_and_d_p(x);
+            weigh(x, first_key, query, task.length);
+            start_gradients(x, query == begin);
+            write_d_s(x);
+            finish_gradients(x);
             ring.advance();
             steps++;
         } while ((query += QUERIES) < task.length);
-        store(d_v, PART_V, shared.d_v[warp], task, first_key);
-        store(d_k, PART_K, shared.d_k[warp], task, first_key);
+        store(x, task, first_key);
     }
 };
 
@@ -367,11 +369,17 @@ struct query_warp {
     }
 
     __device__ __forceinline__ void store(float (&d_q)[D / 2], const fmha_task_t &task, int query) {
-        float factor = a.s.sm_scale * fast_reciprocal(a.s.keep_rate);
-        scale_rows(d_q, {factor, factor});
         query += warp * WARP_ROWS;
-        store_warp_rows<T>(d_q, lane_id() % 16, shared.d_q[warp], a.d_qkv, task.head,
-                           task.start + query, task.length - query);
+        if (query >= task.length)
+            return;
+        float factor = a.s.sm_scale * a.s.inverse_keep_rate;
+        scale_rows(d_q, {factor, factor});
+        tma_store_wait_read();
+        __syncwarp();
+        write_warp_rows<T>(shared.d_q[warp], threadIdx.x % 16, d_q);
+        warp_store([&] {
+            a.d_qkv.store(shared.d_q[warp], 0, task.head, task.start + query, task.length - query);
+        });
     }
 
     __device__ __forceinline__ void sum_gradients(const fmha_task_t &task, int key) {
@@ -388,26 +396,17 @@ struct query_warp {
             bool in_shared = index < FMHA_SHARED_SUMS;
             bool is_final = key + KEYS >= task.end_key || (a.s.causal && query < key + KEYS);
             float d_q[D / 2];
-#ifndef NOSUMS
-#if RES
             if (!is_first && in_shared)
                 read_sum(d_q, shared.sums[index]);
-            else
-#endif
-                if (!is_first)
+            else if (!is_first)
                 read_sum(d_q, sums[index]);
-#endif
             add_step(d_q, is_first);
             if (is_final && !is_piece)
                 store(d_q, task, query);
-#ifndef NOSUMS
-#if RES
             else if (in_shared && !is_final)
                 write_sum(shared.sums[index], d_q);
-#endif
             else
                 write_sum(sums[index], d_q);
-#endif
         }
         warp_arrive(&shared.k_free[tiles % 2]);
         tiles++;
@@ -416,7 +415,7 @@ struct query_warp {
 
 __device__ __forceinline__ void init_barriers(shared_memory &shared) {
     for (int i = 0; i < STAGES; i++) {
-        mbarrier_init(&shared.loaded[i], 1);
+        mbarrier_init(&shared.loaded[i], 32 + 1);
         mbarrier_init(&shared.described[i], DESCRIBING_WARPS);
         mbarrier_init(&shared.stage_free[i], KEY_WARPS);
     }
@@ -444,7 +443,7 @@ __global__ void __launch_bounds__(THREADS, 1) backward(const __grid_constant__ a
     if (warp == 0 && elect_one())
         init_barriers(shared);
     if (warp == LOADING_WARP && elect_one()) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(&a.tasks[a.first_task + blockIdx.x]));
+        prefetch_l1(&a.tasks[a.first_task + blockIdx.x]);
         tma_prefetch_map(&a.kv.map);
         tma_prefetch_map(&a.q.map);
         tma_prefetch_map(&a.d_o.map);
@@ -462,7 +461,7 @@ __global__ void __launch_bounds__(THREADS, 1) backward(const __grid_constant__ a
         warpgroup_shrink_registers<LOAD_REGISTERS>();
         if (warp < DESCRIBING_WARPS)
             describe<T, DROPS>(a, shared);
-        else if (warp == LOADING_WARP && elect_one())
+        else if (warp == LOADING_WARP)
             load(a, shared);
     }
 }
@@ -476,7 +475,7 @@ __global__ void __launch_bounds__(MERGE_THREADS)
     merge(const char *table, int slice, const query_sum *sums, T *d_qkv, fmha_scalars s) {
     fmha_slice_t header = ((const fmha_slice_t *)table)[slice];
     const auto *merges = (const fmha_merge_t *)(table + header.merges_offset) + header.first_merge;
-    float factor = s.sm_scale * fast_reciprocal(s.keep_rate);
+    float factor = s.sm_scale * s.inverse_keep_rate;
     int lane = lane_id();
     for (int m = blockIdx.x; m < header.num_merges; m += gridDim.x) {
         fmha_merge_t task = merges[m];
@@ -542,13 +541,9 @@ attnd_status_t run(const attnd_plan_t *plan, const void *given, const attnd_laun
     TRY(a.d_qkv.encode(tensors->d_qkv, PARTS * problem.num_heads));
     int end = launch->slice ? launch->slice : plan->info.num_slices;
     for (int slice = max(launch->slice - 1, 0); slice < end; slice++)
-#ifdef QUICK
-        TRY(launch_slice(plan, a, slice, (half *)tensors->d_qkv, launch));
-#else
         TRY(problem.dtype == ATTND_FP16
                 ? launch_slice(plan, a, slice, (half *)tensors->d_qkv, launch)
                 : launch_slice(plan, a, slice, (bfloat16 *)tensors->d_qkv, launch));
-#endif
     return ATTND_OK;
 }
 

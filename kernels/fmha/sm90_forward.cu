@@ -1,290 +1,341 @@
 /* The forward pass on Hopper: O = (softmax(Q K^T) Z / r) V.
  *
- * Tile    128 queries x 128 keys. Blocks persist, and stride through the items.
- * Warps   Two warpgroups of 64 queries, and two blocks an SM up to head size 64. A warpgroup does
- *         one thing at a time; the four overlap each other's products and softmax. A loading warp
- *         would cost them a quarter of their registers, so the last warp loads while it waits.
- * Shared  Two buffers each of Q, K and V; O on its way out; the keys' dropout keys.
- * Sync    TMA signals k_full (with Q, if the step starts an item) and v_full. Each warp signals
- *         `scored` after Q K^T of step j, which frees K of step j and V of step j - 1. */
+ * Tile    128 queries, 64 keys a step. A block persists, and up to head size 64 holds two teams
+ *         that work on different items.
+ * Warps   In each team, one warp loads and makes the dropout keys. Two warpgroups of 64 queries
+ *         each take turns between the softmax and the products (P V with the next Q K^T), and the
+ *         block's other warpgroups fill the gaps.
+ * Shared  For each team: two tiles of Q, through which O leaves; a ring of stages of K and V.
+ * Sync    loader -> q_full, full -> warpgroups -> q_free, free -> loader */
 #include "kernels/fmha/sm90.cuh"
 
 namespace {
 
-constexpr int KEYS = 128, WARPS = FMHA_TILE_ROWS / WARP_ROWS, THREADS = 32 * WARPS;
-#ifndef VP
-#define VP 2
-#endif
-constexpr int VALUE_PARTS = VP;
-constexpr int LOADING_WARP = WARPS - 1;
-constexpr int KEY_SETS = 3; /* dropout keys arrive with K, and are read until P V */
-static_assert(KEYS == FMHA_TILE_ROWS, "one map serves Q, K and V");
+constexpr int KEYS = 64, QUERY_WARPS = FMHA_TILE_ROWS / WARP_ROWS;
+constexpr int LOAD_REGISTERS = 32, QUERY_REGISTERS = 112; /* with two teams */
+static_assert(KEYS == GROUP_ROWS, "only a warpgroup's last step is masked");
 
 template <int D>
-constexpr int BLOCKS_PER_SM = D <= 64 ? 2 : 1;
+constexpr int TEAMS = D <= 64 ? 2 : 1;
+
+template <int D>
+constexpr int THREADS = GROUP_THREADS + TEAMS<D> *QUERY_WARPS * 32;
 
 template <int D>
 struct arguments {
-    row_map<KEYS, D> qkv;
+    row_map<FMHA_TILE_ROWS, D> q;
+    row_map<KEYS, D> kv;
     row_map<WARP_ROWS, D> o;
     fmha_scalars s;
     fmha_items items;
     float *lse;
 };
 
-/* Where the loading warp stands. It lives in shared memory, to spare every warp the registers. */
-struct load_cursor {
-    int index, first_key;             /* of the next K */
-    int num_queries;                  /* tiles of Q so far */
-    int v_head, v_token, v_remaining; /* of the V whose K went last; none remains at the end */
-};
-
 template <int D>
 struct shared_memory {
-    panel_tile<KEYS, D> q[2], k[2], v[2];
-    panel_tile<WARP_ROWS, D> o[WARPS];
-    column_keys<KEYS> dropout[KEY_SETS];
-    load_cursor cursor;
-    mbarrier_t k_full[2], v_full[2], scored[2];
+    static constexpr int STAGES = D == 32 ? 8 : 4;
+    panel_tile<FMHA_TILE_ROWS, D> q[2];
+    panel_tile<KEYS, D> k[STAGES], v[STAGES];
+    column_keys<KEYS> dropout[STAGES];
+    uint32_t row_keys[2][FMHA_TILE_ROWS];
+    fmha_item items[2]; /* a length of 0 ends the block */
+    mbarrier_t q_full[2], q_free[2], full[STAGES], free[STAGES];
 };
 
-#ifndef KVPOL
-#define KVPOL L2_EVICT_NORMAL
-#endif
-#ifndef QPOL
-#define QPOL L2_EVICT_FIRST
-#endif
-/* The loading warp. Starts loading V of step `step` - 1 and K of step `step`. */
-template <int D, bool DROPS>
-__device__ __forceinline__ void load_ahead(const arguments<D> &a, shared_memory<D> &shared,
-                                           uint32_t step, int end) {
-    constexpr int TILE_BYTES = sizeof shared.k[0];
-    load_cursor c = shared.cursor;
-    if (c.v_remaining > 0 && elect_one()) {
-        mbarrier_t *full = &shared.v_full[(step - 1) % 2];
-        mbarrier_arrive_expect(full, TILE_BYTES);
-        a.qkv.load(shared.v[(step - 1) % 2], c.v_head, c.v_token, c.v_remaining, full, KVPOL);
-    }
-    c.v_remaining = 0;
-    if (c.index < end) {
-        fmha_item item = a.items.at(c.index, a.s.num_heads);
-        mbarrier_t *full = &shared.k_full[step % 2];
-        bool starts = c.first_key == 0;
-        c.v_head = PART_V * a.s.num_heads + item.head;
-        c.v_token = item.start + c.first_key;
-        c.v_remaining = item.length - c.first_key;
-        if (elect_one()) {
-            mbarrier_expect(full, starts ? 2 * TILE_BYTES : TILE_BYTES);
-            if (starts)
-                a.qkv.load(shared.q[c.num_queries % 2], item.head, item.start + item.first,
-                           item.length - item.first, full, QPOL);
-            a.qkv.load(shared.k[step % 2], PART_K * a.s.num_heads + item.head, c.v_token,
-                       c.v_remaining, full, KVPOL);
-        }
-        if constexpr (DROPS) {
-            uint64_t stream = dropout_stream(a.s.seed, item.sequence, item.head);
-#pragma unroll
-            for (int pair = 0; pair < KEYS / 2; pair += 32)
-                shared.dropout[step % KEY_SETS].set(pair + lane_id(), stream, c.first_key);
-        }
-        warp_arrive(full);
-        c.num_queries += starts;
-        c.first_key += KEYS;
-        if (c.first_key >= item.visible_keys(a.s.causal)) {
-            c.index += gridDim.x;
-            c.first_key = 0;
-        }
-    }
-    __syncwarp();
-    if (elect_one())
-        shared.cursor = c;
-    __syncwarp();
+/* ---- The loader: one warp ---- */
+
+/* Rounds run alternately forwards and backwards, which evens out items of falling cost. */
+template <int D>
+__device__ __forceinline__ fmha_item item_of_round(const arguments<D> &a, int team, int round,
+                                                   int end) {
+    int teams = TEAMS<D> * gridDim.x, own = team * gridDim.x + blockIdx.x;
+    int index = a.items.begin + round * teams + (round % 2 ? teams - 1 - own : own);
+    return index < end ? a.items.at(index, a.s.num_heads) : fmha_item{};
 }
+
+template <int D, bool DROPS>
+struct loader {
+    const arguments<D> &a;
+    shared_memory<D> &shared;
+    ring_cursor<shared_memory<D>::STAGES> ring;
+
+    __device__ __forceinline__ void load_queries(const fmha_item &item, uint32_t round,
+                                                 uint64_t stream) {
+        mbarrier_t *full = &shared.q_full[round % 2];
+        mbarrier_wait(&shared.q_free[round % 2], round / 2 % 2 ^ 1);
+        if (elect_one()) {
+            shared.items[round % 2] = item;
+            if (item.length) {
+                mbarrier_expect(full, sizeof shared.q[0]);
+                a.q.load(shared.q[round % 2], item.head, item.start + item.first,
+                         item.length - item.first, full, L2_EVICT_FIRST);
+            }
+        }
+#pragma unroll 2
+        for (int row = lane_id(); DROPS && row < FMHA_TILE_ROWS; row += 32)
+            shared.row_keys[round % 2][row] = dropout_row_key(stream, item.first + row);
+        warp_arrive(full);
+    }
+
+    __device__ __forceinline__ void load_keys(const fmha_item &item, int key, uint64_t stream) {
+        mbarrier_t *full = &shared.full[ring.stage];
+        mbarrier_wait(&shared.free[ring.stage], ring.parity ^ 1);
+        if (elect_one()) {
+            mbarrier_expect(full, 2 * sizeof shared.k[0]);
+            a.kv.load(shared.k[ring.stage], PART_K * a.s.num_heads + item.head, item.start + key,
+                      item.length - key, full);
+            a.kv.load(shared.v[ring.stage], PART_V * a.s.num_heads + item.head, item.start + key,
+                      item.length - key, full);
+        }
+        if constexpr (DROPS)
+            shared.dropout[ring.stage].set(lane_id(), stream, key);
+        warp_arrive(full);
+        ring.advance();
+    }
+
+    __device__ __forceinline__ void run(int team, fmha_item next, int end) {
+        for (uint32_t round = 0;; round++) {
+            fmha_item item = next;
+            next = item_of_round(a, team, round + 1, end);
+            uint64_t stream = dropout_stream(a.s.seed, item.sequence, item.head);
+            load_queries(item, round, stream);
+            if (item.length == 0)
+                return;
+            for (int key = 0; key < item.visible_keys(a.s.causal); key += KEYS)
+                load_keys(item, key, stream);
+        }
+    }
+};
+
+/* ---- The warpgroups ---- */
 
 /* Whole warp. False if no row needs a higher maximum, at half the cost of finding the maxima: as
  * integers, three floats compare in one instruction, and correctly against a positive limit. */
 __device__ __forceinline__ bool may_overflow(const online_softmax &softmax,
                                              const float (&scores)[KEYS / 2], float inverse_scale) {
-#ifdef NOLAZY
-    return true;
-#endif
     bool may = false;
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-        int tops[2] = {0, 0};
+        int top = 0;
 #pragma unroll
         for (int i = 2 * row; i < KEYS / 2; i += 4)
-            tops[i / 4 % 2] = __vimax3_s32(tops[i / 4 % 2], __float_as_int(scores[i]),
-                                           __float_as_int(scores[i + 1]));
-        float limit = (softmax.max[row] + softmax.MAX_LAG) * inverse_scale;
-        may |= max(tops[0], tops[1]) > __float_as_int(limit);
+            top = __vimax3_s32(top, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+        may |= top > __float_as_int((softmax.max[row] + softmax.MAX_LAG) * inverse_scale);
     }
     return __any_sync(ALL_LANES, may);
 }
 
-/* One warpgroup's way through the block's items. */
-template <typename T, int D, bool DROPS>
-struct warpgroup {
-    const arguments<D> &a;
-    shared_memory<D> &shared;
-    int warp, end;
-    uint32_t step = 0, num_queries = 0;
-
-    __device__ __forceinline__ void score(float (&scores)[KEYS / 2]) {
-        const auto &q = shared.q[num_queries % 2], &k = shared.k[step % 2];
-        mbarrier_wait(&shared.k_full[step % 2], step / 2 % 2);
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < D / 16; i++)
-            wgmma<T, KEYS>(scores, q.columns(i, warp / GROUP_WARPS * GROUP_ROWS), k.columns(i),
-                           i > 0);
-        wgmma_commit();
-        wgmma_wait<0>();
-        wgmma_pin(scores);
-        warp_arrive(&shared.scored[step % 2]);
-    }
-
-    /* Each part's product runs while the next part is exponentiated. */
-    __device__ __forceinline__ void add_values(float (&o)[D / 2], const float (&scores)[KEYS / 2],
-                                               online_softmax &softmax,
-                                               const uint32_t (&row_keys)[2], bool is_first) {
-        constexpr int N = KEYS / 2 / VALUE_PARTS;
-        uint32_t p[VALUE_PARTS][N / 2];
-#ifdef EARLYV
-        mbarrier_wait(&shared.v_full[step % 2], step / 2 % 2);
-#endif
-        wgmma_pin(o);
-#pragma unroll
-        for (int part = 0; part < VALUE_PARTS; part++) {
-            float weights[N];
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                weights[i] = scores[part * N + i];
-            softmax.exponentiate(weights, a.s.log2_scale);
-            wgmma_pin(softmax.sum);
-            pack_fragment<T>(p[part], weights);
-            if constexpr (DROPS)
-                drop_pairs(p[part], row_keys, shared.dropout[step % KEY_SETS], a.s.thresholds,
-                           part * N / 2);
-#ifndef EARLYV
-            if (part == 0)
-                mbarrier_wait(&shared.v_full[step % 2], step / 2 % 2);
-#endif
-            wgmma_pin(p[part]);
-            wgmma_fence();
-#pragma unroll
-            for (int i = 0; i < N / 8; i++)
-                wgmma<T, D, major::mn>(o, p[part] + 4 * i,
-                                       shared.v[step % 2].rows(part * N / 8 + i),
-                                       part > 0 || i > 0 || !is_first);
-        }
-        wgmma_commit();
-        if (warp == LOADING_WARP) {
-            mbarrier_wait(&shared.scored[step % 2], step / 2 % 2);
-            load_ahead<D, DROPS>(a, shared, step + 2, end);
-        }
-        wgmma_wait<0>();
-        wgmma_pin(o);
-        wgmma_pin(p);
-    }
-
-    __device__ __forceinline__ void finish(const fmha_item &item, const online_softmax &softmax,
-                                           float (&o)[D / 2]) {
-        int first = item.first + warp * WARP_ROWS;
-        float factors[2];
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            float sum = quad_sum(softmax.sum[row]);
-            factors[row] = fast_reciprocal(sum * a.s.keep_rate);
-            int query = first + lane_id() / 4 + 8 * row;
-            if (lane_id() % 4 == 0 && query < item.length)
-                a.lse[a.s.row(item.start + query, item.head)] =
-                    (softmax.max[row] + fast_log2(sum)) * LN_2;
-        }
-        scale_rows(o, factors);
-        store_warp_rows<T>(o, lane_id() % 16, shared.o[warp], a.o, item.head, item.start + first,
-                           item.length - first);
-    }
-
-    __device__ __forceinline__ void attend(int index) {
-        fmha_item item = a.items.at(index, a.s.num_heads);
-        int query = item.first + warp * WARP_ROWS + lane_id() / 4;
-        uint64_t stream = dropout_stream(a.s.seed, item.sequence, item.head);
-        uint32_t row_keys[2] = {dropout_row_key(stream, query), dropout_row_key(stream, query + 8)};
-        online_softmax softmax;
-        float o[D / 2], inverse_scale = fast_reciprocal(a.s.log2_scale);
-        int key = 0, keys = item.visible_keys(a.s.causal);
-        do {
-            float scores[KEYS / 2], factors[2];
-            score(scores);
-            if (key + KEYS > (a.s.causal ? item.first : item.length)) {
-                int ends[2];
-                find_ends(ends, query, item.length, a.s.causal, key);
-                mask_scores_from(scores, ends);
-            }
-            if (key == 0 || may_overflow(softmax, scores, inverse_scale))
-                if (softmax.raise_max(scores, a.s.log2_scale, factors) && key > 0)
-                    scale_rows(o, factors);
-            add_values(o, scores, softmax, row_keys, key == 0);
-            step++;
-        } while ((key += KEYS) < keys);
-        finish(item, softmax, o);
-        num_queries++;
-    }
+/* What a warp knows of its 16 queries. */
+template <int D>
+struct query_state {
+    online_softmax softmax;
+    uint32_t keys[2];
+    float scores[KEYS / 2], o[D / 2];
+    uint32_t p[KEYS / 4];
 };
 
 template <typename T, int D, bool DROPS>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
-    forward(const __grid_constant__ arguments<D> a) {
-    auto &shared = aligned_shared<shared_memory<D>>();
-    static_assert(BLOCKS_PER_SM<D> * (sizeof shared + KIB) <= 228 * KIB);
-    int warp = warp_index(), first = a.items.begin + blockIdx.x, end = a.items.end();
-    if (warp == LOADING_WARP) {
-        if (elect_one()) {
-            tma_prefetch_map(&a.qkv.map);
-            for (int i = 0; i < 2; i++) {
-                mbarrier_init(&shared.k_full[i], 1);
-                mbarrier_init(&shared.v_full[i], 1);
-                mbarrier_init(&shared.scored[i], WARPS);
-            }
-            mbarrier_fence_init();
-            shared.cursor = {first};
+struct query_warp {
+    const arguments<D> &a;
+    shared_memory<D> &shared;
+    uint32_t warp; /* among its team's query warps */
+    ring_cursor<shared_memory<D>::STAGES> ring;
+    uint32_t round = 0;
+
+    __device__ __forceinline__ void start_scores(query_state<D> &x, int stage) {
+#pragma unroll
+        for (int i = 0; i < D / 16; i++)
+            wgmma<T, KEYS>(x.scores,
+                           shared.q[round % 2].columns(i, warp / GROUP_WARPS * GROUP_ROWS),
+                           shared.k[stage].columns(i), i > 0);
+        wgmma_commit();
+    }
+
+    __device__ __forceinline__ void start_values(query_state<D> &x, int stage, bool is_first) {
+#pragma unroll
+        for (int i = 0; i < KEYS / 16; i++)
+            wgmma<T, D, major::mn>(x.o, x.p + 4 * i, shared.v[stage].rows(i), i > 0 || !is_first);
+        wgmma_commit();
+    }
+
+    __device__ __forceinline__ void finish_values(query_state<D> &x, int stage) {
+        wgmma_wait<0>();
+        wgmma_pin(x.o);
+        wgmma_pin(x.p);
+        warp_arrive(&shared.free[stage]);
+    }
+
+    /* Turns the scores into the operand P Z. */
+    __device__ __forceinline__ void weigh(query_state<D> &x, bool raise, bool is_first) {
+        float factors[2];
+        if (raise && x.softmax.raise_max(x.scores, a.s.log2_scale, factors) && !is_first)
+            scale_rows(x.o, factors);
+        x.softmax.exponentiate(x.scores, a.s.log2_scale);
+        pack_fragment<T>(x.p, x.scores);
+        if constexpr (DROPS)
+            drop_pairs(x.p, x.keys, shared.dropout[ring.stage], a.s.thresholds);
+        wgmma_pin(x.p);
+        wgmma_pin(x.o);
+    }
+
+    /* The last round's O must have left before its tile takes new queries. */
+    __device__ __forceinline__ void free_previous_queries() {
+        tma_store_wait_read();
+        if (round > 0)
+            warp_arrive(&shared.q_free[(round - 1) % 2]);
+    }
+
+    __device__ __forceinline__ int own_row() const {
+        return warp * WARP_ROWS + threadIdx.x % 32 / 4;
+    }
+
+    __device__ __forceinline__ void write_results(query_state<D> &x) {
+        const fmha_item &item = shared.items[round % 2];
+        int token = item.start + item.first, rows = item.length - item.first, head = item.head;
+        float factors[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float sum = quad_sum(x.softmax.sum[r]);
+            factors[r] = fast_reciprocal(sum * a.s.keep_rate);
+            float lse = (x.softmax.max[r] + fast_log2(sum)) * LN_2;
+            if (threadIdx.x % 4 == 0 && own_row() + 8 * r < rows)
+                a.lse[(token + own_row() + 8 * r) * a.s.num_heads + head] = lse;
         }
-        __syncwarp();
-#pragma unroll 1
-        for (uint32_t step = 0; step < 2; step++)
-            load_ahead<D, DROPS>(a, shared, step, end);
+        scale_rows(x.o, factors);
+        int first = warp * WARP_ROWS;
+        write_warp_rows<T>(shared.q[round % 2], first + threadIdx.x % 16, x.o);
+        if (first < rows)
+            warp_store(
+                [&] { a.o.store(shared.q[round % 2], first, head, token + first, rows - first); });
+    }
+
+    /* The warpgroup's queries start at `first` and see `keys` keys. */
+    __device__ __forceinline__ void attend(int first, int keys) {
+        query_state<D> x;
+        x.keys[0] = shared.row_keys[round % 2][own_row()];
+        x.keys[1] = shared.row_keys[round % 2][own_row() + 8];
+        mbarrier_wait(&shared.full[ring.stage], ring.parity);
+        wgmma_fence();
+        start_scores(x, ring.stage);
+        wgmma_wait<0>();
+        wgmma_pin(x.scores);
+        free_previous_queries();
+
+        int key = 0;
+        bool raise = true;
+        for (; key + KEYS < keys; key += KEYS) {
+            weigh(x, raise, key == 0);
+            int stage = ring.stage;
+            ring.advance();
+            mbarrier_wait(&shared.full[ring.stage], ring.parity);
+            wgmma_pin(x.scores);
+            wgmma_fence();
+            start_scores(x, ring.stage);
+            start_values(x, stage, key == 0);
+            wgmma_wait<1>();
+            wgmma_pin(x.scores);
+            raise = may_overflow(x.softmax, x.scores, a.s.inverse_log2_scale);
+            finish_values(x, stage);
+        }
+        if (a.s.causal || keys % KEYS) {
+            int ends[2];
+            find_ends(ends, first + own_row() % GROUP_ROWS, keys, a.s.causal, key);
+            mask_scores_from(x.scores, ends);
+        }
+        weigh(x, raise, key == 0);
+        wgmma_fence();
+        start_values(x, ring.stage, key == 0);
+        finish_values(x, ring.stage);
+        ring.advance();
+        write_results(x);
+    }
+
+    __device__ __forceinline__ void run() {
+        for (;; round++) {
+            mbarrier_wait(&shared.q_full[round % 2], round / 2 % 2);
+            fmha_item item = {};
+            item.length = __shfl_sync(ALL_LANES, shared.items[round % 2].length, 0);
+            item.first = __shfl_sync(ALL_LANES, shared.items[round % 2].first, 0);
+            if (item.length == 0)
+                break;
+            int first = item.first + warp / GROUP_WARPS * GROUP_ROWS, keys = 0;
+            if (first < item.length) {
+                keys = a.s.causal ? min(item.length, first + GROUP_ROWS) : item.length;
+                attend(first, keys);
+            } else {
+                free_previous_queries();
+            }
+            /* Passes the stages that only the other warpgroup needs. */
+            for (int key = (keys + KEYS - 1) / KEYS * KEYS; key < item.visible_keys(a.s.causal);
+                 key += KEYS) {
+                mbarrier_wait(&shared.full[ring.stage], ring.parity);
+                warp_arrive(&shared.free[ring.stage]);
+                ring.advance();
+            }
+        }
+        tma_store_wait_read();
+    }
+};
+
+template <int D>
+__device__ __forceinline__ void init_barriers(shared_memory<D> &shared) {
+    for (int i = 0; i < 2; i++) {
+        mbarrier_init(&shared.q_full[i], 1);
+        mbarrier_init(&shared.q_free[i], QUERY_WARPS);
+    }
+    for (int i = 0; i < shared.STAGES; i++) {
+        mbarrier_init(&shared.full[i], 1);
+        mbarrier_init(&shared.free[i], QUERY_WARPS);
+    }
+    mbarrier_fence_init();
+}
+
+template <typename T, int D, bool DROPS>
+__global__ void __launch_bounds__(THREADS<D>, 1) forward(const __grid_constant__ arguments<D> a) {
+    auto &shared = aligned_shared<shared_memory<D>[TEAMS<D>]>();
+    int warp = warp_index(), end = a.items.end();
+    fmha_item first = warp < TEAMS<D> ? item_of_round(a, warp, 0, end) : fmha_item{};
+    if (warp == TEAMS<D> && elect_one()) {
+        tma_prefetch_map(&a.q.map);
+        tma_prefetch_map(&a.kv.map);
+        tma_prefetch_map(&a.o.map);
+        for (shared_memory<D> &team : shared)
+            init_barriers(team);
     }
     __syncthreads();
-    warpgroup<T, D, DROPS> group = {a, shared, warp, end};
-    for (int index = first; index < end; index += gridDim.x)
-        group.attend(index);
-    tma_store_wait_read();
+    if (warp >= GROUP_WARPS) {
+        if constexpr (TEAMS<D> == 2)
+            warpgroup_grow_registers<QUERY_REGISTERS>();
+        uint32_t index = warp - GROUP_WARPS;
+        query_warp<T, D, DROPS>{a, shared[index / QUERY_WARPS], index % QUERY_WARPS}.run();
+    } else {
+        if constexpr (TEAMS<D> == 2)
+            warpgroup_shrink_registers<LOAD_REGISTERS>();
+        if (warp < TEAMS<D>)
+            loader<D, DROPS>{a, shared[warp]}.run(warp, first, end);
+    }
 }
 
 template <typename T, int D>
 attnd_status_t launch_forward(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
                               const attnd_launch_t *launch) {
     const attnd_fmha_problem_t &problem = plan->problem.fmha;
-    arguments<D> a = {{}, {}, fmha_scalars(problem), {plan, launch}, tensors->lse};
-    TRY(a.qkv.encode(tensors->qkv, PARTS * problem.num_heads));
+    arguments<D> a = {{}, {}, {}, fmha_scalars(problem), {plan, launch}, tensors->lse};
+    TRY(a.q.encode(tensors->qkv, PARTS * problem.num_heads));
+    TRY(a.kv.encode(tensors->qkv, PARTS * problem.num_heads));
     TRY(a.o.encode(tensors->o, problem.num_heads));
-    unsigned resident = BLOCKS_PER_SM<D> * plan->device->num_units;
-    launch_shape shape = {min(a.items.blocks(resident), resident), THREADS,
-                          sizeof(shared_memory<D>)};
+    unsigned units = plan->device->num_units;
+    launch_shape shape = {min(a.items.blocks(units), units), THREADS<D>,
+                          TEAMS<D> * sizeof(shared_memory<D>)};
     return cuda_launch(a.s.thresholds ? forward<T, D, true> : forward<T, D, false>, shape,
                        launch->stream, a);
 }
 
 attnd_status_t run(const attnd_plan_t *plan, const void *given, const attnd_launch_t *launch) {
     const auto *tensors = (const attnd_fmha_fwd_tensors_t *)given;
-#ifdef QUICK
-    TRY((launch_forward<half, 64>(plan, tensors, launch)));
-#else
     TRY(with_type_and_dim(plan->problem.fmha, [&](auto type, auto dim) {
         return launch_forward<decltype(type), dim.value>(plan, tensors, launch);
     }));
-#endif
     return fmha_write_probs(plan, tensors, launch);
 }
 
