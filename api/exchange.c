@@ -74,22 +74,12 @@ void flight_run(exchange_t *x, step_t step) {
 
 /* ---- News from the connection ---- */
 
-static void tell_of_leaving(flight_t *flight) {
-    void (*on_leave)(exchange_t *) = flight->on_leave;
-    flight->on_leave = NULL;
-    if (on_leave)
-        on_leave(&flight->x);
-}
-
-void exchange_on_hangup(exchange_t *x) {
-    tell_of_leaving(flight_of(x));
-}
-
 void exchange_detach(exchange_t *x) {
     flight_t *flight = flight_of(x);
     flight->peer = NULL;
     flight->holds++;
-    tell_of_leaving(flight);
+    if (flight->on_leave)
+        flight->on_leave(x);
     let_go(flight);
 }
 

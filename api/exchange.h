@@ -93,7 +93,7 @@ attnd_status_t exchange_write(exchange_t *x, const void *data, size_t bytes, ste
 /* ---- Waiting ---- */
 
 /* Keeps the exchange until the matching exchange_resume, which runs `next` even if the client is
- * gone. `on_leave`, if not NULL, is told when the client hangs up before that, and may resume.
+ * gone. `on_leave`, if not NULL, is told when the client leaves before that, and may resume.
  * Suspensions may nest, and may overlap a read or a write. */
 void exchange_suspend(exchange_t *x, void (*on_leave)(exchange_t *x));
 void exchange_resume(exchange_t *x, step_t next);

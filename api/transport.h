@@ -56,8 +56,6 @@ void exchange_on_written(exchange_t *x);
 void exchange_work(exchange_t *x);
 void exchange_on_worked(exchange_t *x);
 
-/* The client has closed its side. Waiting work is dropped, but a reply is still sent. */
-void exchange_on_hangup(exchange_t *x);
-
-/* The connection is done with the exchange, and no longer touches it or its buffers. */
+/* The connection is done with the exchange, and no longer touches it or its buffers. Work that has
+ * not started is dropped. */
 void exchange_detach(exchange_t *x);

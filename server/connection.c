@@ -4,6 +4,7 @@
 #include "server/http.h"
 
 #include <inttypes.h>
+#include <poll.h>
 
 enum {
     /* After an early reply, a body with this much left is skipped and the connection kept. */
@@ -42,6 +43,7 @@ typedef struct {
     uv_shutdown_t shutdown;
     size_t unsent_bytes; /* when last seen */
     bool is_writing, is_with_sender, is_last_write, owes_written, closes_after_reply;
+    bool has_begun_reply, has_sent_first_byte;
     char reply_head[HTTP_REPLY_HEAD_BYTES];
 } connection_t;
 
@@ -203,8 +205,10 @@ static void write_reply(void *peer, const reply_head_t *head, const piece_t *pie
     unsigned used = 0;
     if (head) {
         c->closes_after_reply = !can_serve_another(c);
-        buffers[used++] =
-            as_buffer(http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head));
+        c->has_begun_reply = true;
+        piece_t text = http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head);
+        size_t sent = c->has_sent_first_byte;
+        buffers[used++] = as_buffer((piece_t){c->reply_head + sent, text.bytes - sent});
     }
     for (size_t i = 0; i < count && c->parser.wants_body; i++)
         if (pieces[i].bytes > 0)
@@ -227,6 +231,7 @@ static bool send_now(connection_t *c, const char *text) {
 static bool open_exchange(connection_t *c) {
     c->exchange = exchange_open(c->loop->api, &transport, c);
     c->phase = SERVING;
+    c->has_begun_reply = false;
     if (!c->exchange) {
         send_now(c, reply_without_memory);
         close_gently(c);
@@ -321,12 +326,23 @@ static void on_alloc(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
         *buffer = as_buffer((piece_t){c->loop->input, READ_BYTES});
 }
 
+static void close_if_reset(connection_t *c) {
+    struct pollfd socket = {.fd = c->parcel.fd};
+    if (c->phase == SERVING && poll(&socket, 1, 0) > 0)
+        close_connection(c);
+}
+
+/* The end of input looks the same whether the client has left or, like nc, has only closed its
+ * sending side and awaits the reply. Every reply starts with the same byte, so that goes ahead: the
+ * host of a client that has left answers it with a reset. */
 static void on_hangup(connection_t *c) {
     c->hung_up = true;
-    if (c->phase == SERVING && (c->body_ended || c->is_writing))
-        exchange_on_hangup(c->exchange);
-    else
+    if (c->phase != SERVING || !(c->body_ended || c->is_writing)) {
         close_connection(c);
+    } else if (!c->has_begun_reply) {
+        c->has_sent_first_byte = send_now(c, "H");
+        close_if_reset(c);
+    }
 }
 
 static void keep_for_later(connection_t *c, piece_t input) {
@@ -433,6 +449,8 @@ static int64_t patience_ms(const connection_t *c) {
 }
 
 static void expire(connection_t *c) {
+    if (c->hung_up && !c->has_begun_reply)
+        close_if_reset(c);
     if (c->is_writing && uv_stream_get_write_queue_size(&c->socket.stream) < c->unsent_bytes) {
         c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
         restart_clock(c);

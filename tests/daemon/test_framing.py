@@ -5,10 +5,11 @@ import json
 import signal
 import socket
 import time
+import uuid
 
 import numpy as np
 import pytest
-from harness import Daemon, Link, frame
+from harness import Daemon, FaultyDaemon, Link, eventually, frame
 from tokens import INFER, create_cache, framed_step, mean_in, step
 
 HEAD = b"POST /v2/repository/index HTTP/1.1\r\nHost: localhost\r\n"
@@ -103,11 +104,43 @@ def test_a_client_that_sends_a_large_body_first_still_reads_the_refusal(daemon):
         assert link.is_closed_by_daemon()
 
 
-def test_a_client_may_close_its_side_after_sending(daemon):
+@pytest.mark.parametrize(
+    ("request_bytes", "status"),
+    [
+        pytest.param(frame("PUT", "/v2/tensors/half?datatype=UINT8&shape=2", b"ab"), 200, id="upload"),
+        pytest.param(framed_step("c", 77, 0, [1], heads=128, binary_data_output=False), 200, id="inference"),
+        pytest.param(frame("GET", "/v2/trace?seconds=0.15"), 200, id="trace"),
+        pytest.param(frame("POST", INFER, b"{".ljust(100000)), 400, id="refused"),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_client_may_close_its_side_after_sending(daemon, request_bytes, status, count):
     with daemon.connect() as link:
-        link.send(frame("PUT", "/v2/tensors/half?datatype=UINT8&shape=2", b"ab"))
+        link.send(request_bytes * count)
         link.socket.shutdown(socket.SHUT_WR)
-        assert link.receive().status == 200 and link.is_closed_by_daemon()
+        assert [link.receive().status for _ in range(count)] == [status] * count
+        assert link.is_closed_by_daemon()
+
+
+@pytest.mark.parametrize("is_unix", [False, True])
+def test_waiting_work_outlasts_half_a_close_but_not_a_whole_one(is_unix):
+    name = f"/tmp/attnd-test-{uuid.uuid4().hex}"
+    with FaultyDaemon("--workers", 1, "--listen", f"unix:{name}") as daemon:
+        create_cache(daemon, "c")
+        address = name if is_unix else ("127.0.0.1", daemon.port)
+        with daemon.hold(framed_step("c", 0, 0, [1])), Link(address) as patient:
+            patient.send(framed_step("c", 1, 0, [5]))
+            patient.socket.shutdown(socket.SHUT_WR)
+            for half_closes_first in (False, True):
+                with Link(address) as leaver:
+                    leaver.send(framed_step("c", 2, 0, [7]))
+                    if half_closes_first:
+                        leaver.socket.shutdown(socket.SHUT_WR)
+                    eventually(lambda: daemon.metrics()["attnd_waiting_jobs"] == 2)
+                eventually(lambda: daemon.metrics()["attnd_waiting_jobs"] == 1)
+            daemon.command("release")
+            assert mean_in(patient.receive()) == 5
+        assert daemon.call("GET", "/v2/caches/c/sequences")["seq_ids"] == [0, 1]
 
 
 @pytest.mark.parametrize(
