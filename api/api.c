@@ -77,7 +77,10 @@ static void fail_every_request(api_t *api) {
 }
 
 int64_t api_poll(api_t *api) {
-    int64_t sched_ns = sched_poll(api->sched), trace_ns = trace_poll(api);
+    int64_t sched_ns = sched_poll(api->sched);
+    while (line_advance(api))
+        sched_ns = sched_poll(api->sched);
+    int64_t trace_ns = trace_poll(api);
     if (!api->has_failed && api_fault(api))
         fail_every_request(api);
     return sched_ns < 0 || trace_ns < 0 ? max64(sched_ns, trace_ns) : min64(sched_ns, trace_ns);

@@ -23,7 +23,10 @@ static attnd_status_t arrive(exchange_t *x) {
     flight_t *flight = flight_of(x);
     if (!flight->has_arrived && x->api->draining && !flight->route->is_probe)
         return FAIL(ATTND_OVERLOADED, "the daemon is stopping; try another, or again later");
+    bool waits = !flight->has_arrived && !flight->route->is_probe;
     flight->has_arrived = true;
+    if (waits && flight->route->body != BODY_TENSORS)
+        return exchange_in_order(x, flight->after_read);
     return flight->after_read(x);
 }
 
@@ -36,6 +39,7 @@ void exchange_on_read(exchange_t *x, size_t bytes, bool body_ended) {
 
 static attnd_status_t run_route(exchange_t *x) {
     x->arrived_ns = now_ns();
+    exchange_leave_line(x);
     return flight_of(x)->route->step(x);
 }
 
@@ -49,6 +53,7 @@ static attnd_status_t finish_body(exchange_t *x) {
     if (flight_of(x)->route->body == BODY_JSON) {
         if (x->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
             TRY(exchange_charge(x, x->body_bytes * JSON_TREE_GROWTH));
+            exchange_hold_line(x);
             return exchange_offload(x, parse_json, run_route);
         }
         TRY(parse_json(x));

@@ -13,6 +13,7 @@ struct api {
     struct trace *trace; /* the one being recorded, or NULL */
 
     list_t exchanges, spare_exchanges;
+    list_t line; /* see line.c */
     size_t inflight_bytes;
     int64_t connections;
     bool draining, has_failed;

@@ -37,6 +37,7 @@ static void end_if_unheld(flight_t *flight) {
         return;
     exchange_t *x = &flight->x;
     api_t *api = x->api;
+    exchange_leave_line(x);
     for (deferred_t *deferred = flight->deferred; deferred; deferred = deferred->earlier)
         deferred->release(deferred->object);
     buffer_return(api->store->buffers, flight->body_buffer);
@@ -67,8 +68,10 @@ void flight_run(exchange_t *x, step_t step) {
     flight_t *flight = flight_of(x);
     flight->holds++;
     attnd_status_t status = step(x);
-    if (status != ATTND_OK)
+    if (status != ATTND_OK) {
+        exchange_leave_line(x);
         flight_fail(flight, status);
+    }
     let_go(flight);
 }
 

@@ -102,6 +102,18 @@ void exchange_resume(exchange_t *x, step_t next);
  * Then `next` runs, unless `work` failed or the client is gone. */
 attnd_status_t exchange_offload(exchange_t *x, step_t work, step_t next);
 
+/* ---- The order of arrival. A route's first step runs in order, unless it is inference. ---- */
+
+/* Takes a place behind earlier requests and ahead of later ones, for exchange_in_order to use. */
+void exchange_join_line(exchange_t *x);
+
+/* Runs `next` once every request that arrived earlier has left the line, and leaves it too. */
+attnd_status_t exchange_in_order(exchange_t *x, step_t next);
+
+/* In a step that runs in order: keeps later requests waiting until this one leaves, or fails. */
+void exchange_hold_line(exchange_t *x);
+void exchange_leave_line(exchange_t *x);
+
 /* ---- Resources ---- */
 
 /* Calls `release(object)` when the exchange ends, latest first. On failure it is called at once. */

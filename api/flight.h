@@ -26,13 +26,15 @@ typedef struct {
     char *body_buffer; /* x.body lies a little way into it */
     size_t body_capacity;
     bool has_arrived; /* with its last byte */
+    bool is_in_line;
+    link_t line_link;
 
     enum { REPLY_NOT_BEGUN, REPLY_STREAMING, REPLY_ENDED } reply;
     size_t unsent_bytes;
     bool has_failed_job;
     char allow_header[48];
 
-    step_t after_read, after_write, work, after_work, apply, after_job;
+    step_t after_wait, after_read, after_write, work, after_work, apply, after_job;
     chore_t chore;
     void (*on_leave)(exchange_t *x);
     attnd_status_t work_status;
@@ -63,5 +65,8 @@ void flight_fail(flight_t *flight, attnd_status_t status);
 /* The first step of a request whose route is known: gathers the body if the route wants that, and
  * runs the route (body.c). */
 attnd_status_t flight_receive(exchange_t *x);
+
+/* Continues the requests whose wait in the line is over, and returns whether there were any. */
+bool line_advance(api_t *api);
 
 void exchanges_free_spares(api_t *api);

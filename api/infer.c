@@ -152,6 +152,7 @@ static size_t unpooled_bytes(const call_t *call) {
 
 static attnd_status_t submit(exchange_t *x) {
     call_t *call = x->state;
+    exchange_leave_line(x);
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_computed(call, slot))
             TRY(call_shape_output(call, slot));
@@ -297,6 +298,8 @@ static attnd_status_t look_up_names(exchange_t *x) {
             TRY(find_resident(x, arg));
     }
     TRY(call_check_inputs(call));
+    if (call->cache) /* until it is in its sequences' queues */
+        exchange_hold_line(x);
     return fetch_indices(x);
 }
 
@@ -316,6 +319,10 @@ static attnd_status_t decode(exchange_t *x) {
     return status;
 }
 
+static attnd_status_t await_turn(exchange_t *x) {
+    return exchange_in_order(x, look_up_names);
+}
+
 attnd_status_t route_infer(exchange_t *x) {
     int index;
     TRY(op_find(x->name, &index));
@@ -325,8 +332,10 @@ attnd_status_t route_infer(exchange_t *x) {
         return ATTND_OUT_OF_MEMORY;
     call->op = ops[index];
     call->arena = &x->arena;
-    if (json_length(x) > LOOP_JSON_BYTES)
-        return exchange_offload(x, decode, look_up_names);
+    if (json_length(x) > LOOP_JSON_BYTES) {
+        exchange_join_line(x);
+        return exchange_offload(x, decode, await_turn);
+    }
     TRY(decode(x));
-    return look_up_names(x);
+    return await_turn(x);
 }

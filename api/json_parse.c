@@ -68,12 +68,25 @@ static void install_allocator(void) {
     cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_node, .free_fn = leave_node});
 }
 
+/* cJSON is slow, and later requests wait for it. No route takes a tenth as many values. */
+static attnd_status_t check_count(const char *text, size_t bytes) {
+    enum { MAX_COMMAS = 32768 };
+    size_t commas = 0;
+    for (size_t i = 0; i < bytes; i++)
+        commas += text[i] == ',';
+    if (commas > MAX_COMMAS)
+        return INVALID("the body has %zu commas; this route takes a few fields, and at most %d",
+                       commas, MAX_COMMAS);
+    return ATTND_OK;
+}
+
 attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     scan_t scan;
     TRY(scan_open(&scan, "the body", text, bytes));
     if (memmem(text, bytes, "\\u0000", strlen("\\u0000")))
         return INVALID("the body has \\u0000, which no field may hold");
+    TRY(check_count(text, bytes));
 
     pthread_once(&once, install_allocator);
     parsing_into = arena;
