@@ -26,11 +26,11 @@ attnd_status_t json_refuse(const cJSON *value, const char *name, const char *wan
         return INVALID("%s is %.16g; use %s", name, value->valuedouble, wanted);
     if (cJSON_IsString(value))
         return INVALID("%s is \"%.80s\"; use %s", name, value->valuestring, wanted);
-    const char *found = cJSON_IsObject(value) ? "an object"
-                        : cJSON_IsArray(value)  ? "an array"
-                        : cJSON_IsTrue(value)   ? "true"
-                        : cJSON_IsFalse(value)  ? "false"
-                                                : "null";
+    const char *found = cJSON_IsObject(value)  ? "an object"
+                        : cJSON_IsArray(value) ? "an array"
+                        : cJSON_IsTrue(value)  ? "true"
+                        : cJSON_IsFalse(value) ? "false"
+                                               : "null";
     return INVALID("%s is %s; use %s", name, found, wanted);
 }
 

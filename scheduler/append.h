@@ -7,8 +7,8 @@
 
 typedef enum {
     APPEND_NOTHING,
-    /* A few rows that need no conversion go straight from the requests to their pages, in the launch
-     * that gathers the other operands. */
+    /* A few rows that need no conversion go straight from the requests to their pages, in the
+     * launch that gathers the other operands. */
     APPEND_BY_COPY,
     /* The rows are gathered like any operand, and attnd_kv_append puts them in their slots. */
     APPEND_BY_KERNEL,

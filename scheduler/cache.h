@@ -53,7 +53,7 @@ size_t cache_row_bytes(const cache_t *cache, cache_part_t part);
 /* Device addresses. */
 char *cache_page(const cache_t *cache, int32_t layer, int32_t page);
 char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, cache_part_t part,
- int32_t token);
+                int32_t token);
 attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, cache_part_t part);
 
 /* ---- Not on the loop thread ---- */

@@ -130,7 +130,8 @@ static attnd_status_t lay_out(run_t *run) {
         if (run->append == APPEND_BY_COPY && (slot == new_rows[PART_K] || slot == new_rows[PART_V]))
             continue;
         if (!piece->is_used && run->first->operands[slot].place != PLACE_NONE) {
-            batch->data[slot] = operands_in_place(batch, slot, run->executor->config.buffers, &piece->bytes);
+            batch->data[slot] =
+                operands_in_place(batch, slot, run->executor->config.buffers, &piece->bytes);
             piece->is_used = !batch->data[slot];
         }
     }

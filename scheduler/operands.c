@@ -19,7 +19,7 @@ attnd_status_t operands_prepare(const batch_t *batch, memory_t *memory) {
                 TRY(region_check(operand->region, operand->offset, operand->bytes));
             if (operand->place == PLACE_KEEP && !operand->tensor)
                 TRY(tensor_create_result(memory, operand->keep_name, operand->keep_type,
-                                  &operand->tensor));
+                                         &operand->tensor));
         }
     return ATTND_OK;
 }
@@ -41,8 +41,7 @@ static char *local_address(const batch_t *batch, const operand_t *operand) {
     return operand->place == PLACE_HOST && !device_is_gpu(batch->device) ? operand->host : NULL;
 }
 
-char *operand_address(const batch_t *batch, const operand_t *operand,
-                               const buffers_t *buffers) {
+char *operand_address(const batch_t *batch, const operand_t *operand, const buffers_t *buffers) {
     if (operand->place == PLACE_HOST && buffer_is_pinned(buffers, operand->host))
         return operand->host;
     if (operand->place == PLACE_REGION && operand->region->data)
@@ -63,9 +62,10 @@ void *operands_in_place(const batch_t *batch, int slot, const buffers_t *buffers
         return NULL;
     /* A decode kernel can write a small result straight into the reply, which saves a launch. */
     const operand_t *operand = &batch->jobs[0]->operands[slot];
-    bool goes_direct = batch->jobs[0]->cache && operand->is_output && operand->place == PLACE_HOST &&
-                       operand->bytes <= MOST_DIRECT_BYTES;
-    char *address = goes_direct ? operand_address(batch, operand, buffers) : local_address(batch, operand);
+    bool goes_direct = batch->jobs[0]->cache && operand->is_output &&
+                       operand->place == PLACE_HOST && operand->bytes <= MOST_DIRECT_BYTES;
+    char *address =
+        goes_direct ? operand_address(batch, operand, buffers) : local_address(batch, operand);
     return (uintptr_t)address % 16 == 0 ? address : NULL;
 }
 

@@ -16,7 +16,8 @@ typedef struct {
 
 typedef struct sender sender_t;
 
-/* The thread calls `wake` when it has run out of parcels, and spins for `poll_us` before sleeping. */
+/* The thread calls `wake` when it has run out of parcels, and spins for `poll_us` before sleeping.
+ */
 attnd_status_t sender_create(int64_t poll_us, void (*wake)(void *), void *context,
                              sender_t **sender);
 

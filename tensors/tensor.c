@@ -22,7 +22,8 @@ static void retire(named_t *named) {
     memory_retire(tensor->memory, &tensor->remains, destroy);
 }
 
-static attnd_status_t create(memory_t *memory, const char *name, const tensor_type_t *type, bool is_result, tensor_t **result) {
+static attnd_status_t create(memory_t *memory, const char *name, const tensor_type_t *type,
+                             bool is_result, tensor_t **result) {
     TRY(check_name("tensor", name));
     size_t bytes;
     if (!dtype_tensor_bytes(type->dtype, type->sides, type->rank, &bytes))
@@ -34,7 +35,8 @@ static attnd_status_t create(memory_t *memory, const char *name, const tensor_ty
     /* Even an empty tensor takes room, so the limit also bounds how many there are. */
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "tensor %s", name);
-    attnd_status_t status = (is_result ? memory_borrow : memory_alloc)(memory, what, bytes < 512 ? 512 : bytes, &tensor->block);
+    attnd_status_t status = (is_result ? memory_borrow : memory_alloc)(
+        memory, what, bytes < 512 ? 512 : bytes, &tensor->block);
     if (status != ATTND_OK) {
         mem_free(tensor);
         return status;

@@ -27,7 +27,8 @@ def client_overhead(daemon: Daemon, context: int, seconds: float) -> Json:
         inputs = {"q": q, "k": k, "v": v, "seq_ids": np.array([sequence.id]), "start_pos": np.array(last)}
         request = inference("paged_attention", inputs, parameters={"cache": cache.name})
 
-        times_us, end = [], time.perf_counter() + seconds
+        times_us: list[tuple[float, float]] = []
+        end = time.perf_counter() + seconds
         while (began := time.perf_counter()) < end or len(times_us) < 5:
             bare = link.ask(request)
             between = time.perf_counter()

@@ -11,12 +11,11 @@ import sys
 import time
 from pathlib import Path
 
+import attnd
 import numpy as np
 import pytest
 import yaml
 from harness import BINARY, ROOT
-
-import attnd
 
 DEPLOY = ROOT / "deploy"
 ROWS = np.ones((3, 512), np.float16), np.ones((3, 64), np.float16)

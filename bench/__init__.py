@@ -1,0 +1,1 @@
+"""Benchmarks: the kernels beside their peers, and load tests of the daemon."""
