@@ -1,8 +1,8 @@
+#include "api/files/state_dir.h"
+#include "api/files/weights.h"
 #include "api/flight.h"
-#include "api/state_dir.h"
-#include "api/stats.h"
-#include "api/trace.h"
-#include "api/weights.h"
+#include "api/routes/stats.h"
+#include "api/routes/trace.h"
 #include "core/alloc.h"
 #include "core/log.h"
 

@@ -1,6 +1,6 @@
 /* Request bodies: read in pieces by the route, or gathered whole before it runs. */
 #include "api/flight.h"
-#include "api/routes.h"
+#include "api/routes/routes.h"
 
 #include <inttypes.h>
 

@@ -15,7 +15,7 @@
  * gone, reads and writes do nothing and their next steps never run, so clean up by deferring. */
 #pragma once
 
-#include "api/json.h"
+#include "api/json/json.h"
 
 typedef struct api api_t;
 typedef struct exchange exchange_t;

@@ -1,7 +1,7 @@
 /* From an exchange to the scheduler, and back. */
 #include "api/flight.h"
-#include "api/stats.h"
-#include "api/trace.h"
+#include "api/routes/stats.h"
+#include "api/routes/trace.h"
 
 static job_t *job_of(exchange_t *x) {
     return &flight_of(x)->job;

@@ -1,6 +1,6 @@
 /* Replies: whole, streamed, or an error. */
 #include "api/flight.h"
-#include "api/stats.h"
+#include "api/routes/stats.h"
 #include "core/log.h"
 
 #include <assert.h>

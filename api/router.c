@@ -1,7 +1,7 @@
 /* From a request's head to its route. */
 #include "api/access.h"
 #include "api/flight.h"
-#include "api/routes.h"
+#include "api/routes/routes.h"
 #include "core/log.h"
 
 #include <ctype.h>

@@ -1,5 +1,5 @@
 /* A saved state. Whatever is restored must save, and restore, and save to the same bytes again. */
-#include "api/state_file.h"
+#include "api/files/state_file.h"
 #include "fuzz/support/fuzz.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "fuzz/support/fuzz.h"
 
-#include "api/scan.h"
+#include "api/json/scan.h"
 #include "core/log.h"
 
 #include <semaphore.h>

@@ -1,0 +1,207 @@
+/* The routes of caches. */
+#include "api/context.h"
+#include "api/routes/routes.h"
+#include "core/dtype.h"
+#include "core/log.h"
+
+#include <float.h>
+#include <stdio.h>
+
+static const char *const scale_keys[NUM_PARTS] = {"k_scale", "v_scale"};
+
+/* ---- Describing ---- */
+
+static void put_scales(text_t *text, const cache_config_t *config, cache_part_t part) {
+    const float *scales = config->scales[part];
+    bool all_alike = true;
+    for (int64_t layer = 1; layer < config->num_layers; layer++)
+        all_alike &= scales[layer] == scales[0];
+    if (all_alike) {
+        json_put_float(text, scale_keys[part], scales[0]);
+        return;
+    }
+    json_begin_array(text, scale_keys[part]);
+    for (int64_t layer = 0; layer < config->num_layers; layer++)
+        json_put_float(text, NULL, scales[layer]);
+    json_end_array(text);
+}
+
+static void put_cache(text_t *text, const cache_t *cache) {
+    const cache_config_t *config = &cache->config;
+    json_begin_object(text, NULL);
+    json_put_string(text, "name", cache->named.name);
+    json_put_string(text, "kind", config->kind == CACHE_MLA ? "mla" : "gqa");
+    json_put_string(text, "datatype", attnd_dtype_name(config->dtype));
+    json_put_int(text, "num_pages", config->num_pages);
+    json_put_int(text, "page_size", config->page_size);
+    json_put_int(text, "num_layers", config->num_layers);
+    json_put_double(text, "ttl_s", config->ttl_s);
+    if (config->kind == CACHE_GQA) {
+        json_put_int(text, "num_kv_heads", config->num_kv_heads);
+        json_put_int(text, "head_dim", config->head_dim);
+        put_scales(text, config, PART_K);
+        put_scales(text, config, PART_V);
+    }
+    json_put_int(text, "byte_size", (int64_t)cache->block.bytes);
+    json_put_int(text, "free_pages", pages_free(&cache->kv.pool));
+    json_put_int(text, "num_sequences", (int64_t)cache->kv.sequences.count);
+    json_end_object(text);
+}
+
+static attnd_status_t reply_with_cache(exchange_t *x, const cache_t *cache) {
+    put_cache(&x->text, cache);
+    return exchange_reply(x);
+}
+
+attnd_status_t route_get_cache(exchange_t *x) {
+    cache_t *cache;
+    TRY(exchange_find_cache(x, x->name, &cache));
+    return reply_with_cache(x, cache);
+}
+
+attnd_status_t route_list_caches(exchange_t *x) {
+    const registry_t *caches = &x->api->store->caches;
+    json_begin_object(&x->text, NULL);
+    json_begin_array(&x->text, "caches");
+    for (size_t i = 0; i < caches->count; i++)
+        put_cache(&x->text, caches->items[i]);
+    json_end_array(&x->text);
+    json_end_object(&x->text);
+    return exchange_reply(x);
+}
+
+attnd_status_t route_delete_cache(exchange_t *x) {
+    cache_t *cache;
+    TRY(exchange_find_cache(x, x->name, &cache));
+    TRY(api_before_write(x->api));
+    registry_remove(&x->api->store->caches, x->name);
+    log_info("deleted the cache %s", x->name);
+    return exchange_reply_empty(x);
+}
+
+/* ---- Reading a configuration ---- */
+
+static attnd_status_t read_count(const cJSON *body, const char *key, int64_t high, int64_t *count) {
+    return json_as_int(json_get(body, key), key, 1, high, count);
+}
+
+static attnd_status_t read_scale(const cJSON *value, const char *name, float *scale) {
+    double number;
+    if (json_as_number(value, name, &number) != ATTND_OK || number < FLT_MIN || number > FLT_MAX)
+        return json_refuse(value, name, "a positive number, or one for each layer");
+    *scale = (float)number;
+    return ATTND_OK;
+}
+
+static attnd_status_t read_scales(const cJSON *body, cache_part_t part, cache_config_t *config) {
+    const char *key = scale_keys[part];
+    const cJSON *value = json_get(body, key);
+    bool is_list = cJSON_IsArray(value);
+    if (is_list && cJSON_GetArraySize(value) != config->num_layers)
+        return INVALID("%s has %d entries; use one number, or one for each of the %d layers", key,
+                       cJSON_GetArraySize(value), (int)config->num_layers);
+    const cJSON *entry = is_list ? value->child : value;
+    for (int64_t layer = 0; layer < KV_MAX_LAYERS; layer++) {
+        config->scales[part][layer] = 1;
+        if (!entry || layer >= config->num_layers)
+            continue;
+        TRY(read_scale(entry, key, &config->scales[part][layer]));
+        entry = is_list ? entry->next : entry;
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t read_kind(const cJSON *body, cache_config_t *config) {
+#define MLA_KEYS "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s"
+    TRY(json_as_object(body, "the body",
+                       JSON_KEYS(MLA_KEYS, "num_kv_heads", "head_dim", "k_scale", "v_scale")));
+    const char *kind = json_text(json_get(body, "kind"));
+    config->kind = strcmp(kind, "mla") == 0 ? CACHE_MLA : CACHE_GQA;
+    if (config->kind == CACHE_MLA)
+        return json_as_object(body, "an mla cache", JSON_KEYS(MLA_KEYS));
+    if (strcmp(kind, "gqa") != 0)
+        return json_refuse(json_get(body, "kind"), "kind", "\"mla\" or \"gqa\"");
+    TRY(read_count(body, "num_kv_heads", INT32_MAX, &config->num_kv_heads));
+    return read_count(body, "head_dim", INT32_MAX, &config->head_dim);
+}
+
+static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
+    TRY(read_kind(body, config));
+    config->dtype = dtype_parse(json_text(json_get(body, "datatype")));
+    if (config->dtype == ATTND_NO_DTYPE)
+        return json_refuse(json_get(body, "datatype"), "datatype",
+                           config->kind == CACHE_MLA ? "FP16 or BF16" : "FP16, BF16 or FP8_E4M3");
+    TRY(read_count(body, "num_pages", INT32_MAX, &config->num_pages));
+    TRY(read_count(body, "page_size", 256, &config->page_size));
+    config->num_layers = 1;
+    if (json_get(body, "num_layers"))
+        TRY(read_count(body, "num_layers", KV_MAX_LAYERS, &config->num_layers));
+    if (json_get(body, "ttl_s"))
+        TRY(json_as_number(json_get(body, "ttl_s"), "ttl_s", &config->ttl_s));
+    TRY(read_scales(body, PART_K, config));
+    TRY(read_scales(body, PART_V, config));
+    return cache_check_config(config);
+}
+
+/* ---- Creating ---- */
+
+typedef struct {
+    cache_config_t config;
+    cache_t *cache;
+    attnd_status_t status;
+    char message[ERROR_MESSAGE_BYTES];
+} creation_t;
+
+static void release_creation(void *creation) {
+    named_release(((creation_t *)creation)->cache);
+}
+
+static attnd_status_t reply_with_existing(exchange_t *x, const cache_t *existing) {
+    const creation_t *creation = x->state;
+    if (cache_same_config(&existing->config, &creation->config))
+        return reply_with_cache(x, existing);
+    return FAIL(ATTND_CONFLICT,
+                "the cache \"%s\" exists with other settings, which GET shows; delete it first, or "
+                "choose another name",
+                x->name);
+}
+
+/* Frontends that start together all create the same cache, and there may be room for only one. So
+ * a failure is kept, and counts only if nobody else has succeeded by then. */
+static attnd_status_t allocate(exchange_t *x, transfer_t *transfer) {
+    (void)transfer;
+    creation_t *creation = x->state;
+    creation->status =
+        cache_create(x->api->store->memory, x->name, &creation->config, &creation->cache);
+    if (creation->status != ATTND_OK)
+        snprintf(creation->message, sizeof creation->message, "%s", attnd_last_error());
+    return ATTND_OK;
+}
+
+static attnd_status_t publish(exchange_t *x) {
+    const creation_t *creation = x->state;
+    registry_t *caches = &x->api->store->caches;
+    const cache_t *existing = registry_find(caches, x->name);
+    if (existing)
+        return reply_with_existing(x, existing);
+    if (creation->status != ATTND_OK)
+        return FAIL(creation->status, "%s", creation->message);
+    put_cache(&x->text, creation->cache);
+    TRY(text_status(&x->text));
+    TRY(api_before_write(x->api));
+    TRY(registry_put(caches, creation->cache));
+    log_info("created the cache %s, of %zu bytes", x->name, creation->cache->block.bytes);
+    return exchange_reply(x);
+}
+
+attnd_status_t route_create_cache(exchange_t *x) {
+    creation_t *creation = x->state = arena_zalloc(&x->arena, 1, sizeof *creation);
+    if (!creation)
+        return ATTND_OUT_OF_MEMORY;
+    TRY(read_config(x->json, &creation->config));
+    const cache_t *existing = registry_find(&x->api->store->caches, x->name);
+    if (existing)
+        return reply_with_existing(x, existing);
+    TRY(exchange_defer(x, release_creation, creation));
+    return exchange_chore(x, allocate, publish);
+}

@@ -1,8 +1,0 @@
-/* Sequences in replies. */
-#pragma once
-
-#include "api/json.h"
-#include "kvcache/kv.h"
-
-/* Appends {id, lengths, steps, num_pages}. */
-void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence);
