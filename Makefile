@@ -24,6 +24,8 @@ LOCAL_ARCHS = $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,nohea
 export ATTND_BIN := $(abspath $(BUILD)/attnd)
 export ATTND_LIBRARY := $(abspath $(BUILD)/libattnd_kernels.so)
 export PYTHONPATH := $(CURDIR)/clients/python/src
+# Packages are compiled on first use, and tests start Python many times.
+unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all configure run test test-models test-install lint bench dist clean
@@ -35,11 +37,13 @@ configure:
 	@scripts/packages build
 	@cmake -B $(BUILD) -DATTND_CUDA_ARCHS="$(LOCAL_ARCHS)" $(CMAKE_FLAGS)
 
+# After `make .venv/uv.installed` the rest arrive through uv, which unpacks PyTorch much faster.
 $(VENV)/%.installed: requirements/*.txt
 	@scripts/packages build
 	@echo "Installing requirements/$*.txt into $(VENV)"
 	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
-	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile -r requirements/$*.txt
+	@test -x $(VENV)/bin/uv && $(VENV)/bin/uv pip install --quiet --python $(PYTHON) -r requirements/$*.txt \
+		|| $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile -r requirements/$*.txt
 	@touch $@
 
 run: configure $(VENV)/run.installed
