@@ -1,6 +1,7 @@
 #include "api/access.h"
 
 #include <arpa/inet.h>
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <strings.h>
@@ -20,8 +21,10 @@ attnd_status_t access_read_key(const char *path, char key[MAX_KEY_BYTES + 1]) {
         first += 3;
         length -= 3;
     }
-    while (length > 0 && (first[length - 1] == '\n' || first[length - 1] == '\r'))
+    while (length > 0 && isspace((unsigned char)first[length - 1]))
         length--;
+    for (; length > 0 && isspace((unsigned char)*first); length--)
+        first++;
     bool is_printable = true;
     for (size_t i = 0; i < length; i++)
         is_printable &= first[i] > ' ' && first[i] < 0x7F;

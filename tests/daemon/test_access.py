@@ -53,8 +53,8 @@ def test_a_key_in_a_trailer_does_not_count(locked):
     assert locked.request("POST", "/v2/repository/index", body, headers).status == 401
 
 
-@pytest.mark.parametrize("dress", ["{}\n", "{}\r\n", "\ufeff{}\r\n\r\n"])
-def test_line_ends_and_byte_order_marks_are_not_part_of_the_key(tmp_path, dress):
+@pytest.mark.parametrize("dress", ["{}\n", "{}\r\n", "\ufeff{}\r\n\r\n", "{} \t\n  \n", "\n {}"])
+def test_white_space_and_byte_order_marks_are_not_part_of_the_key(tmp_path, dress):
     (tmp_path / "key").write_bytes(dress.format(KEY).encode())
     with Daemon("--api-key-file", tmp_path / "key") as daemon:
         daemon.send("GET", "/v2", headers={"Authorization": f"Bearer {KEY}"})
