@@ -136,13 +136,30 @@ static attnd_status_t begin_gathering(exchange_t *x) {
     return gather(x);
 }
 
-attnd_status_t flight_receive(exchange_t *x) {
-    flight_t *flight = flight_of(x);
-    body_t body = flight->route->body;
-    if (body == BODY_NONE && x->content_length > 0)
+/* ---- Routes that take no body. Proxies may still send an empty one in chunks. ---- */
+
+static attnd_status_t run_if_empty(exchange_t *x) {
+    return x->read_bytes ? INVALID("the request has a chunked body, and this route takes none")
+                         : run_route(x);
+}
+
+static attnd_status_t expect_no_body(exchange_t *x) {
+    if (x->content_length > 0)
         return INVALID("the request has a body of %" PRId64 " bytes, and this route takes none",
                        x->content_length);
-    flight->after_read = body == BODY_JSON || body == BODY_TENSORS ? begin_gathering : run_route;
-    bool is_whole = x->content_length == 0 || body == BODY_NONE;
-    return is_whole || x->api->draining ? arrive(x) : flight->after_read(x);
+    if (x->content_length == 0)
+        return run_route(x);
+    char *byte = arena_alloc(&x->arena, 1);
+    return byte ? exchange_read(x, byte, 1, run_if_empty) : ATTND_OUT_OF_MEMORY;
+}
+
+attnd_status_t flight_receive(exchange_t *x) {
+    static const step_t first_steps[] = {[BODY_NONE] = expect_no_body,
+                                         [BODY_JSON] = begin_gathering,
+                                         [BODY_TENSORS] = begin_gathering,
+                                         [BODY_STREAM] = run_route};
+    flight_t *flight = flight_of(x);
+    flight->after_read = first_steps[flight->route->body];
+    bool is_too_late = x->api->draining && !flight->route->is_probe;
+    return x->content_length == 0 || is_too_late ? arrive(x) : flight->after_read(x);
 }

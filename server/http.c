@@ -202,6 +202,15 @@ static attnd_status_t check_unfolded(http_parser_t *parser, const char *at, cons
                   : ATTND_OK;
 }
 
+/* llhttp stops at such a line feed, or just past it. */
+static bool has_bare_line_feed(const http_parser_t *parser, const char *start, size_t bytes) {
+    const char *stop = llhttp_get_error_pos(&parser->llhttp);
+    for (const char *at = start; !parser->in_body && at < start + bytes && at <= stop; at++)
+        if (*at == '\n' && (at == start ? parser->last_byte : at[-1]) != '\r')
+            return true;
+    return false;
+}
+
 static attnd_status_t execute(http_parser_t *parser, const char *start, size_t bytes,
                               size_t *used) {
     parser->event = PARSED_INPUT;
@@ -209,7 +218,9 @@ static attnd_status_t execute(http_parser_t *parser, const char *start, size_t b
     TRY(parser->refusal);
     if (error != HPE_OK && error != HPE_PAUSED)
         return INVALID("the request is not valid HTTP/1.1: %s",
-                       llhttp_get_error_reason(&parser->llhttp));
+                       has_bare_line_feed(parser, start, bytes)
+                           ? "a line ends in LF alone; end each with CR LF"
+                           : llhttp_get_error_reason(&parser->llhttp));
     *used = error == HPE_OK ? bytes : (size_t)(llhttp_get_error_pos(&parser->llhttp) - start);
     llhttp_resume(&parser->llhttp);
     return ATTND_OK;

@@ -159,6 +159,24 @@ def test_connections_close_as_the_client_asks(daemon, version, header, answer):
         assert link.is_closed_by_daemon() == (answer == "close")
 
 
+def test_a_route_without_a_body_takes_only_an_empty_one(daemon):
+    daemon.put_tensor("doomed", np.zeros(1, "u1"))
+    path, in_chunks = "/v2/tensors/doomed", {"Content-Length": None, "Transfer-Encoding": "chunked"}
+    daemon.request("DELETE", path, b"{}").assert_error(400, "takes none")
+    for body in (b"x", b"{}"):
+        daemon.request("DELETE", path, chunked(body, 9), in_chunks).assert_error(400, "takes none")
+    with daemon.connect() as link:
+        assert link.ask("DELETE", path, chunked(b"", 9), in_chunks).status == 200
+        assert link.ask("GET", path).status == 404
+
+
+@pytest.mark.parametrize("head", [b"GET /v2 HTTP/1.1\nHost: localhost\n\n", HEAD + b"X: a\nY: b\r\n\r\n"])
+def test_lines_typed_without_carriage_returns_are_told_so(daemon, head):
+    with daemon.connect() as link:
+        link.send(head)
+        link.receive().assert_error(400, "CR LF")
+
+
 def test_head_gives_the_headers_of_get(daemon):
     daemon.put_tensor("headed", np.zeros(100, "u1"))
     with daemon.connect() as link:
