@@ -4,6 +4,7 @@
 #include "core/log.h"
 #include "server/connection.h"
 
+#include <libgen.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -45,13 +46,19 @@ static void remove_if_abandoned(const address_t *address) {
         unlink(address->local.sun_path);
 }
 
+static bool lacks_folder(address_t address) {
+    return access(dirname(address.local.sun_path), F_OK) != 0 && errno == ENOENT;
+}
+
 static int bind_socket(listener_t *listener) {
     socket_t *socket = &listener->socket;
     address_t *address = &listener->address;
     if (address_is_unix(address)) {
         remove_if_abandoned(address);
         uv_pipe_init(&listener->loop->uv, &socket->pipe, false);
-        return uv_pipe_bind(&socket->pipe, address->local.sun_path);
+        int error = uv_pipe_bind(&socket->pipe, address->local.sun_path);
+        /* libuv reports a missing folder as Windows would. */
+        return error == UV_EACCES && lacks_folder(*address) ? UV_ENOENT : error;
     }
     uv_tcp_init(&listener->loop->uv, &socket->tcp);
     int error = uv_tcp_bind(&socket->tcp, &address->any, 0), bytes = (int)address->bytes;

@@ -46,6 +46,13 @@ static void enter_phase(server_t *server, int phase, int64_t longest_ms) {
     uv_timer_start(&server->tick, on_tick, 0, STOPPING_TICK_MS);
 }
 
+/* Nothing has changed yet, so there is nothing to finish or save. Without a handler, a container's
+ * first process would ignore the signal and go on loading. */
+static void on_signal_while_starting(int number) {
+    (void)number;
+    _exit(EXIT_SUCCESS);
+}
+
 static void on_signal(uv_signal_t *handle, int number) {
     server_t *server = handle->data;
     const char *name = number == SIGINT ? "SIGINT" : "SIGTERM";
@@ -208,6 +215,8 @@ int serve(const settings_t *settings) {
     log_configure(settings->log_level, settings->log_format);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    signal(SIGTERM, on_signal_while_starting);
+    signal(SIGINT, on_signal_while_starting);
 
     server_t *server = mem_zalloc(1, sizeof *server);
     attnd_status_t status = server ? start(server, settings) : ATTND_OUT_OF_MEMORY;

@@ -6,7 +6,7 @@ import re
 import subprocess
 
 import pytest
-from harness import BINARY, ROOT, Daemon
+from harness import BINARY, ROOT, Daemon, failed_start
 
 
 def attnd(*arguments, **env):
@@ -21,6 +21,10 @@ def test_help_and_version(daemon):
         assert command in attnd("--help").stdout
         assert attnd(command, "--help").returncode == 0
     assert attnd().returncode == attnd("sever").returncode == 2
+
+
+def test_a_socket_in_a_missing_folder_is_told_so():
+    assert "no such file or directory" in failed_start("--listen", "unix:/no/such/folder/socket")
 
 
 def test_the_manual_has_every_flag():

@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -46,6 +47,14 @@ def test_a_signal_finishes_what_has_arrived_and_admits_no_more(number):
             assert mean_in(reply) == 2 and reply.headers["Connection"] == "close"
             assert idle.is_closed_by_daemon()
         assert daemon.process.wait(20) == 0 and daemon.last_words()[0] == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_a_slow_start(tmp_path, number):
+    os.mkfifo(tmp_path / "key")
+    with Daemon("--api-key-file", tmp_path / "key", wait=False) as daemon, open(tmp_path / "key", "w"):
+        daemon.process.send_signal(number)
+        assert daemon.process.wait(20) == 0
 
 
 @pytest.mark.parametrize(("timeout", "signals"), [("200ms", 1), ("5m", 2)])
