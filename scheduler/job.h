@@ -84,6 +84,7 @@ struct job {
     /* The work, roughly: a fixed part, and a part for each pair of query row and cached token. */
     double flops, flops_per_pair;
     int64_t timeout_us; /* refused if not started by then; 0 for no limit */
+    int64_t spent_ns;   /* of that time, before the job was submitted */
 
     /* ---- Results, for `done`. Where sequences are the cause, their entries are `at_fault`. ----
      */

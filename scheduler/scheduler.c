@@ -129,8 +129,9 @@ static void refuse_waiting(sched_t *sched, job_t *job, attnd_status_t status) {
 }
 
 static int64_t deadline_of(const job_t *job) {
-    return job->timeout_us > 0 ? job->arrived_ns + min64(job->timeout_us, NEVER / 4000) * 1000
-                               : NEVER;
+    if (job->timeout_us <= 0)
+        return NEVER;
+    return job->arrived_ns - job->spent_ns + min64(job->timeout_us, NEVER / 4000) * 1000;
 }
 
 static attnd_status_t check_deadline(const sched_t *sched, const job_t *job) {

@@ -166,6 +166,7 @@ static attnd_status_t submit(exchange_t *x) {
     job->op = &call->op->runner;
     job->batch_invariant = call->batch_invariant;
     job->timeout_us = (int64_t)call->timeout_us;
+    job->spent_ns = job->timeout_us ? now_ns() - x->arrived_ns : 0;
     if (call->may_merge && count_indices(call) <= LOOP_INDICES) {
         job->key = call->settings;
         job->key_bytes = call->op->settings_bytes;

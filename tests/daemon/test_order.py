@@ -96,6 +96,11 @@ def test_an_earlier_request_sees_what_a_later_one_removes(daemon, slow, later):
     assert (first.status, second.status) == (200, 200), first.body
 
 
+def test_a_timeout_counts_from_arrival(daemon):
+    daemon.request("POST", APPEND, append(8 << 20, timeout=100).partition(b"\r\n\r\n")[2]).assert_error(504)
+    assert daemon.call("GET", SEQUENCE)["lengths"] == [1]
+
+
 def test_a_large_management_request_keeps_its_place(daemon):
     fork = frame("POST", f"{SEQUENCE}/fork", json.dumps({"to": 2}).encode().ljust(40000))
     forked, _, read = arrive_in_order(daemon, fork, append(), framed_step("c", 2))
