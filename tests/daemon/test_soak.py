@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import BINARY, FaultyDaemon, eventually, frame
-from tokens import create_cache, framed_step, mean_in
+from tokens import INFER, create_cache, framed_step, mean_in
 
 REQUESTS = int(os.environ.get("ATTND_SOAK_REQUESTS", 10000))
 CLIENTS, PAGES = 8, 40
@@ -66,7 +66,9 @@ class Client:
                 lambda: frame("GET", f"{SEQUENCES}/{seq_id}/kv"),
                 lambda: frame("PUT", "/v2/tensors/t?datatype=UINT8&shape=5000", bytes(5000)),
                 lambda: frame("GET", "/v2/tensors/t/data"),
-                lambda: frame("POST", "/v2/models/mla/infer", b'{"inputs": ['),
+                lambda: frame("POST", INFER, b'{"inputs": ['),
+                lambda: frame("POST", INFER, b'{"inputs": ['.ljust(40000)),
+                lambda: frame("POST", f"{SEQUENCES}/{stray}/truncate", b'{"length": 1}'.ljust(10000)),
             ]
         )()
 
