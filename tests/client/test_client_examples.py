@@ -1,3 +1,6 @@
+import re
+
+from harness import BINARY, ROOT
 from running import run_example
 
 
@@ -8,3 +11,10 @@ def test_quickstart_checks_its_result_and_ends_with_the_serve_line():
 
 def test_a_context_split_over_two_daemons():
     assert float(run_example("split_context.py").split()[-1]) < 1e-3
+
+
+def test_the_manuals_first_example(monkeypatch):
+    monkeypatch.setenv("ATTND_BIN", str(BINARY))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1], names)
+    assert (names["token"].o == 1).all()

@@ -22,7 +22,8 @@ class Typed(NamedTuple):
     @property
     def values(self):
         if self.datatype == "BF16":
-            return (self.bits.astype(np.uint32) << 16).view(np.float32).astype(float)
+            with np.errstate(invalid="ignore"):  # signalling NaNs
+                return (self.bits.astype(np.uint32) << 16).view(np.float32).astype(float)
         if self.datatype == "FP8_E4M3":
             return np.concatenate([FP8_VALUES, [np.nan], -FP8_VALUES, [np.nan]])[self.bits]
         return self.bits.astype(float)

@@ -59,6 +59,13 @@ def test_perplexity_is_within_half_a_percent(loaded, dtype):
     assert abs(got / want - 1) < 0.005
 
 
+def test_the_manuals_example(monkeypatch):
+    monkeypatch.setenv("ATTND_BIN", str(BINARY))
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1], names)
+    assert names["tokens"].shape[1] > 10
+
+
 def test_chat_remembers_through_the_daemon():
     printed = run_example("chat.py", "What is the capital of France?\nAnd of Italy?\n")
     first, second = map(int, re.findall(r"\[(\d+) tokens were in the daemon", printed))
