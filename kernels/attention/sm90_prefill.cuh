@@ -22,7 +22,7 @@
 
 namespace prefill {
 
-constexpr int GROUPS = 2, GROUP_ROWS = 64, GROUP_THREADS = 128;
+constexpr int GROUPS = 2, GROUP_ROWS = 64;
 constexpr int THREADS = (1 + GROUPS) * GROUP_THREADS;
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
 

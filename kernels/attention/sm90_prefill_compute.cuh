@@ -216,8 +216,7 @@ struct group_worker {
      * tile. */
     __device__ __forceinline__ bool take_queries() {
         trace.begin(EVENT_WAIT_Q);
-        /* The shuffle tells the compiler that the loops are uniform. */
-        bool exists = __shfl_sync(ALL_LANES, shared.await_tile(n).num_steps, 0) > 0;
+        bool exists = uniform(shared.await_tile(n).num_steps) > 0;
         if (exists || (C::Q_IN_REGISTERS && n > 0))
             mbarrier_wait(&shared.rows_full[group], n % 2);
         if constexpr (C::Q_IN_REGISTERS) {
@@ -232,8 +231,8 @@ struct group_worker {
     __device__ __forceinline__ void open_tile() {
         const tile_t &tile = shared.tiles[n % TILE_SLOTS];
         const attnd_attention_t &attention = p.args.attention;
-        last_key = __shfl_sync(ALL_LANES, tile.first_step, 0) * C::KEYS;
-        key = last_key + (__shfl_sync(ALL_LANES, tile.num_steps, 0) - 1) * C::KEYS;
+        last_key = uniform(tile.first_step) * C::KEYS;
+        key = last_key + (uniform(tile.num_steps) - 1) * C::KEYS;
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             int position = tile.position + first_token() + token_in_group(row);
@@ -241,7 +240,7 @@ struct group_worker {
             ends[row] = keys_end(&attention, position, tile.kv_len);
         }
         plain_begin = p.cap_factor != 0 ? INT_MAX : __shfl_sync(ALL_LANES, begins[1], 31);
-        plain_end = __shfl_sync(ALL_LANES, ends[0], 0) - C::KEYS;
+        plain_end = uniform(ends[0]) - C::KEYS;
     }
 
     __device__ __forceinline__ int head_of(const tile_t &tile, int row) const {

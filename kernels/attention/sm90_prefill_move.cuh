@@ -224,7 +224,7 @@ __device__ __forceinline__ void claim_tiles_and_load_k(const params &p, shared_s
     with_loader(ring, [&](auto loader) {
         for (uint32_t n = 0, ticket = 0;; n++) {
             const tile_t &tile = shared.tiles[n % TILE_SLOTS];
-            int num_steps = __shfl_sync(ALL_LANES, tile.num_steps, 0);
+            int num_steps = uniform(tile.num_steps);
             loader.start(tile);
             for (int i = max(num_steps - 1, 0); i >= 0; i--) {
                 if (i == min(num_steps - 1, STEPS_AFTER_TICKET) && lane_id() == 0)
@@ -250,7 +250,7 @@ __device__ __forceinline__ void load_v(const params &p, shared_storage<C> &share
     with_loader(ring, [&](auto loader) {
         for (uint32_t n = 0;; n++) {
             const tile_t &tile = shared.await_tile(n);
-            int num_steps = __shfl_sync(ALL_LANES, tile.num_steps, 0);
+            int num_steps = uniform(tile.num_steps);
             if (num_steps == 0)
                 return;
             loader.start(tile);

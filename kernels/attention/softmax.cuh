@@ -89,6 +89,17 @@ __device__ __forceinline__ void pack_fragment(uint32_t (&pairs)[N / 2], const fl
         pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
+/* The greatest of this thread's scores in each row. */
+template <int N>
+__device__ __forceinline__ void find_tops(float (&tops)[2], const float (&scores)[N]) {
+    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < N; i++)
+        chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+    tops[0] = fmaxf(chains[0], chains[1]);
+    tops[1] = fmaxf(chains[2], chains[3]);
+}
+
 /* online_softmax::finish, given a row's maximum and its whole sum. */
 __device__ __forceinline__ void finish_row(float max, float sum, float sink, float &factor,
                                            float &lse) {
@@ -107,25 +118,32 @@ struct online_softmax {
     float max[2] = {-FLT_MAX, -FLT_MAX}; /* scaled; finite, so that an empty row makes no NaN */
     float sum[2] = {0, 0};               /* of this thread's columns */
 
+    /* Whole warp. What raise_max would return, without its shuffles. */
+    template <int N>
+    __device__ __forceinline__ bool lags(const float (&scores)[N], float scale) const {
+        float tops[2];
+        find_tops(tops, scores);
+        return __any_sync(ALL_LANES, (tops[0] * scale > max[0] + MAX_LAG) |
+                                         (tops[1] * scale > max[1] + MAX_LAG));
+    }
+
     /* Whole warp. If it returns true, the output so far must be multiplied by `factors`. A row's
      * bits never depend on the other rows. */
     template <int N>
     __device__ __forceinline__ bool raise_max(const float (&scores)[N], float scale,
                                               float (&factors)[2]) {
-        float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-        for (int i = 4; i < N; i++)
-            tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+        float tops[2];
+        find_tops(tops, scores);
         bool raised = false;
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            float top = quad_max(fmaxf(tops[2 * row], tops[2 * row + 1])) * scale;
-            bool lags = top > max[row] + MAX_LAG;
-            top = lags ? top : max[row];
+            float top = quad_max(tops[row]) * scale;
+            bool raises = top > max[row] + MAX_LAG;
+            top = raises ? top : max[row];
             factors[row] = fast_exp2(max[row] - top);
             sum[row] *= factors[row];
             max[row] = top;
-            raised |= lags;
+            raised |= raises;
         }
         return __any_sync(ALL_LANES, raised);
     }

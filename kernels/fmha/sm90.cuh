@@ -8,7 +8,7 @@
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
-constexpr int WARP_ROWS = 16, GROUP_ROWS = 64, GROUP_WARPS = 4, GROUP_THREADS = 128;
+constexpr int WARP_ROWS = 16, GROUP_ROWS = 64;
 
 /* ROWS rows of one head in shared memory, as swizzled panels of up to 64 columns. */
 template <int ROWS, int D>

@@ -254,8 +254,8 @@ struct query_warp {
         for (;; round++) {
             mbarrier_wait(&shared.q_full[round % 2], round / 2 % 2);
             fmha_item item = {};
-            item.length = __shfl_sync(ALL_LANES, shared.items[round % 2].length, 0);
-            item.first = __shfl_sync(ALL_LANES, shared.items[round % 2].first, 0);
+            item.length = uniform(shared.items[round % 2].length);
+            item.first = uniform(shared.items[round % 2].first);
             if (item.length == 0)
                 break;
             int first = item.first + warp / GROUP_WARPS * GROUP_ROWS, keys = 0;

@@ -82,11 +82,25 @@ static void choose_caching(params &p, const gemm_job_t &job) {
     p.paired_steps = job.evict_first && one_strip_each && p.stages >= 6;
 }
 
+static likely_rows guess_first_rows(const gemm_job_t &job,
+                                    const attnd_grouped_gemm_tensors_t &tensors) {
+    const attnd_grouped_gemm_problem_t &problem = job.problem;
+    const gemm_shape_t &shape = job.tiling.shape;
+    if (problem.w_is_kn || tensors.weight_indices)
+        return {};
+    int64_t strips = ceil_div(ceil_div(problem.m, problem.num_segments), shape.tokens);
+    return {.data = (const char *)tensors.w,
+            .count = (uint32_t)min64((int64_t)problem.num_weights * problem.n, INT32_MAX),
+            .of_block = (uint32_t)(shape.weight_rows / strips),
+            .row_bytes = (uint32_t)(problem.k * dtype_size(problem.dtype))};
+}
+
 attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,
                                 const attnd_launch_t *launch) {
     const attnd_grouped_gemm_problem_t &problem = job->problem;
     const gemm_shape_t &shape = job->tiling.shape;
     params p = {};
+    p.likely = guess_first_rows(*job, *tensors);
     p.schedule = tile_schedule(*job, *tensors);
     p.groups = shape.weight_rows / GEMM_GROUP_ROWS;
     p.cluster = shape.cluster;

@@ -21,15 +21,22 @@
 
 namespace gemm90 {
 
-constexpr int GROUP_THREADS = 128, THREADS = (1 + GEMM_MAX_GROUPS) * GROUP_THREADS;
+constexpr int THREADS = (1 + GEMM_MAX_GROUPS) * GROUP_THREADS;
 constexpr int MAX_PIECES = GEMM_MAX_TOKENS / GEMM_PIECE;
 constexpr int GROUP_BYTES = GEMM_GROUP_ROWS * GEMM_STEP_BYTES; /* of w in a stage */
 constexpr int PIECE_BYTES = GEMM_PIECE * GEMM_STEP_BYTES;      /* of x in a stage, and of y */
 constexpr int SLICES = GEMM_STEP_BYTES / 32;                   /* of k in a stage: one wgmma each */
 
+/* The rows of [G N, K] weights that the first wave starts on, if the segments are alike. */
+struct likely_rows {
+    const char *data;
+    uint32_t count, of_block, row_bytes;
+};
+
 struct params {
     CUtensorMap w, y;
     CUtensorMap x[MAX_PIECES]; /* x[i] moves a block's share of i + 1 pieces */
+    likely_rows likely;
     tile_schedule schedule;
     int groups, cluster;
     uint32_t stages, staging_bytes, stages_at, stage_bytes;
@@ -59,12 +66,6 @@ __device__ __forceinline__ char *shared_memory() {
 
 __device__ __forceinline__ control &shared_control() {
     return *(control *)shared_memory();
-}
-
-/* Tells the compiler that the whole warp has this value, which keeps what follows from it, such as
- * descriptors, in uniform registers. */
-__device__ __forceinline__ int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
 }
 
 /* A warp's place in the ring of stages. A stage is the weights, then the tokens. */
@@ -116,6 +117,18 @@ __device__ __forceinline__ int first_weight_row(const params &p, const gemm_tile
 }
 
 /* ---- Loading ---- */
+
+/* The first copy must wait for barriers, segments and maps. The multiplying warps, which are idle,
+ * start DRAM a microsecond sooner; a wrong guess wastes only that. */
+__device__ __forceinline__ void prefetch_likely_rows(const params &p, uint32_t warp) {
+    constexpr uint32_t WARPS = GEMM_MAX_GROUPS * GROUP_THREADS / 32, BYTES = 4 * GEMM_STEP_BYTES;
+    const likely_rows &rows = p.likely;
+    uint32_t own = lane_id() * WARPS + warp, row = blockIdx.x * rows.of_block + own;
+    if (own < rows.of_block && row < rows.count)
+        bulk_prefetch(rows.data + (uint64_t)row * rows.row_bytes, min(BYTES, rows.row_bytes),
+                      p.w_policy);
+    __syncwarp();
+}
 
 /* One thread. Its loop bounds the rate of small tiles, so the loop does as little as it can. */
 template <typename Multiplier, bool Multicast>
@@ -311,6 +324,8 @@ template <typename Multiplier, bool Profile>
 __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ params p) {
     recorder<Profile> trace(p.profile);
     int warp = warp_index();
+    if (warp >= 4)
+        prefetch_likely_rows(p, warp - 4);
     if (warp == 3 && elect_one())
         for (const CUtensorMap *map : {&p.w, &p.x[p.schedule.tokens / GEMM_PIECE - 1], &p.y})
             tma_prefetch_map(map);

@@ -156,10 +156,18 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
         int stage = key / KEYS % 2;
         cp_async_wait<0>();
         __syncthreads();
-        if (key + KEYS < item.key_end)
-            copy_keys(p, shared.stages[stage ^ 1], key + KEYS, next_page);
-        next_page = fetch_page(p, item, key + 2 * KEYS);
-        if ((int)threadIdx.x / 64 * 16 >= item.num_rows)
+        bool has_rows = (int)threadIdx.x / 64 * 16 < item.num_rows;
+        /* Two warps share a scheduler. One copies first and one multiplies first, which sets their
+         * softmaxes apart too. */
+        auto copy_next = [&] {
+            if (key + KEYS < item.key_end)
+                copy_keys(p, shared.stages[stage ^ 1], key + KEYS, next_page);
+            next_page = fetch_page(p, item, key + 2 * KEYS);
+        };
+        bool late = has_rows && threadIdx.x >= THREADS / 2;
+        if (!late)
+            copy_next();
+        if (!has_rows)
             continue;
 
         float s[KEYS / 2] = {}, factors[2];
@@ -167,9 +175,11 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
         add_partner_scores(shared, s);
         if (key + KEYS > unmasked_end(item))
             p.mask_scores(item, own_row(), key, s);
-        if (softmax.raise_max(s, p.scale, factors))
+        if (softmax.lags(s, p.scale) && softmax.raise_max(s, p.scale, factors))
             scale_rows(o, factors);
         softmax.exponentiate(s, p.scale);
+        if (late)
+            copy_next();
         multiply_values<T>(shared.stages[stage], s, o);
     }
     write_output<T>(p, item, softmax, o);

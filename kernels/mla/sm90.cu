@@ -115,18 +115,6 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
     wgmma_pin(s);
 }
 
-/* Whether any of the warp's rows needs raise_max, whose shuffles most tiles can do without. */
-__device__ __forceinline__ bool max_lags(const online_softmax &softmax, const float (&s)[KEYS / 2],
-                                         float scale) {
-    float tops[4] = {s[0], s[1], s[2], s[3]};
-#pragma unroll
-    for (int i = 4; i < KEYS / 2; i++)
-        tops[i % 4] = fmaxf(tops[i % 4], s[i]);
-    return __any_sync(ALL_LANES,
-                      (fmaxf(tops[0], tops[1]) * scale > softmax.max[0] + softmax.MAX_LAG) |
-                          (fmaxf(tops[2], tops[3]) * scale > softmax.max[1] + softmax.MAX_LAG));
-}
-
 /* Divides an item's last weights and factors by the row sums, so that O comes out normalised.
  * Returns the lse of the thread's first row in even lanes, and of its second in odd ones. */
 __device__ __forceinline__ float finish_softmax(const online_softmax &softmax, float (&s)[KEYS / 2],
@@ -178,7 +166,7 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
             if (key + KEYS > clear_end)
                 p.mask_scores(item, own_row(), key, s);
             float factors[2] = {1, 1};
-            if (max_lags(softmax, s, p.scale))
+            if (softmax.lags(s, p.scale))
                 softmax.raise_max(s, p.scale, factors);
             ring_t ahead = ring.next();
             bool left = mbarrier_test(&shared.full[ahead.stage][0], ahead.parity);
@@ -323,9 +311,8 @@ __global__ __launch_bounds__(THREADS,
                              1) void mla_sm90_kernel(const __grid_constant__ mla_params p,
                                                      const __grid_constant__ pool_access pools) {
     extern __shared__ __align__(1024) char memory[];
-    /* The shuffle keeps the address in a uniform register. */
     shared_t &shared =
-        *(shared_t *)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(memory), 0));
+        *(shared_t *)__cvta_shared_to_generic((uint32_t)uniform(shared_address(memory)));
     if (threadIdx.x < STAGES) {
         mbarrier_init(&shared.full[threadIdx.x][0], GROUP_THREADS);
         mbarrier_init(&shared.full[threadIdx.x][1], GROUP_THREADS);

@@ -5,7 +5,7 @@
 #include "kernels/ptx/tma.cuh"
 
 constexpr int ROWS = MLA_TILE_ROWS, KEYS = MLA_TILE_KEYS, STAGES = 3, ITEM_SLOTS = 4;
-constexpr int GROUP_WARPS = 4, GROUP_THREADS = 32 * GROUP_WARPS, WARP_ROWS = ROWS / GROUP_WARPS;
+constexpr int WARP_ROWS = ROWS / GROUP_WARPS;
 constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = KEYS * 128;
 constexpr int HALF_COLUMNS = LATENT / 2, HALF_PANELS = HALF_COLUMNS / PANEL_COLUMNS;
 static_assert(ROWS == KEYS && ROPE == PANEL_COLUMNS, "Q, P and O borrow the stages of K");

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/profile/layout.h"
+#include "kernels/ptx/barrier.cuh"
 
 /* attnd_launch_t's profile and profile_bytes, as a kernel parameter. */
 struct profile_buffer {
@@ -71,8 +72,6 @@ struct recorder<true> {
     }
 
   private:
-    static constexpr uint32_t GROUP_THREADS = 128;
-
     profile_track_t *track = nullptr;
     profile_record_t *records = nullptr;
     uint64_t opened;

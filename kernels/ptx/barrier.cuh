@@ -7,9 +7,17 @@
 
 /* ---- Warps ---- */
 
-/* The warp's index in its block, in a form that the compiler knows to be uniform. Whole warp. */
+constexpr int GROUP_WARPS = 4, GROUP_THREADS = 32 * GROUP_WARPS; /* of a warp group */
+
+/* Lane 0's value. The compiler then knows that the whole warp has it, and keeps what follows from
+ * it, such as descriptors and loop bounds, in uniform registers. Whole warp. */
+__device__ __forceinline__ int uniform(int value) {
+    return __shfl_sync(~0u, value, 0);
+}
+
+/* The warp's index in its block. Whole warp. */
 __device__ __forceinline__ int warp_index() {
-    return __shfl_sync(~0u, (int)threadIdx.x / 32, 0);
+    return uniform((int)threadIdx.x / 32);
 }
 
 /* True in exactly one lane. Whole warp. Unlike `lane == 0`, it lets the compiler issue TMA from
@@ -251,11 +259,6 @@ __device__ __forceinline__ void store_remote_16(void *to, uint4 value, mbarrier_
  * fence, and then meet its readers at a barrier. */
 __device__ __forceinline__ void fence_async_shared() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-/* The same for global memory. */
-__device__ __forceinline__ void fence_async_global() {
-    asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 /* ---- Dependent launch (launch_shape::dependent). Before Hopper, these do nothing. ---- */

@@ -30,13 +30,6 @@ __device__ __forceinline__ uint64_t l2_evict_normal() {
     return policy;
 }
 
-/* For data that other blocks will read soon. */
-__device__ __forceinline__ uint64_t l2_evict_last() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 __device__ __forceinline__ void prefetch_l1(const void *from) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }

@@ -123,14 +123,6 @@ __device__ __forceinline__ float quad_sum(float x) {
     return lanes_sum<1, 2>(x);
 }
 
-__device__ __forceinline__ float warp_max(float x) {
-    return lanes_max<1, 16>(x);
-}
-
-__device__ __forceinline__ float warp_sum(float x) {
-    return lanes_sum<1, 16>(x);
-}
-
 /* The sum over this lane and those before it. */
 __device__ __forceinline__ uint32_t warp_inclusive_sum(uint32_t x) {
 #pragma unroll

@@ -18,7 +18,6 @@
 enum l2_policy : uint64_t {
     L2_EVICT_NORMAL = 0x1000000000000000,
     L2_EVICT_FIRST = 0x12F0000000000000,
-    L2_EVICT_LAST = 0x14F0000000000000,
 };
 
 #define TMA_LOAD(rank)                                                                             \
@@ -29,7 +28,6 @@ enum l2_policy : uint64_t {
     ".multicast::cluster.L2::cache_hint"
 #define TMA_STORE(rank)                                                                            \
     "cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group.L2::cache_hint"
-#define TMA_PREFETCH(rank) "cp.async.bulk.prefetch.tensor." #rank "d.L2.global"
 
 /* Brings the map itself into the descriptor cache, ahead of its first use. */
 __device__ __forceinline__ void tma_prefetch_map(const CUtensorMap *map) {
@@ -92,35 +90,11 @@ tma_load_multicast(void *shared, const CUtensorMap *map, const int (&at)[Rank], 
                      : "memory");
 }
 
-/* Contiguous bytes, with no map and no swizzle. Both addresses and the size are multiples of 16. */
-__device__ __forceinline__ void bulk_load(void *shared, const void *global, uint32_t bytes,
-                                          mbarrier_t *barrier, l2_policy policy = L2_EVICT_NORMAL) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
-                 : "memory");
-}
-
-/* ---- Prefetches into L2, which nothing waits for ---- */
-
-template <int Rank>
-__device__ __forceinline__ void tma_prefetch(const CUtensorMap *map, const int (&at)[Rank]) {
-    static_assert(Rank >= 2 && Rank <= 5);
-    if constexpr (Rank == 2)
-        asm volatile(TMA_PREFETCH(2) " [%0, {%1, %2}];" ::"l"(map), "r"(at[0]), "r"(at[1]));
-    else if constexpr (Rank == 3)
-        asm volatile(TMA_PREFETCH(3) " [%0, {%1, %2, %3}];" ::"l"(map), "r"(at[0]), "r"(at[1]),
-                     "r"(at[2]));
-    else if constexpr (Rank == 4)
-        asm volatile(TMA_PREFETCH(4) " [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at[0]), "r"(at[1]),
-                     "r"(at[2]), "r"(at[3]));
-    else
-        asm volatile(TMA_PREFETCH(5) " [%0, {%1, %2, %3, %4, %5}];" ::"l"(map), "r"(at[0]),
-                     "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
-}
-
-__device__ __forceinline__ void bulk_prefetch(const void *global, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+/* Contiguous bytes into L2, which nothing waits for. The address and size are multiples of 16. */
+__device__ __forceinline__ void bulk_prefetch(const void *global, uint32_t bytes,
+                                              l2_policy policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+                 "r"(bytes), "l"(policy));
 }
 
 /* ---- Stores. The tile's writers call fence_async_shared and meet the issuer at a barrier. ---- */
@@ -149,12 +123,6 @@ __device__ __forceinline__ void tma_store(const CUtensorMap *map, const int (&at
                      : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(void *global, const void *shared, uint32_t bytes) {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
-                 "r"(shared_address(shared)), "r"(bytes)
-                 : "memory");
-}
-
 /* Closes a group of this thread's stores. */
 __device__ __forceinline__ void tma_store_commit() {
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
@@ -167,13 +135,6 @@ __device__ __forceinline__ void tma_store_wait_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-/* Waits until their writes are also visible to this thread. */
-template <int Pending = 0>
-__device__ __forceinline__ void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
 #undef TMA_LOAD
 #undef TMA_MULTICAST
 #undef TMA_STORE
-#undef TMA_PREFETCH
