@@ -83,13 +83,14 @@ def mla(
     dtype: torch.dtype,
     queries: int = 1,
     shuffled: bool = True,
+    invariant: bool = False,
 ) -> Trial:
     pages, batch = _Pages(on, lengths, queries, page_size, shuffled), len(lengths)
     q, pool = on.randn(batch * queries, heads, 576, dtype=dtype), on.randn(*pages.shape, 576, dtype=dtype)
     q_nope, q_pe, ckv, kpe = (part.contiguous() for x in (q, pool) for part in torch.split(x, [512, 64], -1))
 
-    def planned(family: str) -> tuple[str, Work]:
-        plan = kernels.MlaPlan(on.device, kernels=family)
+    def planned(family: str, batch_invariant: bool = False) -> tuple[str, Work]:
+        plan = kernels.MlaPlan(on.device, kernels=family, batch_invariant=batch_invariant)
         plan.plan(
             pages.batch, dtype=dtype, num_heads=heads, page_size=page_size, sm_scale=MLA_SCALE, causal=True
         )
@@ -100,7 +101,7 @@ def mla(
         return lambda: (rows @ kv.mT).mul_(MLA_SCALE).softmax(-1) @ kv[..., :512]
 
     trial = Trial(
-        *planned(on.kernels),
+        *planned(on.kernels, invariant),
         wrongness=lambda o: pages.wrongness(o, q, pool[:, :, None], ckv[:, :, None], MLA_SCALE),
         flop=2 * sum(lengths) * queries * heads * (576 + 512),
         bytes=2 * (sum(lengths) * 576 + len(q) * heads * (576 + 512)),
@@ -109,6 +110,8 @@ def mla(
         trial.peers["PyTorch"] = unfused
     elif on.kernels == "portable":
         trial.peers["attnd sm90"] = lambda: planned("auto")[1]
+    elif invariant:
+        trial.peers["attnd default"] = lambda: planned("auto")[1]
     return trial
 
 

@@ -65,6 +65,9 @@ def mla() -> Iterator[Case]:
     for heads, queries in itertools.product([16, 128], [2, 4]):
         build = partial(attention.mla, GPU, [4096] * 128, heads, 64, FP16, queries)
         yield Case("mla-variants", {"Batch": 128, "Length": 4096, "Heads": heads, "Queries": queries}, build)
+    for batch, length, heads in MLA_SHAPES:
+        build = partial(attention.mla, GPU, [length] * batch, heads, 64, FP16, invariant=True)
+        yield Case("mla-invariant", {"Batch": batch, "Length": length, "Heads": heads}, build)
 
 
 def _prefill(on: Target, length: int, causal: bool) -> tuple[Shape, Callable[[], Trial]]:
