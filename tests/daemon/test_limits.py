@@ -13,7 +13,7 @@ from tokens import INFER, create_cache, framed_step, mean_in, run_step, step
 
 @pytest.fixture(scope="module")
 def impatient():
-    with Daemon("--header-timeout=300ms", "--transfer-timeout=300ms", "--idle-timeout=1") as running:
+    with Daemon("--header-timeout=800ms", "--transfer-timeout=800ms", "--idle-timeout=1.5") as running:
         yield running
 
 
@@ -158,7 +158,7 @@ def test_a_slow_but_steady_transfer_is_not_cut_off(impatient):
     with impatient.connect() as link:
         link.send(frame("PUT", "/v2/tensors/slow?datatype=UINT8&shape=20", b"", {"Content-Length": 20}))
         for _ in range(20):
-            time.sleep(0.04)
+            time.sleep(0.08)
             link.send(b"x")
         assert link.receive().status == 200
     impatient.call("DELETE", "/v2/tensors/slow")
@@ -179,14 +179,14 @@ def test_silent_and_idle_connections_are_closed(impatient):
         began = time.monotonic()
         idle.ask("GET", "/v2")
         assert silent.is_closed_by_daemon() and idle.is_closed_by_daemon()
-        assert time.monotonic() - began > 0.9
+        assert time.monotonic() - began > 1.4
 
 
 def test_waiting_for_the_device_is_not_the_clients_delay():
-    with FaultyDaemon("--header-timeout=200ms", "--transfer-timeout=200ms", "--idle-timeout=200ms") as daemon:
+    with FaultyDaemon("--header-timeout=800ms", "--transfer-timeout=800ms", "--idle-timeout=800ms") as daemon:
         create_cache(daemon, "c")
         with daemon.hold(framed_step("c", 0, 0, [1])) as link:
-            time.sleep(0.6)
+            time.sleep(1.5)
             daemon.command("release")
             assert mean_in(link.receive()) == 1
 
