@@ -41,7 +41,7 @@ int print_info(const settings_t *settings) {
     printf("libraries  libuv %s, llhttp %d.%d.%d, cJSON %s\n", uv_version_string(),
            LLHTTP_VERSION_MAJOR, LLHTTP_VERSION_MINOR, LLHTTP_VERSION_PATCH, cJSON_Version());
     attnd_device_t *device;
-    attnd_status_t status = attnd_device_open(settings->device, settings->kernels, &device);
+    attnd_status_t status = settings_open_device(settings, &device);
     if (status != ATTND_OK)
         return report(status);
     print_device(device);

@@ -125,7 +125,7 @@ static int64_t affordable_connections(int64_t wanted) {
 }
 
 static attnd_status_t open_device(server_t *server, const settings_t *settings) {
-    TRY(attnd_device_open(settings->device, settings->kernels, &server->device));
+    TRY(settings_open_device(settings, &server->device));
     const attnd_device_t *device = server->device;
     log_info("attnd %s on %s, with the %s kernels", attnd_version(), device->name,
              attnd_device_family(device));

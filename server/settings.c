@@ -233,6 +233,15 @@ attnd_status_t settings_parse(settings_t *settings, const char *const *accepted,
     return ATTND_OK;
 }
 
+attnd_status_t settings_open_device(const settings_t *settings, attnd_device_t **device) {
+    attnd_status_t status = attnd_device_open(settings->device, settings->kernels, device);
+    if (status == ATTND_INVALID_ARGUMENT) /* the message starts with "device" or "kernels" */
+        return INVALID("--%s", attnd_last_error());
+    if (status != ATTND_OK)
+        return FAIL(status, "cannot use --device %s: %s", settings->device, attnd_last_error());
+    return ATTND_OK;
+}
+
 void settings_free(settings_t *settings) {
     arena_free(&settings->arena);
 }

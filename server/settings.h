@@ -3,6 +3,7 @@
 
 #include "core/arena.h"
 
+#include <attnd/runtime.h>
 #include <stdio.h>
 
 enum { MAX_REPEATS = 64 };
@@ -31,5 +32,8 @@ typedef struct {
 attnd_status_t settings_parse(settings_t *settings, const char *const *accepted, int argc,
                               char **argv);
 void settings_free(settings_t *settings);
+
+/* Opens --device with --kernels. An error names the flag. */
+attnd_status_t settings_open_device(const settings_t *settings, attnd_device_t **device);
 
 void settings_print_help(const char *const *accepted, FILE *out);

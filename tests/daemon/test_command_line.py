@@ -67,7 +67,7 @@ def test_info_names_the_device():
 )
 def test_a_bad_flag_exits_2_and_names_itself(arguments):
     result = attnd("serve", *arguments.split(), ATTND_LISTEN="127.0.0.1:0")
-    assert result.returncode == 2 and re.split("[ =]", arguments)[0].lstrip("-") in result.stderr
+    assert result.returncode == 2 and re.split("[ =]", arguments)[0] in result.stderr
 
 
 def test_a_bad_variable_names_itself():
