@@ -100,6 +100,7 @@ def as_json(**fields):
 
 
 CACHE = as_json(kind="mla", datatype="FP16", num_pages=8, page_size=4)
+SMALL = "--device=cpu", "--workers=1", "--memory-limit=64M"  # quick to start, also under a sanitizer
 SEQUENCES = "/v2/caches/c/sequences"
 
 # Several of these fail if they take effect twice, so a refusal that changed anything shows.
@@ -136,9 +137,7 @@ def ask_twice_if_refused(daemon, request):
 def test_each_allocation_may_fail_in_turn():
     failed_starts = 0
     for nth in itertools.count(1):
-        with FaultyDaemon(
-            "--device=cpu", "--workers=1", env={"FAIL_ALLOCATION": str(nth)}, wait=False
-        ) as daemon:
+        with FaultyDaemon(*SMALL, env={"FAIL_ALLOCATION": str(nth)}, wait=False) as daemon:
             if not daemon.wait_until_listening():
                 assert daemon.process.wait() == 1 and "memory" in daemon.log(), nth
                 assert daemon.last_words() == (0, False), nth
@@ -174,7 +173,7 @@ def test_each_allocation_for_files_and_ops_may_fail_in_turn(tmp_path):
         ("GET", "/v2/tensors/experts.w_down/data"),
         ("GET", "/v2/caches/small/sequences/9/kv"),
     ]
-    flags = ["--device=cpu", "--workers=1", f"--state-dir={tmp_path}", f"--weights={tmp_path}/index.json"]
+    flags = [*SMALL, f"--state-dir={tmp_path}", f"--weights={tmp_path}/index.json"]
     failed_saves = 0
     for nth in itertools.count(1):
         shutil.copy(saved, state)
