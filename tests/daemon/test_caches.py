@@ -165,11 +165,24 @@ def test_a_deleted_cache_serves_the_requests_that_came_before():
         eventually(lambda: daemon.metrics()["attnd_memory_used_bytes"] == baseline)
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-def test_the_example_in_the_manual(daemon):
-    script, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)[:2]
+def run_curl(daemon, script):
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
     script = script.replace("localhost:8000", f"127.0.0.1:{daemon.port}").replace(
         "curl ", "curl -fsS --noproxy '*' "
     )
-    output = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_example_in_the_readme():
+    script = re.search(r"```sh\n(curl.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    with Daemon() as daemon:
+        output = run_curl(daemon, script)
+    (o,) = json.loads(output[output.rindex('{"model_name"') :])["outputs"]
+    assert o["shape"] == [1, 16, 512] and o["data"] == o["data"][:512] * 16 and any(o["data"])
+
+
+def test_the_example_in_the_manual(daemon):
+    script, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)[:2]
+    output = run_curl(daemon, script)
     assert json.loads(output[output.rindex("{") :]) == json.loads(shown)
