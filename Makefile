@@ -5,7 +5,7 @@
 #   make test-models   the tests that download PyTorch and a model
 #   make test-install  the packages and deploy/; installs HAProxy and Prometheus
 #   make lint          formatters and linters
-#   make bench         every kernel beside its peers; rewrites docs/performance.md
+#   make bench         the load test, and every kernel beside its peers; rewrites docs/performance.md
 #   make dist          a .deb, a tarball and the wheel in dist/, for every GPU architecture
 
 BUILD ?= build
@@ -67,6 +67,8 @@ lint: configure $(VENV)/lint.installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/lint $(BUILD)
 
 bench: all $(VENV)/models.installed
+	@scripts/packages bench
+	$(PYTHON) -m bench.serving --attnd $(ATTND_BIN) --json bench/results/serving.json
 	$(PYTHON) -m bench.peers
 
 dist: $(VENV)/install.installed
