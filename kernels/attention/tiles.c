@@ -136,6 +136,9 @@ static attnd_status_t write_table(attnd_plan_t *plan, const tile_batch_t *batch,
 
 enum { WAVE_SAMPLES = 3 };
 
+/* A slice may run this far over, so that the mean slice is as long as asked. */
+static const double SLICE_SLACK = 1.15;
+
 /* Cuts between whole waves of tiles, so that all workers end a slice together. The table gets the
  * end of each slice. */
 static attnd_status_t write_slices(attnd_plan_t *plan, const tile_batch_t *batch,
@@ -164,7 +167,7 @@ static attnd_status_t write_slices(attnd_plan_t *plan, const tile_batch_t *batch
             mean += tile_steps / WAVE_SAMPLES;
             longest = tile_steps > longest ? tile_steps : longest;
         }
-        if (steps > 0 && steps + longest > 1.25 * slice_steps) {
+        if (steps > 0 && steps + longest > SLICE_SLACK * slice_steps) {
             ends[count++] = (int32_t)first;
             steps = 0;
         }
