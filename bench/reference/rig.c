@@ -6,13 +6,14 @@
 #include <assert.h>
 #include <string.h>
 
-enum { POISON = 0xFF, GUARD_BYTES = 1024, CHUNK_BYTES = 4096 };
+enum { POISON = 0xFF, GUARD_BYTES = 1024, CHUNK_BYTES = 4096, SPACER_BYTES = 32 << 20 };
 
 struct rig_block {
     struct rig_block *next;
     void *host;
     char *device; /* a guard, `bytes`, a guard */
     size_t bytes, guard_bytes;
+    bool is_spacer;
 };
 
 attnd_status_t rig_open(rig_t *rig, const char *device, const char *kernels) {
@@ -76,6 +77,7 @@ attnd_status_t rig_clear(rig_t *rig) {
             status = check_guards(rig, block);
     free_blocks(rig);
     attnd_plan_configure(rig->plan, NULL);
+    rig->isolated = false;
     rig->launch = (attnd_launch_t){.stream = rig->launch.stream};
     return status;
 }
@@ -110,6 +112,38 @@ static size_t buffer_bytes(const buffer_t *buffer) {
     return (size_t)buffer->count * dtype_size(buffer->dtype);
 }
 
+/* Holds the addresses beside a buffer. It is large, so that freeing it also unmaps it. */
+static attnd_status_t add_spacer(rig_t *rig) {
+    struct rig_block *block = add_block(rig);
+    if (!block)
+        return ATTND_OUT_OF_MEMORY;
+    void *memory;
+    TRY(attnd_malloc(rig->device, SPACER_BYTES, &memory));
+    block->device = memory;
+    block->is_spacer = true;
+    return ATTND_OK;
+}
+
+static void free_spacers(rig_t *rig) {
+    for (struct rig_block *block = rig->blocks; block; block = block->next) {
+        if (block->is_spacer && block->device) {
+            attnd_free(rig->device, block->device);
+            block->device = NULL;
+        }
+    }
+}
+
+static attnd_status_t allocate(rig_t *rig, struct rig_block *block, size_t bytes) {
+    void *memory;
+    if (rig->isolated) {
+        bytes = (size_t)round_up((int64_t)bytes, SPACER_BYTES);
+        TRY(add_spacer(rig));
+    }
+    TRY(attnd_malloc(rig->device, bytes, &memory));
+    block->device = memory;
+    return rig->isolated ? add_spacer(rig) : ATTND_OK;
+}
+
 attnd_status_t buffer_poisoned(rig_t *rig, buffer_t *buffer, attnd_dtype_t dtype, int64_t count) {
     *buffer = (buffer_t){.rig = rig, .dtype = dtype, .count = count};
     struct rig_block *block = add_block(rig);
@@ -119,11 +153,9 @@ attnd_status_t buffer_poisoned(rig_t *rig, buffer_t *buffer, attnd_dtype_t dtype
         return INVALID("the case is too large to allocate");
     block->guard_bytes = rig->guard_bytes;
     size_t total = (size_t)max64((int64_t)(block->bytes + 2 * block->guard_bytes), 1);
-    void *memory;
-    TRY(attnd_malloc(rig->device, total, &memory));
-    block->device = memory;
+    TRY(allocate(rig, block, total));
     buffer->data = block->device + block->guard_bytes;
-    return device_memset(rig->device, memory, POISON, total, rig->launch.stream);
+    return device_memset(rig->device, block->device, POISON, total, rig->launch.stream);
 }
 
 attnd_status_t buffer_from(rig_t *rig, buffer_t *buffer, attnd_dtype_t dtype, int64_t count,
@@ -146,6 +178,8 @@ attnd_status_t rig_load_plan(rig_t *rig) {
     buffer_t table, workspace;
     TRY(buffer_from(rig, &table, ATTND_UINT8, (int64_t)info->table_bytes, info->table));
     TRY(buffer_poisoned(rig, &workspace, ATTND_UINT8, (int64_t)info->workspace_bytes));
+    if (rig->isolated)
+        free_spacers(rig);
     rig->launch.table = table.data;
     rig->launch.workspace = workspace.data;
     return ATTND_OK;

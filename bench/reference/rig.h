@@ -24,6 +24,7 @@ typedef struct {
     attnd_launch_t launch;
     uint64_t rng;       /* seeds random buffers and page tables */
     size_t guard_bytes; /* poison on both sides of each buffer; a multiple of 256 */
+    bool isolated;      /* until rig_clear, rig_load_plan leaves no memory beside any buffer */
     struct rig_block *blocks;
 } rig_t;
 

@@ -36,9 +36,6 @@ static tile_shape_t choose_shape(const attnd_plan_t *plan, const tile_batch_t *b
 
 /* ---- Maps; see clipped_rows ---- */
 
-constexpr tensor_axis LOW_AXIS = {clipped_rows::EXTENT, clipped_rows::LOW_STRIDE, 1};
-constexpr tensor_axis HIGH_AXIS = {clipped_rows::EXTENT, clipped_rows::HIGH_STRIDE, 1};
-
 static attnd_status_t map_rows(CUtensorMap *map, const params &p, const attnd_rows_t &rows,
                                int dim) {
     return tensor_map_encode(map, rows.data, 2,

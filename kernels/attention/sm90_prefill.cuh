@@ -17,6 +17,7 @@
 #pragma once
 
 #include "kernels/attention/tiles.h"
+#include "kernels/device/clipped_rows.cuh"
 #include "kernels/profile/record.cuh"
 #include "kernels/ptx/tma.cuh"
 
@@ -83,23 +84,6 @@ struct shared_storage {
     __device__ const tile_t &await_tile(uint32_t n) {
         mbarrier_wait(&tile_full[n % TILE_SLOTS], n / TILE_SLOTS % 2);
         return tiles[n % TILE_SLOTS];
-    }
-};
-
-/* TMA clips only at the end of an axis, but nothing of another sequence or an unused slot may be
- * read, or overwritten. So a map's row axis is just as long as its box, and a copy of `count` rows
- * starts `count` short of its end. Two more axes add any offset modulo 2^64, which brings that row
- * to the one that is wanted. (Moving the map's base back instead fails: loads that are clipped
- * fault unless the base is valid memory.) */
-struct clipped_rows {
-    static constexpr int64_t EXTENT = 1 << 30, LOW_STRIDE = 8, HIGH_STRIDE = EXTENT * LOW_STRIDE;
-    int row, low, high;
-
-    /* `first` and `stride` count elements. */
-    __device__ clipped_rows(int64_t first, int count, int box, int64_t stride) : row(box - count) {
-        uint64_t units = (uint64_t)(first - row * stride) / LOW_STRIDE;
-        low = (int)(units % EXTENT);
-        high = (int)(units / EXTENT % EXTENT);
     }
 };
 

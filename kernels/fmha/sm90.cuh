@@ -1,7 +1,7 @@
 /* Moving the rows of packed sequences with TMA, for the Hopper kernels. */
 #pragma once
 
-#include "kernels/device/tensor_map.cuh"
+#include "kernels/device/clipped_rows.cuh"
 #include "kernels/fmha/fragments.cuh"
 #include "kernels/fmha/launch.cuh"
 #include "kernels/ptx/mma.cuh"
@@ -40,22 +40,19 @@ struct alignas(1024) panel_tile {
     }
 };
 
-/* Copies tiles to and from [T, heads, D], clipped at the end of their sequence.
- *
- * TMA clips only at the edge of an axis. So the map has two axes of tokens, one of just ROWS, and
- * starts ROWS tokens early. A copy of n rows begins n from the end of the short axis, and the long
- * one moves it to the right token. Loads fill the other rows with zeros, and stores skip them. */
+/* Copies tiles to and from [T, heads, D], clipped at the end of their sequence. Loads fill the
+ * other rows with zeros, and stores skip them. */
 template <int ROWS, int D>
 struct row_map {
     using tile_t = panel_tile<ROWS, D>;
     CUtensorMap map;
+    int width;
 
     attnd_status_t encode(const void *tensor, int64_t heads) {
-        int64_t width = heads * D;
-        auto early = (const void *)((uintptr_t)tensor - ROWS * width * sizeof(uint16_t));
+        width = (int)(heads * D);
         return tensor_map_encode(
-            &map, early, sizeof(uint16_t),
-            {{width, 1, tile_t::COLUMNS}, {ROWS, width, ROWS}, {INT32_MAX, width, 1}},
+            &map, tensor, sizeof(uint16_t),
+            {{width, 1, tile_t::COLUMNS}, {ROWS, width, ROWS}, LOW_AXIS, HIGH_AXIS},
             tile_t::ROW_BYTES);
     }
 
@@ -63,22 +60,26 @@ struct row_map {
     __device__ __forceinline__ void load(tile_t &tile, int head, int token, int remaining,
                                          mbarrier_t *barrier,
                                          l2_policy policy = L2_EVICT_NORMAL) const {
-        int n = min(remaining, ROWS);
+        clipped_rows rows = rows_from(token, remaining);
 #pragma unroll
         for (int p = 0; p < tile_t::PANELS; p++)
-            tma_load(tile.panels[p], &map, {head * D + 64 * p, ROWS - n, token + n}, barrier,
-                     policy);
+            tma_load(tile.panels[p], &map, {head * D + 64 * p, rows.row, rows.low, rows.high},
+                     barrier, policy);
     }
 
     /* One thread. Stores ROWS rows of a tile, from its row `row` on. */
     template <int TILE_ROWS>
     __device__ __forceinline__ void store(const panel_tile<TILE_ROWS, D> &tile, int row, int head,
                                           int token, int remaining) const {
-        int n = min(remaining, ROWS);
+        clipped_rows rows = rows_from(token, remaining);
 #pragma unroll
         for (int p = 0; p < tile_t::PANELS; p++)
-            tma_store(&map, {head * D + 64 * p, ROWS - n, token + n},
+            tma_store(&map, {head * D + 64 * p, rows.row, rows.low, rows.high},
                       tile.panels[p] + row * tile_t::ROW_BYTES, L2_EVICT_FIRST);
+    }
+
+    __device__ __forceinline__ clipped_rows rows_from(int token, int remaining) const {
+        return {(int64_t)token * width, min(remaining, ROWS), ROWS, width};
     }
 };
 

@@ -37,16 +37,14 @@ static attnd_status_t map_weights(CUtensorMap *map, const gemm_job_t &job, const
                              TWO_STEPS);
 }
 
-/* TMA clips only at the edge of an axis, and a segment's last store must spare the next segment.
- * So the map starts a box before y and has two axes of rows: a store of `count` rows starts
- * `count` from the edge of the first axis, and the second one says where those rows end. */
-static attnd_status_t map_output(CUtensorMap *map, const gemm_job_t &job, void *y, int box_rows) {
-    int64_t width = job.problem.n / (job.gated ? 2 : 1);
+/* With clipped_rows, because a segment's last store must spare the next segment. */
+static attnd_status_t map_output(params &p, const gemm_job_t &job, void *y) {
     int box = GEMM_GROUP_ROWS / (job.gated ? 2 : 1);
-    void *start = (void *)((uintptr_t)y - box_rows * width * 2);
+    p.y_width = job.problem.n / (job.gated ? 2 : 1);
     return tensor_map_encode(
-        map, start, 2,
-        {{width, 1, box}, {box_rows, width, box_rows}, {job.problem.m + 1, width, 1}}, box * 2);
+        &p.y, y, 2,
+        {{p.y_width, 1, box}, {p.y_box_rows, p.y_width, p.y_box_rows}, LOW_AXIS, HIGH_AXIS},
+        box * 2);
 }
 
 static attnd_status_t map_tensors(params &p, const gemm_job_t &job,
@@ -60,7 +58,7 @@ static attnd_status_t map_tensors(params &p, const gemm_job_t &job,
         TRY(tensor_map_encode(&p.x[i], tensors.x, bytes,
                               {{problem.k, 1, GEMM_STEP_BYTES / bytes}, tokens}, 128, TWO_STEPS));
     }
-    return map_output(&p.y, job, tensors.y, p.y_box_rows);
+    return map_output(p, job, tensors.y);
 }
 
 static void lay_out_shared(params &p, const gemm_job_t &job) {
@@ -121,7 +119,7 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
                          .threads = THREADS,
                          .shared_bytes = GEMM_SHARED_BYTES,
                          .cluster = shape.cluster,
-                         .dependent = true};
+                         .dependent = !launch->profile}; /* the recorder writes at once */
     return cuda_launch(choose_instance(problem, p.groups, launch->profile), grid, launch->stream,
                        p);
 }

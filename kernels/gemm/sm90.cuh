@@ -12,6 +12,7 @@
  *         Every multiplying warp signals empty[s] in every block of the team. */
 #pragma once
 
+#include "kernels/device/clipped_rows.cuh"
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/profile/record.cuh"
@@ -44,7 +45,7 @@ struct params {
     bool paired_steps; /* load two stages at a time */
     bool gated;
     attnd_dtype_t out_dtype;
-    int n, y_box_rows;
+    int n, y_width, y_box_rows;
     float *y_fp32;
     gemm_scales scales;
     uint32_t *counters; /* [blocks][groups] */
@@ -246,8 +247,9 @@ __device__ __forceinline__ void through_staging(const params &p, int group, Stag
 /* Stores a box of y that starts `token` tokens into the tile, clipped to the tile. */
 __device__ __forceinline__ void store_box(const params &p, const gemm_tile &tile, int token,
                                           int column, const char *box) {
-    int count = min(tile.tokens - token, p.y_box_rows);
-    tma_store(&p.y, {column, p.y_box_rows - count, tile.first_token + token + count}, box);
+    clipped_rows rows((int64_t)(tile.first_token + token) * p.y_width,
+                      min(tile.tokens - token, p.y_box_rows), p.y_box_rows, p.y_width);
+    tma_store(&p.y, {column, rows.row, rows.low, rows.high}, box);
 }
 
 /* ---- Multiplying ---- */

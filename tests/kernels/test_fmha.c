@@ -82,6 +82,11 @@ TEST(lengths_beside_tile_edges) {
                    EVERY_HEAD);
 }
 
+TEST(tensors_need_no_memory_beside_them) {
+    test_rig->isolated = true;
+    check_case(describe((int32_t[]){100, 37}, 2, 16, 64, 0.1f, false), false, 2);
+}
+
 TEST(a_full_gpu_of_uneven_sequences) {
     test_needs_large();
     for (int i = 0; i < 6; i++)

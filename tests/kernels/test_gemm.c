@@ -110,6 +110,14 @@ TEST(applies_every_pair_of_scalings) {
     }
 }
 
+TEST(tensors_need_no_memory_beside_them) {
+    test_rig->isolated = true;
+    gemm_case_t c = random_case(random_types(0), 2, 5, 2048, 64);
+    c.problem.out_dtype = ATTND_BF16;
+    c.lengths = (int32_t[]){5, 21};
+    check_case(&c, NULL);
+}
+
 TEST(takes_any_number_of_segments) {
     static const int32_t counts[] = {32, 33, 64, 1000};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
