@@ -12,6 +12,15 @@ static attnd_status_t check_head_dims(int32_t dim, int32_t dim_v, bool paged) {
                    dim, dim_v, paged ? "" : ", or 192 and 128");
 }
 
+/* Kernels divide sm_scale by the cap. Beyond that scale's bounds, a cap leaves scores as they are
+ * or makes them all equal, so moving it changes no result. */
+static attnd_status_t check_soft_cap(float *cap) {
+    if (!(*cap >= 0) || isinf(*cap))
+        return INVALID("logits_soft_cap is %g; use a positive, finite number, or 0 for none", *cap);
+    *cap = *cap == 0 || *cap > SM_SCALE_MAX ? 0 : fmaxf(*cap, SM_SCALE_MIN);
+    return ATTND_OK;
+}
+
 attnd_status_t check_attention(attnd_attention_t *attention, bool paged) {
     TRY(check_dtype("dtype", attention->dtype, DT_HALF));
     TRY(check_range("num_q_heads", attention->num_q_heads, 1, ATTENTION_MAX_HEADS));
@@ -22,10 +31,7 @@ attnd_status_t check_attention(attnd_attention_t *attention, bool paged) {
     if (attention->head_dim_v == 0)
         attention->head_dim_v = attention->head_dim;
     TRY(check_head_dims(attention->head_dim, attention->head_dim_v, paged));
-    TRY(check_scale("sm_scale", &attention->sm_scale, 1 / sqrtf((float)attention->head_dim)));
+    TRY(check_sm_scale(&attention->sm_scale, 1 / sqrtf((float)attention->head_dim)));
     TRY(check_range("window", attention->window, 0, INT32_MAX));
-    if (!(attention->logits_soft_cap >= 0) || isinf(attention->logits_soft_cap))
-        return INVALID("logits_soft_cap is %g; use a positive, finite number, or 0 for none",
-                       attention->logits_soft_cap);
-    return ATTND_OK;
+    return check_soft_cap(&attention->logits_soft_cap);
 }

@@ -23,7 +23,7 @@ enum { BARRIER_TURN = 1 }; /* and one more for each group */
 
 template <typename T, typename C, typename Trace>
 struct group_worker {
-    /* Weights are kept unless those of one thread and step add up to more than this. */
+    /* Weights are kept unless those of one thread, row and step add up to more than this. */
     static constexpr float MAX_WEIGHT = is_half<T> ? 0x1p15f : 0x1p30f;
     /* P V lets go of the weights of these first keys early, so that the softmax can begin. */
     static constexpr int EARLY_KEYS = 48, SCORES = C::KEYS / 2;
@@ -123,7 +123,7 @@ struct group_worker {
         finish_pv();
         weigh<EARLY_KEYS / 2, SCORES>();
         trace.end(EVENT_SOFTMAX_UPDATE);
-        return __any_sync(ALL_LANES, added[0] + added[1] > MAX_WEIGHT);
+        return __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > MAX_WEIGHT);
     }
 
     __device__ __forceinline__ void last_step() {
@@ -166,6 +166,10 @@ struct group_worker {
             prepare_scores();
         float factors[2];
         softmax = {};
+        /* Spare rows hold leftovers, which must never make the warp weigh again. */
+        for (int row = 0; row < 2; row++)
+            if (token_in_group(row) >= p.group_tokens)
+                softmax.max[row] = INFINITY;
         softmax.raise_max(scores, p.scale, factors);
         has_output = false;
     }

@@ -46,6 +46,13 @@ attnd_status_t check_scale(const char *name, float *scale, float fallback) {
     return ATTND_OK;
 }
 
+attnd_status_t check_sm_scale(float *scale, float fallback) {
+    TRY(check_scale("sm_scale", scale, fallback));
+    if (*scale < SM_SCALE_MIN || *scale > SM_SCALE_MAX)
+        return INVALID("sm_scale is %g; use %g to %g", *scale, SM_SCALE_MIN, SM_SCALE_MAX);
+    return ATTND_OK;
+}
+
 attnd_status_t check_kv_dtype(attnd_dtype_t *kv_dtype, attnd_dtype_t dtype) {
     if (*kv_dtype == ATTND_NO_DTYPE)
         *kv_dtype = dtype;

@@ -15,6 +15,11 @@ attnd_status_t check_page_size(int64_t page_size);
 /* Finite and positive, after a 0 has become `fallback`. */
 attnd_status_t check_scale(const char *name, float *scale, float fallback);
 
+/* The same, within bounds that leave the kernels' products and quotients finite. */
+#define SM_SCALE_MIN 1e-18f
+#define SM_SCALE_MAX 1e18f
+attnd_status_t check_sm_scale(float *scale, float fallback);
+
 /* A pool's type: that of the rows (the default) or FP8_E4M3. Only FP8 takes a scale other than 1.
  */
 attnd_status_t check_kv_dtype(attnd_dtype_t *kv_dtype, attnd_dtype_t dtype);

@@ -35,7 +35,7 @@ static attnd_status_t keep_problem(attnd_plan_t *plan, const attnd_fmha_problem_
     TRY(check_range("num_heads", problem->num_heads, 1, MAX_HEADS));
     if (problem->head_dim != 32 && problem->head_dim != 64 && problem->head_dim != 128)
         return INVALID("head_dim is %d; use 32, 64 or 128", problem->head_dim);
-    TRY(check_scale("sm_scale", &problem->sm_scale, 1 / sqrtf((float)problem->head_dim)));
+    TRY(check_sm_scale(&problem->sm_scale, 1 / sqrtf((float)problem->head_dim)));
     if (!(problem->p_dropout >= 0 && problem->p_dropout < 1))
         return INVALID("p_dropout is %g; use at least 0 and less than 1", problem->p_dropout);
     TRY(check_indptr("cu_seqlens", problem->cu_seqlens, problem->batch_size));

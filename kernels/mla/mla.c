@@ -19,7 +19,7 @@ attnd_status_t attnd_mla_plan(attnd_plan_t *plan, const attnd_mla_problem_t *pro
     *kept = *problem;
     TRY(check_dtype("dtype", kept->dtype, DT_HALF));
     TRY(check_range("num_heads", kept->num_heads, 1, ATTND_MLA_MAX_HEADS));
-    TRY(check_scale("sm_scale", &kept->sm_scale, 0));
+    TRY(check_sm_scale(&kept->sm_scale, 0));
     TRY(check_paged_batch(plan, &kept->batch));
     TRY(check_range("query tokens x num_heads", mla_num_tokens(kept) * kept->num_heads, 0,
                     INT32_MAX));

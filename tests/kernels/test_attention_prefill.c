@@ -2,6 +2,7 @@
 #include "bench/reference/prefill.h"
 #include "tests/support/kernel_test.h"
 
+#include <float.h>
 #include <string.h>
 
 static attnd_attention_t heads_of(int32_t q_heads, int32_t kv_heads, int32_t dim, bool causal) {
@@ -120,6 +121,22 @@ TEST(seeded_shapes_match_the_reference) {
     }
 }
 
+TEST(tensors_need_no_memory_beside_them) {
+    static const int32_t lengths[] = {100, 37};
+    test_rig->isolated = true;
+    make_run_and_verify(case_of(heads_of(8, 8, 128, true), 2, lengths, lengths), 16);
+}
+
+TEST(the_most_extreme_caps_give_numbers) {
+    static const int32_t lengths[] = {150};
+    static const float caps[] = {FLT_MAX, 1e15f, FLT_MIN, FLT_TRUE_MIN};
+    for (size_t i = 0; i < COUNT_OF(caps); i++) {
+        prefill_case_t c = case_of(heads_of(1, 1, 64, true), 1, lengths, lengths);
+        c.attention.logits_soft_cap = caps[i];
+        make_run_and_verify(c, 16);
+    }
+}
+
 TEST(rows_without_keys_give_zeros_or_their_sink) {
     static const int32_t q_lens[] = {300, 5}, no_keys[] = {0, 0}, few_keys[] = {20, 0};
     for (int i = 0; i < 4; i++) {
@@ -183,6 +200,28 @@ TEST(a_neighbours_nan_stays_with_the_neighbour) {
         }
         run(&c);
         check_same_sequence(&c, &clean, 1);
+        CHECK_OK(rig_clear(test_rig));
+    }
+}
+
+/* One thread holds rows 0 and 8. Only row 0 meets a leap in its scores, at one end of the keys. */
+TEST(a_nan_in_one_row_hides_no_overflow_in_another) {
+    static const int32_t q_len = 16, kv_len = 512, dim = 128;
+    for (int64_t leap = 0; leap < kv_len; leap += kv_len - 1) {
+        prefill_case_t c = case_of(heads_of(1, 1, dim, false), 1, &q_len, &kv_len);
+        c.attention.dtype = ATTND_FP16;
+        make(&c);
+        CHECK_OK(buffer_fetch(&c.q));
+        CHECK_OK(buffer_fetch(&c.k));
+        for (int64_t at = 0; at < c.q.count; at++)
+            dtype_store(ATTND_FP16, c.q.host, at, at < dim ? 1 : at / dim == 8 ? NAN : 0);
+        for (int64_t d = 0; d < dim; d++)
+            dtype_store(ATTND_FP16, c.k.host, leap * dim + d, 3);
+        CHECK_OK(buffer_push(&c.q));
+        CHECK_OK(buffer_push(&c.k));
+        run(&c);
+        for (int64_t d = 0; d < dim; d++)
+            CHECK_NEAR(buffer_at(&c.o, d), buffer_at(&c.v, leap * dim + d), 0.01);
         CHECK_OK(rig_clear(test_rig));
     }
 }
@@ -306,6 +345,7 @@ TEST(bad_problems_are_refused_by_name) {
     REFUSED(attention.num_kv_heads = 0, "num_kv_heads is 0");
     REFUSED(attention.head_dim = 192, "head_dim is 192");
     REFUSED(attention.sm_scale = -1, "sm_scale is -1");
+    REFUSED(attention.sm_scale = 3e38f, "sm_scale is 3e+38");
     REFUSED(attention.window = -2, "window is -2");
     REFUSED(attention.logits_soft_cap = NAN, "logits_soft_cap is nan");
     REFUSED(kv_indptr = falling, "kv_indptr[1] is -1");
