@@ -89,10 +89,11 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
     return x;
 }
 
-/* Within about 3e-7. The tanh.approx instruction errs by 5e-4, which a soft cap of 50 would turn
- * into 2.5% of a probability. */
+/* Within about 3e-7, and within 3e-5 of itself near 0, where a large soft cap puts every score. The
+ * tanh.approx instruction errs by 5e-4, which a cap of 50 would turn into 2.5% of a probability. */
 __device__ __forceinline__ float fast_tanh(float x) {
-    return fmaf(-2, fast_reciprocal(1 + fast_exp2(2 * LOG2_E * x)), 1);
+    float far = fmaf(-2, fast_reciprocal(1 + fast_exp2(2 * LOG2_E * x)), 1);
+    return fabsf(x) < 0.01f ? x : far;
 }
 
 /* ---- Reductions. The whole warp calls, and every lane gets its group's result. ---- */

@@ -127,9 +127,9 @@ TEST(tensors_need_no_memory_beside_them) {
     make_run_and_verify(case_of(heads_of(8, 8, 128, true), 2, lengths, lengths), 16);
 }
 
-TEST(the_most_extreme_caps_give_numbers) {
+TEST(caps_of_any_size_are_exact) {
     static const int32_t lengths[] = {150};
-    static const float caps[] = {FLT_MAX, 1e15f, FLT_MIN, FLT_TRUE_MIN};
+    static const float caps[] = {FLT_MAX, 1e15f, 1e6f, 1e3f, FLT_MIN, FLT_TRUE_MIN};
     for (size_t i = 0; i < COUNT_OF(caps); i++) {
         prefill_case_t c = case_of(heads_of(1, 1, 64, true), 1, lengths, lengths);
         c.attention.logits_soft_cap = caps[i];
