@@ -96,11 +96,15 @@ __global__ void fill_normal(T *values, int64_t count, uint64_t seed, float scale
 
 __device__ uint32_t read_sink;
 
+constexpr int READ_WORDS = 8; /* of each thread */
+
+/* Many short blocks, so that the SMs nearer to memory take more of them. */
 __global__ void __launch_bounds__(THREADS) stream_read(const uint4 *words, size_t count) {
+    size_t at = (size_t)blockIdx.x * READ_WORDS * THREADS + threadIdx.x;
     uint32_t sum = 0;
-#pragma unroll 8
-    for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
-        uint4 word = __ldcs(words + i);
+#pragma unroll
+    for (int i = 0; i < READ_WORDS; i++, at += THREADS) {
+        uint4 word = at < count ? words[at] : uint4{};
         sum ^= word.x ^ word.y ^ word.z ^ word.w;
     }
     if (sum == 0x5EED5EED) // rare, but the compiler must keep the loads
@@ -137,9 +141,10 @@ attnd_status_t cuda_fill_normal(const attnd_device_t *device, void *memory, attn
                                  : fill((__nv_fp8_e4m3 *)memory);
 }
 
-attnd_status_t cuda_stream_read(const attnd_device_t *device, const void *memory, size_t bytes,
+attnd_status_t cuda_stream_read(const attnd_device_t *, const void *memory, size_t bytes,
                                 void *stream) {
-    return cuda_launch(stream_read, filling(device), stream, (const uint4 *)memory, bytes / 16);
+    launch_shape shape = {dim3(ceil_div(max64(bytes / 16, 1), READ_WORDS * THREADS)), THREADS};
+    return cuda_launch(stream_read, shape, stream, (const uint4 *)memory, bytes / 16);
 }
 
 attnd_status_t cuda_probe_kernels(void) {
