@@ -9,10 +9,10 @@ static void on_alarm(uv_timer_t *alarm) {
     loop_note_activity(CONTAINER_OF(alarm, loop_t, alarm));
 }
 
-/* Workers wake only a loop that is not polling, so it looks once more after saying so. */
+/* Workers wake only a loop that is not polling, so it looks once more after saying so. Both sides
+ * read and write the flag in one step, so whichever comes second sees what the other did before. */
 static void stop_polling(loop_t *loop) {
-    loop->polling = false;
-    atomic_thread_fence(memory_order_seq_cst);
+    atomic_exchange(&loop->polling, false);
     uv_idle_stop(&loop->poller);
     int64_t due_ns = connections_poll(loop);
     if (due_ns >= 0)
@@ -54,8 +54,7 @@ static void on_wake(uv_async_t *waker) {
 
 void loop_wake(void *context) {
     loop_t *loop = context;
-    atomic_thread_fence(memory_order_seq_cst);
-    if (!loop->polling)
+    if (!atomic_fetch_or(&loop->polling, 0))
         uv_async_send(&loop->waker);
 }
 

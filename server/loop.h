@@ -35,7 +35,7 @@ typedef struct loop {
     uv_idle_t poller;
     uv_timer_t alarm;
     uv_async_t waker;
-    atomic_bool polling;
+    atomic_int polling;
     int events, earlier_events; /* in this turn, and in the latest one that had any */
     int64_t poll_until_ns;
 
