@@ -242,7 +242,10 @@ static void finish(run_t *run, int64_t launched_ns) {
 /* Returns false if several jobs failed with no effect, so that each can have a try of its own. */
 static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
     run_t run = {
-        .batch = {jobs, num_jobs, memory_device(executor->config.memory), executor->plan},
+        .batch = {.jobs = jobs,
+                  .num_jobs = num_jobs,
+                  .device = memory_device(executor->config.memory),
+                  .plan = executor->plan},
         .executor = executor,
         .first = jobs[0],
     };

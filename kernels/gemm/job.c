@@ -43,7 +43,8 @@ attnd_status_t gemm_job_launch(const gemm_job_t *job, const attnd_grouped_gemm_t
 
 static attnd_status_t plan_gemm(attnd_plan_t *plan) {
     gemm_job_t *job = PLAN_STATE(plan, gemm_job_t);
-    *job = (gemm_job_t){.family = plan->device->family, .problem = plan->problem.gemm};
+    job->family = plan->device->family;
+    job->problem = plan->problem.gemm;
     TRY(gemm_job_plan(plan, job));
     plan->info.kernel = job->tiling.shape.name;
     return ATTND_OK;

@@ -9,6 +9,7 @@
 
 #include "kernels/mla/mla.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum {
@@ -55,6 +56,7 @@ typedef struct {
 /* ---- Gangs ---- */
 
 static void gangs_reset(gangs_t *gangs, int count) {
+    assert(count > 0);
     gangs->count = count;
     for (int i = 0; i < count; i++)
         gangs->heap[i] = i;

@@ -25,7 +25,8 @@ void (*test_around)(void (*body)(void));
 static test_t tests[MAX_TESTS];
 static int num_tests;
 static char current_case[512];
-static _Thread_local jmp_buf *escape;
+static _Thread_local jmp_buf escape;
+static _Thread_local bool can_escape;
 
 void test_add(const char *name, void (*body)(void)) {
     assert(num_tests < MAX_TESTS);
@@ -40,9 +41,9 @@ void test_case(const char *format, ...) {
 }
 
 __attribute__((noreturn)) static void end_test(outcome_t outcome) {
-    if (!escape) /* another thread, or no test at all */
+    if (!can_escape) /* another thread, or no test at all */
         abort();
-    longjmp(*escape, (int)outcome);
+    longjmp(escape, (int)outcome);
 }
 
 void test_skip(const char *reason) {
@@ -88,9 +89,8 @@ void test_status(const char *file, int line, const char *what, attnd_status_t go
 }
 
 static outcome_t attempt(const test_t *test) {
-    jmp_buf here;
-    escape = &here;
-    switch (setjmp(here)) {
+    can_escape = true;
+    switch (setjmp(escape)) {
     case 0:
         if (test_around)
             test_around(test->body);
@@ -112,7 +112,7 @@ static outcome_t run_test(const test_t *test, uint64_t seed) {
     current_case[0] = '\0';
     int64_t start_ns = now_ns();
     outcome_t outcome = attempt(test);
-    escape = NULL;
+    can_escape = false;
     printf("%s %s (%.2f s)\n", words[outcome], test->name, (double)(now_ns() - start_ns) / 1e9);
     return outcome;
 }
