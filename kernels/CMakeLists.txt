@@ -2,7 +2,8 @@
 attnd_module(attnd_device FOLDERS device common profile PUBLIC attnd_core)
 target_include_directories(attnd_device PUBLIC include)
 string(REPLACE ";" "," archs "${ATTND_CUDA_ARCHS}")
-target_compile_definitions(attnd_device PRIVATE ATTND_CUDA_ARCHS=${archs})
+# For this file alone: nvcc would split the definition at its commas.
+set_property(SOURCE device/device.c PROPERTY COMPILE_DEFINITIONS ATTND_CUDA_ARCHS=${archs})
 attnd_module(attnd_simd FOLDERS simd PUBLIC attnd_device)
 
 set(ops append attention fmha gemm merge mla moe split)
