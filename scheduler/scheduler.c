@@ -50,7 +50,9 @@ static attnd_status_t start(sched_t *sched) {
 
     size_t share = memory_limit(crew->store.memory) / 8 / (size_t)count;
     crew->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
-    crew->table_bytes = crew->workspace_bytes / 8;
+    /* A table fills up before it starts afresh. On a CPU that is resident memory, and a fresh start
+     * costs little. */
+    crew->table_bytes = crew->workspace_bytes / (device_is_gpu(device) ? 8 : 1024);
     sched->policy = policy_for(device, crew->workspace_bytes);
     for (int i = 0; i <= count; i++) {
         lane_t lane = i == count ? LANE_CHORE : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
