@@ -5,6 +5,8 @@ string(REPLACE ";" "," archs "${ATTND_CUDA_ARCHS}")
 # For this file alone: nvcc would split the definition at its commas.
 set_property(SOURCE device/device.c PROPERTY COMPILE_DEFINITIONS ATTND_CUDA_ARCHS=${archs})
 attnd_module(attnd_simd FOLDERS simd PUBLIC attnd_device)
+# Double-precision definitions of the ops, which tests and benchmarks check against.
+attnd_module(attnd_reference FOLDERS reference PUBLIC attnd_device)
 
 set(ops append attention fmha gemm merge mla moe split)
 foreach(op IN LISTS ops)

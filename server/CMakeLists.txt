@@ -4,6 +4,3 @@ find_path(LIBUV_INCLUDE_DIR uv.h REQUIRED)
 
 attnd_module(attnd_server PUBLIC attnd_api attnd_llhttp ${LIBUV_LIBRARY})
 target_include_directories(attnd_server SYSTEM PUBLIC ${LIBUV_INCLUDE_DIR})
-
-add_executable(attnd main.c)
-target_link_libraries(attnd PRIVATE attnd_server attnd_bench)

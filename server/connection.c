@@ -434,7 +434,7 @@ static const transport_t transport = {
 
 /* How long the client may keep the connection waiting; -1 while it is the daemon's turn. */
 static int64_t patience_ms(const connection_t *c) {
-    const settings_t *settings = c->loop->settings;
+    const loop_config_t *config = c->loop->config;
     if (c->phase == CLOSED || c->is_with_sender ||
         (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
         return -1;
@@ -443,9 +443,9 @@ static int64_t patience_ms(const connection_t *c) {
     if (c->phase == LINGERING)
         return LINGER_MS;
     if (c->phase != AWAITING_HEAD)
-        return settings->transfer_timeout_ms;
+        return config->transfer_timeout_ms;
     bool is_idle = c->has_served && !http_in_request(&c->parser);
-    return is_idle ? settings->idle_timeout_ms : settings->header_timeout_ms;
+    return is_idle ? config->idle_timeout_ms : config->header_timeout_ms;
 }
 
 static void expire(connection_t *c) {

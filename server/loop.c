@@ -29,7 +29,7 @@ static void on_turn(uv_idle_t *poller) {
     if (loop->events > 0) {
         loop->earlier_events = loop->events;
         loop->events = 0;
-        loop->poll_until_ns = now + loop->settings->poll_us * 1000;
+        loop->poll_until_ns = now + loop->config->poll_us * 1000;
     } else if (now >= loop->poll_until_ns && !loop->runnable.first) {
         stop_polling(loop);
     }
@@ -58,8 +58,8 @@ void loop_wake(void *context) {
         uv_async_send(&loop->waker);
 }
 
-attnd_status_t loop_init(loop_t *loop, const settings_t *settings) {
-    loop->settings = settings;
+attnd_status_t loop_init(loop_t *loop, const loop_config_t *config) {
+    loop->config = config;
     int error = uv_loop_init(&loop->uv);
     if (error)
         return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));
@@ -68,7 +68,7 @@ attnd_status_t loop_init(loop_t *loop, const settings_t *settings) {
     error = uv_async_init(&loop->uv, &loop->waker, on_wake);
     attnd_status_t status =
         error ? FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error))
-              : sender_create(settings->poll_us, loop_wake, loop, &loop->sender);
+              : sender_create(config->poll_us, loop_wake, loop, &loop->sender);
     if (status != ATTND_OK)
         loop_close(loop);
     return status;

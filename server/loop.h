@@ -4,7 +4,6 @@
 #include "api/api.h"
 #include "core/list.h"
 #include "server/sender.h"
-#include "server/settings.h"
 
 #include <stdatomic.h>
 #include <uv.h>
@@ -20,9 +19,14 @@ typedef union {
     uv_pipe_t pipe;
 } socket_t;
 
+typedef struct {
+    int64_t poll_us;
+    int64_t header_timeout_ms, transfer_timeout_ms, idle_timeout_ms;
+} loop_config_t;
+
 typedef struct loop {
     uv_loop_t uv;
-    const settings_t *settings;
+    const loop_config_t *config;
     api_t *api;
     sender_t *sender;
     bool draining;
@@ -42,7 +46,7 @@ typedef struct loop {
     char input[READ_BYTES];
 } loop_t;
 
-attnd_status_t loop_init(loop_t *loop, const settings_t *settings);
+attnd_status_t loop_init(loop_t *loop, const loop_config_t *config);
 
 /* Closes the handles that are left, and waits for them. */
 void loop_close(loop_t *loop);

@@ -27,8 +27,8 @@ endforeach()
 
 # The daemon with daemon/faults.c between it and the device, for tests of what it does when things
 # go wrong. It lies beside attnd, and is never installed.
-add_executable(attnd_faulty ${PROJECT_SOURCE_DIR}/server/main.c daemon/faults.c)
-target_link_libraries(attnd_faulty PRIVATE attnd_server attnd_bench)
+add_executable(attnd_faulty ${PROJECT_SOURCE_DIR}/cli/main.c daemon/faults.c)
+target_link_libraries(attnd_faulty PRIVATE attnd_cli)
 target_link_options(attnd_faulty PRIVATE -Wl,--wrap=attnd_mla_run,--wrap=attnd_synchronize)
 set_target_properties(attnd_faulty PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 

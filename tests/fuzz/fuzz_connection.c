@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 static loop_t loop;
-static settings_t settings;
+static loop_config_t config;
 
 static void turn(void) {
     loop_note_activity(&loop);
@@ -40,7 +40,7 @@ static void discard_replies(int fd) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!loop.api) {
         signal(SIGPIPE, SIG_IGN);
-        REQUIRE(loop_init(&loop, &settings) == ATTND_OK);
+        REQUIRE(loop_init(&loop, &config) == ATTND_OK);
         loop.api = fuzz_daemon();
         loop.api->config.allow_shm = false; /* or an input could name another program's memory */
         loop.max_connections = 1;

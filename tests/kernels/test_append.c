@@ -18,8 +18,8 @@ static side_t make_side(const attnd_kv_append_t *a, int32_t dim, float scale, in
                         int64_t layers) {
     side_t side = {.width = (int64_t)a->num_heads * dim, .scale = scale};
     side.page_stride = layers * a->page_size * side.width;
-    CHECK_OK(buffer_random(test_rig, &side.rows, a->dtype, a->num_tokens * side.width, 3));
-    CHECK_OK(buffer_poisoned(test_rig, &side.pool, a->kv_dtype, pages * side.page_stride));
+    CHECK_OK(buffer_random(test_fixture, &side.rows, a->dtype, a->num_tokens * side.width, 3));
+    CHECK_OK(buffer_poisoned(test_fixture, &side.pool, a->kv_dtype, pages * side.page_stride));
     return side;
 }
 
@@ -30,11 +30,11 @@ static case_t make_case(attnd_kv_append_t append, int64_t layers) {
               attnd_dtype_name(append.kv_dtype), append.num_tokens, append.num_heads, append.k_dim,
               append.v_dim, append.page_size);
     int64_t used = 0;
-    CHECK_OK(RIG_ARRAY(test_rig, c.slots, append.num_tokens));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, c.slots, append.num_tokens));
     for (int32_t token = append.num_tokens; token-- > 0; used += test_between(1, 3))
         c.slots[token] = test_between(0, 9) ? used : -1;
     buffer_t slots;
-    CHECK_OK(buffer_from(test_rig, &slots, ATTND_INT64, append.num_tokens, c.slots));
+    CHECK_OK(buffer_from(test_fixture, &slots, ATTND_INT64, append.num_tokens, c.slots));
     int64_t pages = ceil_div(used, append.page_size);
     c.k = make_side(&append, append.k_dim, append.k_scale, pages, layers);
     c.v = make_side(&append, append.v_dim, append.v_scale, pages, layers);
@@ -47,14 +47,14 @@ static case_t make_case(attnd_kv_append_t append, int64_t layers) {
 }
 
 static attnd_status_t run(const case_t *c) {
-    return attnd_kv_append(test_rig->device, &c->append, test_rig->launch.stream);
+    return attnd_kv_append(test_fixture->device, &c->append, test_fixture->launch.stream);
 }
 
 /* Returns how many values should have been written. */
 static int64_t check_rows(const case_t *c, const side_t *side) {
     int64_t written = 0, page_size = c->append.page_size;
     double *got;
-    CHECK_OK(RIG_ARRAY(test_rig, got, side->width));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, got, side->width));
     for (int32_t token = 0; token < c->append.num_tokens; token++) {
         int64_t slot = c->slots[token];
         if (slot < 0)
@@ -99,7 +99,7 @@ TEST(writes_each_token_to_its_slot_and_nothing_else) {
         CHECK_OK(run(&c));
         check_pool(&c, &c.k);
         check_pool(&c, &c.v);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 

@@ -1,5 +1,5 @@
 /* Paged attention against its reference. */
-#include "bench/reference/paged.h"
+#include "kernels/reference/paged.h"
 #include "tests/support/kernel_test.h"
 
 #include <string.h>
@@ -19,9 +19,9 @@ static paged_case_t case_of(attnd_attention_t attention, int32_t batch_size, con
 }
 
 static void plan_and_run(const paged_case_t *c) {
-    CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c->problem));
-    CHECK_OK(rig_load_plan(test_rig));
-    CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c->tensors, &test_rig->launch));
+    CHECK_OK(attnd_paged_attention_plan(test_fixture->plan, &c->problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    CHECK_OK(attnd_paged_attention_run(test_fixture->plan, &c->tensors, &test_fixture->launch));
 }
 
 /* Outputs start as NaN, so this also finds any row that was skipped. */
@@ -35,10 +35,10 @@ static void check_result(paged_case_t *c, int64_t samples) {
 }
 
 static void check_case(paged_case_t *c, int64_t samples) {
-    CHECK_OK(paged_case_make(test_rig, c));
+    CHECK_OK(paged_case_make(test_fixture, c));
     plan_and_run(c);
     check_result(c, samples);
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 /* Every parameter at random, over sequences of up to `max_q_len` and `max_kv_len` tokens. */
@@ -75,10 +75,10 @@ static paged_case_t random_case(int32_t max_q_len, int32_t max_kv_len) {
 static void check_random_cases(int count, int32_t max_q_len, int32_t max_kv_len) {
     for (int i = 0; i < (test_large() ? count : count / 4); i++) {
         paged_case_t c = random_case(max_q_len, test_large() ? max_kv_len : max_kv_len / 2);
-        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){
-                                                 .batch_invariant = TEST_ONE_OF(0, 0, 0, 1),
-                                                 .replayable = TEST_ONE_OF(0, 0, 0, 1),
-                                             });
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){
+                                                     .batch_invariant = TEST_ONE_OF(0, 0, 0, 1),
+                                                     .replayable = TEST_ONE_OF(0, 0, 0, 1),
+                                                 });
         check_case(&c, SAMPLES);
     }
 }
@@ -105,13 +105,14 @@ TEST(an_empty_batch_does_nothing) {
 TEST(a_sink_counts_once_when_the_keys_are_split) {
     paged_case_t c = case_of(llama, 1, (int32_t[]){1}, (int32_t[]){2048});
     c.with_sinks = true;
-    CHECK_OK(paged_case_make(test_rig, &c));
+    CHECK_OK(paged_case_make(test_fixture, &c));
     CHECK_OK(buffer_fetch(&c.sinks));
     for (int head = 0; head < llama.num_q_heads; head++)
         dtype_store(ATTND_FP32, c.sinks.host, head, 8); /* as heavy as all the keys together */
     CHECK_OK(buffer_push(&c.sinks));
     plan_and_run(&c);
-    CHECK(!device_is_gpu(test_rig->device) || attnd_plan_info(test_rig->plan)->workspace_bytes > 0);
+    CHECK(!device_is_gpu(test_fixture->device) ||
+          attnd_plan_info(test_fixture->plan)->workspace_bytes > 0);
     check_result(&c, 8);
 }
 
@@ -120,10 +121,10 @@ TEST(one_kv_head_split_over_every_sm_matches_the_reference) {
         .dtype = ATTND_FP16, .num_q_heads = 6, .num_kv_heads = 1, .head_dim = 256};
     paged_case_t c = case_of(attention, 2, (int32_t[]){1, 2}, (int32_t[]){5000, 7001});
     c.with_sinks = true;
-    CHECK_OK(paged_case_make(test_rig, &c));
+    CHECK_OK(paged_case_make(test_fixture, &c));
     plan_and_run(&c);
     CHECK_OK(buffer_poison(&c.o, 0, c.o.count)); /* the counters must serve a second run */
-    CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c.tensors, &test_rig->launch));
+    CHECK_OK(attnd_paged_attention_run(test_fixture->plan, &c.tensors, &test_fixture->launch));
     check_result(&c, 4);
 }
 
@@ -147,8 +148,8 @@ TEST(bf16_queries_beyond_the_range_of_fp16_read_fp8_pools) {
 /* Poisons the outputs and returns what they held. */
 static paged_case_t take_outputs(paged_case_t *c) {
     paged_case_t taken = *c;
-    CHECK_OK(buffer_poisoned(test_rig, &c->o, c->o.dtype, c->o.count));
-    CHECK_OK(buffer_poisoned(test_rig, &c->lse, ATTND_FP32, c->lse.count));
+    CHECK_OK(buffer_poisoned(test_fixture, &c->o, c->o.dtype, c->o.count));
+    CHECK_OK(buffer_poisoned(test_fixture, &c->lse, ATTND_FP32, c->lse.count));
     c->tensors.o.data = c->o.data;
     c->tensors.lse = c->lse.data;
     return taken;
@@ -163,23 +164,23 @@ static void check_same_bits(paged_case_t *got, paged_case_t *want) {
 TEST(strided_queries_and_outputs_give_the_same_bits) {
     enum { TOKENS = 41, ROW = 32 * 128 };
     int64_t stride = test_large() ? 1 << 26 : 3 * ROW;
-    void *stream = test_rig->launch.stream;
+    void *stream = test_fixture->launch.stream;
     paged_case_t c = case_of(llama, 3, (int32_t[]){1, TOKENS - 3, 2}, (int32_t[]){200, 100, 700});
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
-    CHECK_OK(paged_case_make(test_rig, &c));
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.batch_invariant = true});
+    CHECK_OK(paged_case_make(test_fixture, &c));
     plan_and_run(&c);
     paged_case_t packed = take_outputs(&c);
 
     buffer_t both;
-    CHECK_OK(buffer_poisoned(test_rig, &both, llama.dtype, TOKENS * stride));
+    CHECK_OK(buffer_poisoned(test_fixture, &both, llama.dtype, TOKENS * stride));
     for (int64_t t = 0; t < TOKENS; t++)
-        CHECK_OK(attnd_copy(test_rig->device, buffer_address(&both, t * stride),
+        CHECK_OK(attnd_copy(test_fixture->device, buffer_address(&both, t * stride),
                             buffer_address(&c.q, t * ROW), ROW * sizeof(uint16_t), stream));
     c.tensors.q = (attnd_rows_t){.data = both.data, .token_stride = stride};
     c.tensors.o = (attnd_rows_t){.data = buffer_address(&both, ROW), .token_stride = stride};
     plan_and_run(&c);
     for (int64_t t = 0; t < TOKENS; t++)
-        CHECK_OK(attnd_copy(test_rig->device, buffer_address(&c.o, t * ROW),
+        CHECK_OK(attnd_copy(test_fixture->device, buffer_address(&c.o, t * ROW),
                             buffer_address(&both, t * stride + ROW), ROW * sizeof(uint16_t),
                             stream));
     check_same_bits(&c, &packed);
@@ -188,8 +189,8 @@ TEST(strided_queries_and_outputs_give_the_same_bits) {
 TEST(batch_invariant_sequences_have_the_same_bits_alone) {
     for (int i = 0; i < (test_large() ? 24 : 4); i++) {
         paged_case_t c = random_case(TEST_ONE_OF(4, 100), test_large() ? 10000 : 2500);
-        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
-        CHECK_OK(paged_case_make(test_rig, &c));
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.batch_invariant = true});
+        CHECK_OK(paged_case_make(test_fixture, &c));
         plan_and_run(&c);
         paged_case_t together = take_outputs(&c);
         for (int32_t b = 0; b < c.problem.batch.batch_size; b++) {
@@ -205,30 +206,30 @@ TEST(batch_invariant_sequences_have_the_same_bits_alone) {
             plan_and_run(&alone);
         }
         check_same_bits(&c, &together);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
 TEST(running_again_in_slices_gives_the_same_bits) {
     paged_case_t c = case_of(llama, 3, (int32_t[]){1, test_large() ? 3000 : 100, 2},
                              (int32_t[]){2500, test_large() ? 3000 : 100, 900});
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.slice_us = 20});
-    CHECK_OK(paged_case_make(test_rig, &c));
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 20});
+    CHECK_OK(paged_case_make(test_fixture, &c));
     plan_and_run(&c);
     paged_case_t whole = take_outputs(&c);
-    attnd_launch_t launch = test_rig->launch;
-    for (launch.slice = 1; launch.slice <= attnd_plan_info(test_rig->plan)->num_slices;
+    attnd_launch_t launch = test_fixture->launch;
+    for (launch.slice = 1; launch.slice <= attnd_plan_info(test_fixture->plan)->num_slices;
          launch.slice++)
-        CHECK_OK(attnd_paged_attention_run(test_rig->plan, &c.tensors, &launch));
+        CHECK_OK(attnd_paged_attention_run(test_fixture->plan, &c.tensors, &launch));
     check_same_bits(&c, &whole);
     CHECK_OK(paged_case_check(&c, 8));
 }
 
 static attnd_status_t run_case(void *context, void *stream) {
     const paged_case_t *c = context;
-    attnd_launch_t launch = test_rig->launch;
+    attnd_launch_t launch = test_fixture->launch;
     launch.stream = stream;
-    return attnd_paged_attention_run(test_rig->plan, &c->tensors, &launch);
+    return attnd_paged_attention_run(test_fixture->plan, &c->tensors, &launch);
 }
 
 /* The captured lengths need no tiles and no splits; the later ones need both. */
@@ -242,35 +243,36 @@ TEST(a_captured_run_serves_new_lengths) {
     };
     paged_case_t c =
         case_of(llama, BATCH, (int32_t[]){TOKENS, 0, 0, 0}, (int32_t[]){KEYS, KEYS, KEYS, KEYS});
-    CHECK_OK(paged_case_make(test_rig, &c));
+    CHECK_OK(paged_case_make(test_fixture, &c));
     buffer_t table, workspace;
-    CHECK_OK(buffer_poisoned(test_rig, &table, ATTND_UINT8, TABLE_BYTES));
-    CHECK_OK(buffer_poisoned(test_rig, &workspace, ATTND_UINT8, WORKSPACE_BYTES));
-    test_rig->launch.table = table.data;
-    test_rig->launch.workspace = workspace.data;
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.replayable = true});
+    CHECK_OK(buffer_poisoned(test_fixture, &table, ATTND_UINT8, TABLE_BYTES));
+    CHECK_OK(buffer_poisoned(test_fixture, &workspace, ATTND_UINT8, WORKSPACE_BYTES));
+    test_fixture->launch.table = table.data;
+    test_fixture->launch.workspace = workspace.data;
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.replayable = true});
 
     int32_t qo_indptr[BATCH + 1] = {0, 1, 2, 3, 4}, kv_lens[BATCH] = {1, 1, 1, 1};
     c.problem.batch.qo_indptr = qo_indptr;
     c.problem.batch.kv_lens = kv_lens;
-    CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c.problem));
+    CHECK_OK(attnd_paged_attention_plan(test_fixture->plan, &c.problem));
     graph_t *graph;
-    void *stream = test_rig->launch.stream;
-    CHECK_OK(graph_capture(test_rig->device, run_case, &c, stream, &graph));
+    void *stream = test_fixture->launch.stream;
+    CHECK_OK(graph_capture(test_fixture->device, run_case, &c, stream, &graph));
     for (int replay = 0; replay < 6; replay++) {
         for (int b = 0; b < BATCH; b++) {
             qo_indptr[b + 1] = qo_indptr[b] + TEST_ONE_OF(0, 1, 1, 3, TOKENS / BATCH);
             kv_lens[b] = test_between(0, KEYS);
         }
-        CHECK_OK(attnd_paged_attention_plan(test_rig->plan, &c.problem));
-        const attnd_plan_info_t *info = attnd_plan_info(test_rig->plan);
+        CHECK_OK(attnd_paged_attention_plan(test_fixture->plan, &c.problem));
+        const attnd_plan_info_t *info = attnd_plan_info(test_fixture->plan);
         CHECK(info->table_bytes <= TABLE_BYTES && info->workspace_bytes <= WORKSPACE_BYTES);
-        CHECK_OK(attnd_copy(test_rig->device, table.data, info->table, info->table_bytes, stream));
+        CHECK_OK(
+            attnd_copy(test_fixture->device, table.data, info->table, info->table_bytes, stream));
         CHECK_OK(buffer_poison(&c.o, 0, c.o.count));
-        CHECK_OK(graph_launch(test_rig->device, graph, stream));
+        CHECK_OK(graph_launch(test_fixture->device, graph, stream));
         CHECK_OK(paged_case_check(&c, 24));
     }
-    graph_destroy(test_rig->device, graph);
+    graph_destroy(test_fixture->device, graph);
 }
 
 /* ---- Large cases ---- */
@@ -279,8 +281,8 @@ TEST(more_than_65535_sequences) {
     enum { BATCH = 70000 };
     int32_t *q_lens, *kv_lens;
     test_needs_large();
-    CHECK_OK(RIG_ARRAY(test_rig, q_lens, BATCH));
-    CHECK_OK(RIG_ARRAY(test_rig, kv_lens, BATCH));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, q_lens, BATCH));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, kv_lens, BATCH));
     for (int32_t b = 0; b < BATCH; b++) {
         q_lens[b] = b % 1000 == 999 ? 40 : 1;
         kv_lens[b] = test_between(0, 40);
@@ -311,8 +313,8 @@ TEST(an_fp8_context_of_131072_tokens) {
 
 TEST(bad_arguments_are_named) {
     paged_case_t good = case_of(llama, 1, (int32_t[]){1}, (int32_t[]){20}), c;
-    CHECK_OK(paged_case_make(test_rig, &good));
-    attnd_plan_t *plan = test_rig->plan;
+    CHECK_OK(paged_case_make(test_fixture, &good));
+    attnd_plan_t *plan = test_fixture->plan;
     c = good, c.problem.kv_dtype = ATTND_FP16;
     CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem),
                   "kv_dtype is FP16; use BF16 or FP8");
@@ -323,11 +325,11 @@ TEST(bad_arguments_are_named) {
 
     plan_and_run(&good);
     c = good, c.tensors.k_scale = 2;
-    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "k_scale is 2, but the pool is BF16");
+    CHECK_INVALID(run_case(&c, test_fixture->launch.stream), "k_scale is 2, but the pool is BF16");
     c = good, c.tensors.kv_indices = NULL;
-    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "kv_indices is NULL");
+    CHECK_INVALID(run_case(&c, test_fixture->launch.stream), "kv_indices is NULL");
     c = good, c.tensors.v.token_stride = 1028;
-    CHECK_INVALID(run_case(&c, test_rig->launch.stream), "v.token_stride is 1028");
+    CHECK_INVALID(run_case(&c, test_fixture->launch.stream), "v.token_stride is 1028");
 }
 
 int main(int argc, char **argv) {

@@ -1,5 +1,5 @@
 /* Prefill, and the long chunks of paged attention, against the reference. */
-#include "bench/reference/prefill.h"
+#include "kernels/reference/prefill.h"
 #include "tests/support/kernel_test.h"
 
 #include <float.h>
@@ -32,13 +32,13 @@ static void describe(const prefill_case_t *c) {
 
 static void make(prefill_case_t *c) {
     describe(c);
-    CHECK_OK(prefill_case_make(test_rig, c));
+    CHECK_OK(prefill_case_make(test_fixture, c));
 }
 
 static void run(const prefill_case_t *c) {
-    CHECK_OK(prefill_case_plan(test_rig, c));
-    CHECK_OK(rig_load_plan(test_rig));
-    CHECK_OK(prefill_case_run(test_rig, c));
+    CHECK_OK(prefill_case_plan(test_fixture, c));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    CHECK_OK(prefill_case_run(test_fixture, c));
 }
 
 /* No row may be left as poison, and the padding between rows must be. */
@@ -63,14 +63,14 @@ static void make_run_and_verify(prefill_case_t c, int64_t samples) {
     make(&c);
     run(&c);
     verify(&c, samples);
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 /* Moves the outputs to the result, and poisons new ones. */
 static prefill_case_t set_outputs_aside(prefill_case_t *c) {
     prefill_case_t earlier = *c;
-    CHECK_OK(buffer_poisoned(test_rig, &c->o, c->o.dtype, c->o.count));
-    CHECK_OK(buffer_poisoned(test_rig, &c->lse, ATTND_FP32, c->lse.count));
+    CHECK_OK(buffer_poisoned(test_fixture, &c->o, c->o.dtype, c->o.count));
+    CHECK_OK(buffer_poisoned(test_fixture, &c->lse, ATTND_FP32, c->lse.count));
     return earlier;
 }
 
@@ -123,7 +123,7 @@ TEST(seeded_shapes_match_the_reference) {
 
 TEST(tensors_need_no_memory_beside_them) {
     static const int32_t lengths[] = {100, 37};
-    test_rig->isolated = true;
+    test_fixture->isolated = true;
     make_run_and_verify(case_of(heads_of(8, 8, 128, true), 2, lengths, lengths), 16);
 }
 
@@ -171,7 +171,7 @@ TEST(scores_that_keep_growing_stay_exact) {
         CHECK_OK(buffer_push(&c.k));
         run(&c);
         verify(&c, 20);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
@@ -200,7 +200,7 @@ TEST(a_neighbours_nan_stays_with_the_neighbour) {
         }
         run(&c);
         check_same_sequence(&c, &clean, 1);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
@@ -222,7 +222,7 @@ TEST(a_nan_in_one_row_hides_no_overflow_in_another) {
         run(&c);
         for (int64_t d = 0; d < dim; d++)
             CHECK_NEAR(buffer_at(&c.o, d), buffer_at(&c.v, leap * dim + d), 0.01);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
@@ -232,14 +232,14 @@ TEST(a_sequence_has_the_same_bits_alone_and_in_a_batch) {
         prefill_case_t c =
             case_of(heads_of(TEST_ONE_OF(1, 3, 4), 1, 128, round % 2), 4, q_lens, kv_lens);
         c.attention.sm_scale = 1;
-        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.batch_invariant = true});
         make(&c);
         run(&c);
         prefill_case_t together = set_outputs_aside(&c);
         c.batch_size = 1;
         run(&c);
         check_same_sequence(&c, &together, 0);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
@@ -247,47 +247,49 @@ TEST(slices_and_repeated_runs_give_the_same_bits) {
     int32_t length = test_large() ? 5000 : 600, lengths[] = {length / 3, length};
     for (int causal = 0; causal < 2; causal++) {
         prefill_case_t c = case_of(heads_of(8, 8, 64, causal), 2, lengths, lengths);
-        attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.slice_us = 10});
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 10});
         make(&c);
         run(&c);
         verify(&c, 8);
         prefill_case_t whole = set_outputs_aside(&c);
-        int32_t num_slices = attnd_plan_info(test_rig->plan)->num_slices;
+        int32_t num_slices = attnd_plan_info(test_fixture->plan)->num_slices;
         CHECK(num_slices > 1 || !test_large());
-        for (test_rig->launch.slice = 1; test_rig->launch.slice <= num_slices;
-             test_rig->launch.slice++)
-            CHECK_OK(prefill_case_run(test_rig, &c));
-        test_rig->launch.slice = 0;
+        for (test_fixture->launch.slice = 1; test_fixture->launch.slice <= num_slices;
+             test_fixture->launch.slice++)
+            CHECK_OK(prefill_case_run(test_fixture, &c));
+        test_fixture->launch.slice = 0;
         check_same_bits(&c, &whole);
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
 static attnd_status_t run_captured(void *c, void *stream) {
     (void)stream;
-    return prefill_case_run(test_rig, c);
+    return prefill_case_run(test_fixture, c);
 }
 
 TEST(a_captured_run_serves_new_lengths) {
     static const int32_t lengths[] = {700, 0, 333}, short_indptr[] = {0, 0, 5, 5};
     prefill_case_t c = case_of(heads_of(6, 2, 128, true), 3, lengths, lengths);
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.replayable = true});
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.replayable = true});
     make(&c);
-    CHECK_OK(attnd_prefill_plan(
-        test_rig->plan, &(attnd_prefill_problem_t){c.attention, 3, short_indptr, short_indptr}));
-    CHECK_OK(rig_load_plan(test_rig));
-    const attnd_plan_info_t *info = attnd_plan_info(test_rig->plan);
+    CHECK_OK(
+        attnd_prefill_plan(test_fixture->plan,
+                           &(attnd_prefill_problem_t){c.attention, 3, short_indptr, short_indptr}));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    const attnd_plan_info_t *info = attnd_plan_info(test_fixture->plan);
     size_t table_bytes = info->table_bytes;
-    const attnd_launch_t *launch = &test_rig->launch;
+    const attnd_launch_t *launch = &test_fixture->launch;
     graph_t *graph;
-    CHECK_OK(graph_capture(test_rig->device, run_captured, &c, launch->stream, &graph));
+    CHECK_OK(graph_capture(test_fixture->device, run_captured, &c, launch->stream, &graph));
 
-    CHECK_OK(prefill_case_plan(test_rig, &c));
+    CHECK_OK(prefill_case_plan(test_fixture, &c));
     CHECK_EQ(info->table_bytes, table_bytes);
-    CHECK_OK(attnd_copy(test_rig->device, launch->table, info->table, table_bytes, launch->stream));
-    CHECK_OK(graph_launch(test_rig->device, graph, launch->stream));
+    CHECK_OK(
+        attnd_copy(test_fixture->device, launch->table, info->table, table_bytes, launch->stream));
+    CHECK_OK(graph_launch(test_fixture->device, graph, launch->stream));
     verify(&c, 64);
-    graph_destroy(test_rig->device, graph);
+    graph_destroy(test_fixture->device, graph);
 }
 
 /* Enough tiles that every block crosses between many, of every length. */
@@ -310,7 +312,7 @@ TEST(more_than_65535_sequences) {
     test_needs_large();
     enum { COUNT = 70000 };
     int32_t *lengths;
-    CHECK_OK(RIG_ARRAY(test_rig, lengths, COUNT));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, lengths, COUNT));
     for (int32_t b = 0; b < COUNT; b++)
         lengths[b] = test_between(0, 5);
     make_run_and_verify(case_of(heads_of(2, 1, 64, true), COUNT, lengths, lengths), 2000);
@@ -330,7 +332,7 @@ TEST(tensors_past_2_to_the_31_elements) {
         CHECK(c.k.count > (int64_t)1 << 31);
         run(&c);
         CHECK_OK(prefill_case_check(&c, 100));
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
@@ -339,7 +341,7 @@ TEST(bad_problems_are_refused_by_name) {
     const attnd_prefill_problem_t good = {heads_of(4, 2, 64, false), 1, indptr, indptr};
     attnd_prefill_problem_t bad;
 #define REFUSED(change, message)                                                                   \
-    (bad = good, bad.change, CHECK_INVALID(attnd_prefill_plan(test_rig->plan, &bad), message))
+    (bad = good, bad.change, CHECK_INVALID(attnd_prefill_plan(test_fixture->plan, &bad), message))
     REFUSED(attention.dtype = ATTND_FP32, "dtype is FP32");
     REFUSED(attention.num_q_heads = 5, "num_q_heads is 5");
     REFUSED(attention.num_kv_heads = 0, "num_kv_heads is 0");
@@ -351,10 +353,10 @@ TEST(bad_problems_are_refused_by_name) {
     REFUSED(kv_indptr = falling, "kv_indptr[1] is -1");
     REFUSED(qo_indptr = NULL, "qo_indptr is NULL");
 #undef REFUSED
-    CHECK_OK(attnd_prefill_plan(test_rig->plan, &good));
-    CHECK_OK(rig_load_plan(test_rig));
+    CHECK_OK(attnd_prefill_plan(test_fixture->plan, &good));
+    CHECK_OK(fixture_load_plan(test_fixture));
     CHECK_INVALID(
-        attnd_prefill_run(test_rig->plan, &(attnd_prefill_tensors_t){0}, &test_rig->launch),
+        attnd_prefill_run(test_fixture->plan, &(attnd_prefill_tensors_t){0}, &test_fixture->launch),
         "q is NULL");
 }
 

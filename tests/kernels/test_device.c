@@ -8,7 +8,7 @@
 enum { NUM_SPANS = 300, ROOM = 40000, BYTES = NUM_SPANS * ROOM };
 
 TEST(spans_copy_exactly_at_any_alignment) {
-    const attnd_device_t *device = test_rig->device;
+    const attnd_device_t *device = test_fixture->device;
     char *pinned, *local, *want = mem_zalloc(1, BYTES), *got = mem_alloc(BYTES);
     span_t *spans;
     CHECK(want && got);
@@ -42,7 +42,7 @@ TEST(the_host_can_recompute_a_random_fill) {
     enum { COUNT = 200001 };
     static const attnd_dtype_t dtypes[] = {ATTND_FP16, ATTND_BF16, ATTND_FP32, ATTND_FP8_E4M3};
     static char got[4 * COUNT], want[4 * COUNT];
-    const attnd_device_t *device = test_rig->device;
+    const attnd_device_t *device = test_fixture->device;
     void *local;
     CHECK_OK(attnd_malloc(device, sizeof got, &local));
     for (size_t t = 0; t < COUNT_OF(dtypes); t++) {

@@ -1,4 +1,4 @@
-#include "bench/reference/fmha.h"
+#include "kernels/reference/fmha.h"
 #include "tests/support/kernel_test.h"
 
 #include <string.h>
@@ -8,7 +8,7 @@ enum { MAX_BATCH = 300, EVERY_HEAD = 1 << 20 };
 static fmha_case_t describe(const int32_t *lengths, int32_t batch_size, int32_t num_heads,
                             int32_t head_dim, float p_dropout, bool causal) {
     int32_t *cu_seqlens;
-    CHECK_OK(rig_indptr(test_rig, lengths, batch_size, &cu_seqlens));
+    CHECK_OK(fixture_indptr(test_fixture, lengths, batch_size, &cu_seqlens));
     attnd_dtype_t dtype = (attnd_dtype_t)TEST_ONE_OF(ATTND_FP16, ATTND_BF16);
     test_case("%s, %d sequences from %d tokens, %d heads of %d, dropout %g%s",
               attnd_dtype_name(dtype), batch_size, batch_size ? lengths[0] : 0, num_heads, head_dim,
@@ -26,33 +26,33 @@ static fmha_case_t describe_random(int32_t batch_size, int32_t longest, int32_t 
 }
 
 static void run_slices(const fmha_case_t *c,
-                       attnd_status_t (*run)(const rig_t *, const fmha_case_t *)) {
-    CHECK_OK(rig_load_plan(test_rig));
-    int32_t slices = attnd_plan_info(test_rig->plan)->num_slices;
+                       attnd_status_t (*run)(const fixture_t *, const fmha_case_t *)) {
+    CHECK_OK(fixture_load_plan(test_fixture));
+    int32_t slices = attnd_plan_info(test_fixture->plan)->num_slices;
     for (int32_t slice = 1; slice <= slices; slice++) {
-        test_rig->launch.slice = slices > 1 ? slice : 0;
-        CHECK_OK(run(test_rig, c));
+        test_fixture->launch.slice = slices > 1 ? slice : 0;
+        CHECK_OK(run(test_fixture, c));
     }
 }
 
 static void run_both_passes(const fmha_case_t *c) {
-    CHECK_OK(attnd_fmha_fwd_plan(test_rig->plan, &c->problem));
+    CHECK_OK(attnd_fmha_fwd_plan(test_fixture->plan, &c->problem));
     run_slices(c, fmha_case_forward);
-    CHECK_OK(attnd_fmha_bwd_plan(test_rig->plan, &c->problem));
+    CHECK_OK(attnd_fmha_bwd_plan(test_fixture->plan, &c->problem));
     run_slices(c, fmha_case_backward);
 }
 
 static void check_case(fmha_case_t c, bool with_probs, int64_t samples) {
-    CHECK_OK(fmha_case_make(test_rig, &c, with_probs));
+    CHECK_OK(fmha_case_make(test_fixture, &c, with_probs));
     run_both_passes(&c);
     CHECK_OK(fmha_case_check(&c, true, samples));
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 /* The same inputs, with fresh outputs. */
 static fmha_case_t twin_of(const fmha_case_t *c) {
     fmha_case_t twin = {.problem = c->problem};
-    CHECK_OK(fmha_case_make(test_rig, &twin, false));
+    CHECK_OK(fmha_case_make(test_fixture, &twin, false));
     twin.qkv = c->qkv;
     twin.d_o = c->d_o;
     return twin;
@@ -83,7 +83,7 @@ TEST(lengths_beside_tile_edges) {
 }
 
 TEST(tensors_need_no_memory_beside_them) {
-    test_rig->isolated = true;
+    test_fixture->isolated = true;
     check_case(describe((int32_t[]){100, 37}, 2, 16, 64, 0.1f, false), false, 2);
 }
 
@@ -112,7 +112,7 @@ TEST(tensors_past_2_to_the_32_bytes) {
 TEST(scores_far_apart) {
     for (int i = 0; i < 4; i++) {
         fmha_case_t c = describe((int32_t[]){400}, 1, 1, i % 2 ? 64 : 128, 0, false);
-        CHECK_OK(fmha_case_make(test_rig, &c, false));
+        CHECK_OK(fmha_case_make(test_fixture, &c, false));
         CHECK_OK(buffer_fetch(&c.qkv));
         int64_t dim = c.problem.head_dim;
         for (int64_t token = 0; token < 400; token++) {
@@ -121,7 +121,7 @@ TEST(scores_far_apart) {
             dtype_store(c.qkv.dtype, c.qkv.host, (token * 3 + 1) * dim, key);
         }
         CHECK_OK(buffer_push(&c.qkv));
-        CHECK_OK(attnd_fmha_fwd_plan(test_rig->plan, &c.problem));
+        CHECK_OK(attnd_fmha_fwd_plan(test_fixture->plan, &c.problem));
         run_slices(&c, fmha_case_forward);
         CHECK_OK(fmha_case_check(&c, false, EVERY_HEAD));
     }
@@ -130,7 +130,7 @@ TEST(scores_far_apart) {
 TEST(nan_in_one_sequence_stays_there) {
     for (int32_t dim = 32; dim <= 128; dim *= 2) {
         fmha_case_t c = describe((int32_t[]){70, 90, 33}, 3, 1, dim, 0.1f, false);
-        CHECK_OK(fmha_case_make(test_rig, &c, false));
+        CHECK_OK(fmha_case_make(test_fixture, &c, false));
         CHECK_OK(buffer_poison(&c.qkv, 70L * 3 * dim, 90L * 3 * dim));
         CHECK_OK(buffer_poison(&c.d_o, 70L * dim, 90L * dim));
         run_both_passes(&c);
@@ -141,7 +141,7 @@ TEST(nan_in_one_sequence_stays_there) {
 TEST(runs_repeat_bit_for_bit) {
     for (int i = 0; i < 2; i++) {
         fmha_case_t c = describe_random(test_large() && i ? 100 : 3, test_small ? 300 : 700, 64);
-        CHECK_OK(fmha_case_make(test_rig, &c, false));
+        CHECK_OK(fmha_case_make(test_fixture, &c, false));
         fmha_case_t again = twin_of(&c);
         run_both_passes(&c);
         run_both_passes(&again);
@@ -150,21 +150,21 @@ TEST(runs_repeat_bit_for_bit) {
 }
 
 TEST(slices_add_up_to_the_whole) {
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.slice_us = 1});
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 1});
     const int32_t lengths[] = {300, 20, 140};
     fmha_case_t c = describe(lengths, 3, test_large() ? 200 : 2, 64, 0.1f, false);
-    CHECK_OK(attnd_fmha_bwd_plan(test_rig->plan, &c.problem));
-    CHECK(!test_large() || attnd_plan_info(test_rig->plan)->num_slices > 1);
+    CHECK_OK(attnd_fmha_bwd_plan(test_fixture->plan, &c.problem));
+    CHECK(!test_large() || attnd_plan_info(test_fixture->plan)->num_slices > 1);
     check_case(c, true, 6);
 }
 
 TEST(a_batch_invariant_sequence_ignores_its_neighbours) {
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.batch_invariant = true});
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.batch_invariant = true});
     int32_t lengths[40] = {300};
     for (size_t b = 1; b < COUNT_OF(lengths); b++)
         lengths[b] = test_large() ? 400 : 3;
     fmha_case_t batch = describe(lengths, COUNT_OF(lengths), 4, 64, 0.1f, false);
-    CHECK_OK(fmha_case_make(test_rig, &batch, false));
+    CHECK_OK(fmha_case_make(test_fixture, &batch, false));
     fmha_case_t alone = twin_of(&batch);
     alone.problem.batch_size = 1;
     run_both_passes(&batch);
@@ -176,41 +176,42 @@ TEST(a_batch_invariant_sequence_ignores_its_neighbours) {
 
 static attnd_status_t launch_forward(void *c, void *stream) {
     (void)stream;
-    return fmha_case_forward(test_rig, c);
+    return fmha_case_forward(test_fixture, c);
 }
 
 static attnd_status_t launch_backward(void *c, void *stream) {
     (void)stream;
-    return fmha_case_backward(test_rig, c);
+    return fmha_case_backward(test_fixture, c);
 }
 
 /* Captures a pass for `captured`, and replays it with the table of the case's own lengths. */
 static void replay(fmha_case_t *c, const attnd_fmha_problem_t *captured,
                    attnd_status_t (*plan)(attnd_plan_t *, const attnd_fmha_problem_t *),
                    graph_work_t launch) {
-    const attnd_plan_info_t *info = attnd_plan_info(test_rig->plan);
+    const attnd_plan_info_t *info = attnd_plan_info(test_fixture->plan);
     buffer_t table, workspace;
-    CHECK_OK(buffer_poisoned(test_rig, &table, ATTND_UINT8, MIB));
-    CHECK_OK(buffer_poisoned(test_rig, &workspace, ATTND_UINT8, 64 * MIB));
-    test_rig->launch.table = table.data;
-    test_rig->launch.workspace = workspace.data;
-    void *stream = test_rig->launch.stream;
+    CHECK_OK(buffer_poisoned(test_fixture, &table, ATTND_UINT8, MIB));
+    CHECK_OK(buffer_poisoned(test_fixture, &workspace, ATTND_UINT8, 64 * MIB));
+    test_fixture->launch.table = table.data;
+    test_fixture->launch.workspace = workspace.data;
+    void *stream = test_fixture->launch.stream;
     graph_t *graph;
-    CHECK_OK(plan(test_rig->plan, captured));
-    CHECK_OK(graph_capture(test_rig->device, launch, c, stream, &graph));
-    CHECK_OK(plan(test_rig->plan, &c->problem));
+    CHECK_OK(plan(test_fixture->plan, captured));
+    CHECK_OK(graph_capture(test_fixture->device, launch, c, stream, &graph));
+    CHECK_OK(plan(test_fixture->plan, &c->problem));
     CHECK(info->table_bytes <= MIB && info->workspace_bytes <= 64 * MIB);
     if (info->table_bytes)
-        CHECK_OK(attnd_copy(test_rig->device, table.data, info->table, info->table_bytes, stream));
-    CHECK_OK(graph_launch(test_rig->device, graph, stream));
-    CHECK_OK(rig_wait(test_rig));
-    graph_destroy(test_rig->device, graph);
+        CHECK_OK(
+            attnd_copy(test_fixture->device, table.data, info->table, info->table_bytes, stream));
+    CHECK_OK(graph_launch(test_fixture->device, graph, stream));
+    CHECK_OK(fixture_wait(test_fixture));
+    graph_destroy(test_fixture->device, graph);
 }
 
 TEST(a_captured_run_serves_new_lengths) {
-    attnd_plan_configure(test_rig->plan, &(attnd_plan_options_t){.replayable = true});
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.replayable = true});
     fmha_case_t c = describe((int32_t[]){290, 0, 77}, 3, 2, 64, 0.1f, true);
-    CHECK_OK(fmha_case_make(test_rig, &c, true));
+    CHECK_OK(fmha_case_make(test_fixture, &c, true));
     attnd_fmha_problem_t captured = c.problem;
     captured.cu_seqlens = (int32_t[]){0, 5, 9, 10};
     replay(&c, &captured, attnd_fmha_fwd_plan, launch_forward);
@@ -229,22 +230,22 @@ TEST(refuses_bad_arguments_by_name) {
     fmha_case_t c = describe((int32_t[]){4, 4}, 2, 2, 64, 0.1f, false);
     attnd_fmha_problem_t problem = c.problem;
     problem.head_dim = 96;
-    CHECK_INVALID(attnd_fmha_fwd_plan(test_rig->plan, &problem), "head_dim is 96");
+    CHECK_INVALID(attnd_fmha_fwd_plan(test_fixture->plan, &problem), "head_dim is 96");
     problem = c.problem;
     problem.p_dropout = 1;
-    CHECK_INVALID(attnd_fmha_bwd_plan(test_rig->plan, &problem), "p_dropout is 1");
+    CHECK_INVALID(attnd_fmha_bwd_plan(test_fixture->plan, &problem), "p_dropout is 1");
     problem.p_dropout = NAN;
-    CHECK_INVALID(attnd_fmha_fwd_plan(test_rig->plan, &problem), "p_dropout is nan");
+    CHECK_INVALID(attnd_fmha_fwd_plan(test_fixture->plan, &problem), "p_dropout is nan");
     problem = c.problem;
     problem.cu_seqlens = (int32_t[]){0, 5, 4};
-    CHECK_INVALID(attnd_fmha_fwd_plan(test_rig->plan, &problem), "cu_seqlens[2] is 4");
+    CHECK_INVALID(attnd_fmha_fwd_plan(test_fixture->plan, &problem), "cu_seqlens[2] is 4");
     problem.cu_seqlens = (int32_t[]){0, 5, INT32_MAX};
-    CHECK_INVALID(attnd_fmha_fwd_plan(test_rig->plan, &problem), "cu_seqlens ends at");
+    CHECK_INVALID(attnd_fmha_fwd_plan(test_fixture->plan, &problem), "cu_seqlens ends at");
 
-    CHECK_OK(attnd_fmha_fwd_plan(test_rig->plan, &c.problem));
-    CHECK_OK(rig_load_plan(test_rig));
-    CHECK_INVALID(fmha_case_forward(test_rig, &c), "qkv is NULL");
-    CHECK_INVALID(fmha_case_backward(test_rig, &c), "attnd_fmha_bwd_plan");
+    CHECK_OK(attnd_fmha_fwd_plan(test_fixture->plan, &c.problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    CHECK_INVALID(fmha_case_forward(test_fixture, &c), "qkv is NULL");
+    CHECK_INVALID(fmha_case_backward(test_fixture, &c), "attnd_fmha_bwd_plan");
 }
 
 int main(int argc, char **argv) {

@@ -1,5 +1,5 @@
-#include "bench/reference/gemm.h"
 #include "kernels/gemm/job.h"
+#include "kernels/reference/gemm.h"
 #include "tests/support/kernel_test.h"
 
 #include <string.h>
@@ -16,7 +16,7 @@ static void describe(const gemm_case_t *c, const gemm_tiling_t *tiling) {
 
 /* Plans the case; `tiling`, if given, then replaces the planner's choice. */
 static void load_plan(const gemm_case_t *c, const gemm_tiling_t *tiling) {
-    attnd_plan_t *plan = test_rig->plan;
+    attnd_plan_t *plan = test_fixture->plan;
     describe(c, tiling);
     CHECK_OK(attnd_grouped_gemm_plan(plan, &c->problem));
     if (tiling) {
@@ -25,20 +25,20 @@ static void load_plan(const gemm_case_t *c, const gemm_tiling_t *tiling) {
         CHECK_OK(gemm_job_reserve(plan, job));
         plan->info.table = plan->table.data;
     }
-    CHECK_OK(rig_load_plan(test_rig));
+    CHECK_OK(fixture_load_plan(test_fixture));
 }
 
 static void run(const gemm_case_t *c) {
-    CHECK_OK(attnd_grouped_gemm_run(test_rig->plan, &c->tensors, &test_rig->launch));
+    CHECK_OK(attnd_grouped_gemm_run(test_fixture->plan, &c->tensors, &test_fixture->launch));
 }
 
 /* A second run, with the table as the first left it, must write every element the same. */
 static void check_case(gemm_case_t *c, const gemm_tiling_t *tiling) {
-    CHECK_OK(gemm_case_make(test_rig, c));
+    CHECK_OK(gemm_case_make(test_fixture, c));
     load_plan(c, tiling);
     run(c);
     buffer_t again;
-    CHECK_OK(buffer_poisoned(test_rig, &again, c->y.dtype, c->y.count));
+    CHECK_OK(buffer_poisoned(test_fixture, &again, c->y.dtype, c->y.count));
     c->tensors.y = again.data;
     run(c);
     CHECK_OK(compare_bits("y of a second run", &again, &c->y));
@@ -47,7 +47,7 @@ static void check_case(gemm_case_t *c, const gemm_tiling_t *tiling) {
         all_written &= !isnan(dtype_load(c->y.dtype, c->y.host, i));
     CHECK(all_written);
     CHECK_OK(gemm_case_check(c, min64(500000 / (16 * c->problem.k), 400) + 2, 1));
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 enum { NUM_VARIANTS = 7 };
@@ -75,8 +75,8 @@ static gemm_case_t random_case(attnd_grouped_gemm_problem_t types, int32_t segme
                                int32_t longest, int32_t n, int32_t k) {
     gemm_case_t c = {.problem = types};
     int32_t *lengths, *indices;
-    CHECK_OK(RIG_ARRAY(test_rig, lengths, segments));
-    CHECK_OK(RIG_ARRAY(test_rig, indices, segments));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, lengths, segments));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, indices, segments));
     bool indexed = segments > 8 || test_between(0, 1);
     c.problem.num_segments = segments;
     c.problem.num_weights = indexed ? 3 : segments;
@@ -111,7 +111,7 @@ TEST(applies_every_pair_of_scalings) {
 }
 
 TEST(tensors_need_no_memory_beside_them) {
-    test_rig->isolated = true;
+    test_fixture->isolated = true;
     gemm_case_t c = random_case(random_types(0), 2, 5, 2048, 64);
     c.problem.out_dtype = ATTND_BF16;
     c.lengths = (int32_t[]){5, 21};
@@ -127,13 +127,13 @@ TEST(takes_any_number_of_segments) {
 }
 
 static size_t family_shapes(const gemm_shape_t **shapes) {
-    if (!device_is_gpu(test_rig->device))
+    if (!device_is_gpu(test_fixture->device))
         test_skip("only the GPU families have tile shapes");
-    return gemm_shapes(test_rig->device->family, shapes);
+    return gemm_shapes(test_fixture->device->family, shapes);
 }
 
 static bool is_sm90(void) {
-    return test_rig->device->family == FAMILY_SM90;
+    return test_fixture->device->family == FAMILY_SM90;
 }
 
 /* Strips of every width, and an odd number of blocks along n, so that under multicast one block of
@@ -144,7 +144,7 @@ TEST(every_tile_shape_handles_ragged_edges) {
     for (size_t i = 0; i < count * NUM_VARIANTS; i++) {
         gemm_tiling_t tiling = {shapes[i / NUM_VARIANTS], 1, 1};
         attnd_grouped_gemm_problem_t types = random_types((int)(i % NUM_VARIANTS));
-        if (!gemm_shape_suits(test_rig->device->family, &types, &tiling.shape))
+        if (!gemm_shape_suits(test_fixture->device->family, &types, &tiling.shape))
             continue;
         int32_t pieces = tiling.shape.tokens / GEMM_PIECE;
         int32_t n = TEST_ONE_OF(1, 3) * tiling.shape.weight_rows - 16 * test_between(0, 3);
@@ -160,19 +160,19 @@ TEST(every_tile_shape_handles_ragged_edges) {
 TEST(every_tile_shape_shares_out_its_last_wave) {
     const gemm_shape_t *shapes;
     size_t count = family_shapes(&shapes);
-    int num_units = test_rig->device->num_units;
+    int num_units = test_fixture->device->num_units;
     for (size_t i = 0; i < count * NUM_VARIANTS * (test_large() ? 2 : 1); i++) {
         gemm_tiling_t tiling = {shapes[i % count], test_between(1, 3),
                                 is_sm90() ? test_between(1, 5) : 1};
         attnd_grouped_gemm_problem_t types = random_types((int)(i / count % NUM_VARIANTS));
-        if (!gemm_shape_suits(test_rig->device->family, &types, &tiling.shape))
+        if (!gemm_shape_suits(test_fixture->device->family, &types, &tiling.shape))
             continue;
         gemm_case_t c =
             random_case(types, test_between(1, 3), TEST_ONE_OF(1, 2, 11) * tiling.shape.tokens - 3,
                         16 * test_between(1, 30), 16 * test_between(40, 80));
-        test_rig->device->num_units = TEST_ONE_OF(10, 22, num_units);
+        test_fixture->device->num_units = TEST_ONE_OF(10, 22, num_units);
         check_case(&c, &tiling);
-        test_rig->device->num_units = num_units;
+        test_fixture->device->num_units = num_units;
     }
 }
 
@@ -180,7 +180,7 @@ TEST(runs_other_segments_than_expected) {
     static const int32_t lengths[] = {0, 700, 1, 0, 99}, expected[] = {0, 160, 320, 480, 640, 800};
     gemm_case_t c = random_case(random_types(0), 5, 1, 144, 96);
     c.lengths = lengths;
-    CHECK_OK(gemm_case_make(test_rig, &c));
+    CHECK_OK(gemm_case_make(test_fixture, &c));
     for (int told = 0; told < 2; told++) {
         c.problem.expected_indptr = told ? expected : NULL;
         CHECK_OK(buffer_poison(&c.y, 0, c.y.count));
@@ -195,7 +195,7 @@ TEST(a_nan_row_spoils_no_other) {
     static const int32_t lengths[] = {5, 1, 40};
     gemm_case_t c = random_case(random_types(0), 3, 1, 48, 80);
     c.lengths = lengths;
-    CHECK_OK(gemm_case_make(test_rig, &c));
+    CHECK_OK(gemm_case_make(test_fixture, &c));
     CHECK_OK(buffer_poison(&c.x, 5 * (int64_t)80, 80));
     load_plan(&c, NULL);
     run(&c);
@@ -211,7 +211,7 @@ TEST(promoted_fp8_sums_keep_small_addends) {
     gemm_case_t c = {.problem = {ATTND_FP8_E4M3, ATTND_FP32, .n = 16, .k = K, .num_segments = 1,
                                  .num_weights = 1},
                      .lengths = lengths};
-    CHECK_OK(gemm_case_make(test_rig, &c));
+    CHECK_OK(gemm_case_make(test_fixture, &c));
     buffer_t *operands[] = {&c.x, &c.w};
     for (size_t i = 0; i < COUNT_OF(operands); i++) {
         CHECK_OK(buffer_fetch(operands[i]));
@@ -245,7 +245,7 @@ TEST(reaches_rows_past_2_to_the_32_bytes) {
     gemm_case_t c = {.problem = {ATTND_BF16, ATTND_BF16, .n = 1024, .k = 1024, .num_segments = 2,
                                  .num_weights = 2},
                      .lengths = lengths};
-    CHECK_OK(gemm_case_make(test_rig, &c));
+    CHECK_OK(gemm_case_make(test_fixture, &c));
     load_plan(&c, NULL);
     run(&c);
     CHECK_OK(gemm_case_check(&c, 32, 1));
@@ -254,28 +254,28 @@ TEST(reaches_rows_past_2_to_the_32_bytes) {
 TEST(a_profiled_run_gives_the_same_bits) {
     for (int variant = 0; variant < NUM_VARIANTS; variant++) {
         gemm_case_t c = random_case(random_types(variant), 9, 200, 144, 320);
-        CHECK_OK(gemm_case_make(test_rig, &c));
+        CHECK_OK(gemm_case_make(test_fixture, &c));
         load_plan(&c, NULL);
         run(&c);
         buffer_t again, profile;
-        CHECK_OK(buffer_poisoned(test_rig, &again, c.y.dtype, c.y.count));
-        CHECK_OK(buffer_poisoned(test_rig, &profile, ATTND_INT32, 1 << 16));
-        test_rig->launch.profile = profile.data;
-        test_rig->launch.profile_bytes = (size_t)profile.count * sizeof(int32_t);
-        CHECK_OK(device_memset(test_rig->device, profile.data, 0, test_rig->launch.profile_bytes,
-                               test_rig->launch.stream));
+        CHECK_OK(buffer_poisoned(test_fixture, &again, c.y.dtype, c.y.count));
+        CHECK_OK(buffer_poisoned(test_fixture, &profile, ATTND_INT32, 1 << 16));
+        test_fixture->launch.profile = profile.data;
+        test_fixture->launch.profile_bytes = (size_t)profile.count * sizeof(int32_t);
+        CHECK_OK(device_memset(test_fixture->device, profile.data, 0,
+                               test_fixture->launch.profile_bytes, test_fixture->launch.stream));
         c.tensors.y = again.data;
         run(&c);
-        test_rig->launch.profile = NULL;
+        test_fixture->launch.profile = NULL;
         CHECK_OK(compare_bits("y of a profiled run", &again, &c.y));
         CHECK_OK(buffer_fetch(&profile));
         CHECK_EQ(*(const int32_t *)profile.host != 0, is_sm90());
-        CHECK_OK(rig_clear(test_rig));
+        CHECK_OK(fixture_clear(test_fixture));
     }
 }
 
 TEST(refuses_bad_problems_and_tensors) {
-    attnd_plan_t *plan = test_rig->plan;
+    attnd_plan_t *plan = test_fixture->plan;
     const attnd_grouped_gemm_problem_t good = {ATTND_BF16,        .m = 4,          .n = 16, .k = 32,
                                                .num_segments = 2, .num_weights = 1};
 #define CHECK_REFUSED(change, message)                                                             \
@@ -295,14 +295,15 @@ TEST(refuses_bad_problems_and_tensors) {
     CHECK_REFUSED(p.expected_indptr = ((const int32_t[]){0, 1, 3}), "expected_indptr ends at 3");
 
     buffer_t any;
-    CHECK_OK(buffer_poisoned(test_rig, &any, ATTND_FP32, 1024));
+    CHECK_OK(buffer_poisoned(test_fixture, &any, ATTND_FP32, 1024));
     CHECK_OK(attnd_grouped_gemm_plan(plan, &good));
-    CHECK_OK(rig_load_plan(test_rig));
+    CHECK_OK(fixture_load_plan(test_fixture));
     attnd_grouped_gemm_tensors_t t = {any.data, any.data, any.data, .y = any.data};
-    CHECK_INVALID(attnd_grouped_gemm_run(plan, &t, &test_rig->launch), "weight_indices is NULL");
+    CHECK_INVALID(attnd_grouped_gemm_run(plan, &t, &test_fixture->launch),
+                  "weight_indices is NULL");
     t.weight_indices = any.data;
     t.x_scale = any.data;
-    CHECK_INVALID(attnd_grouped_gemm_run(plan, &t, &test_rig->launch), "x_scale is given");
+    CHECK_INVALID(attnd_grouped_gemm_run(plan, &t, &test_fixture->launch), "x_scale is given");
 }
 
 int main(int argc, char **argv) {

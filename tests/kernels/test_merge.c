@@ -1,5 +1,5 @@
 /* merge_states against its reference. */
-#include "bench/reference/merge.h"
+#include "kernels/reference/merge.h"
 #include "tests/support/kernel_test.h"
 
 enum { MAX_DIM = 512 };
@@ -14,10 +14,11 @@ static case_t make_case(attnd_merge_states_t merge, float lse_deviation) {
     int64_t rows = merge.num_rows, parts = merge.num_parts;
     test_case("%s, %d parts of %lld x %d", attnd_dtype_name(merge.dtype), merge.num_parts,
               (long long)rows, merge.head_dim);
-    CHECK_OK(buffer_random(test_rig, &c.o_parts, merge.dtype, parts * rows * merge.head_dim, 1));
-    CHECK_OK(buffer_random(test_rig, &c.lse_parts, ATTND_FP32, parts * rows, lse_deviation));
-    CHECK_OK(buffer_poisoned(test_rig, &c.o, merge.dtype, rows * merge.head_dim));
-    CHECK_OK(buffer_poisoned(test_rig, &c.lse, ATTND_FP32, rows));
+    CHECK_OK(
+        buffer_random(test_fixture, &c.o_parts, merge.dtype, parts * rows * merge.head_dim, 1));
+    CHECK_OK(buffer_random(test_fixture, &c.lse_parts, ATTND_FP32, parts * rows, lse_deviation));
+    CHECK_OK(buffer_poisoned(test_fixture, &c.o, merge.dtype, rows * merge.head_dim));
+    CHECK_OK(buffer_poisoned(test_fixture, &c.lse, ATTND_FP32, rows));
     c.merge.o_parts = c.o_parts.data;
     c.merge.lse_parts = c.lse_parts.data;
     c.merge.o = c.o.data;
@@ -26,7 +27,7 @@ static case_t make_case(attnd_merge_states_t merge, float lse_deviation) {
 }
 
 static attnd_status_t run(const case_t *c) {
-    return attnd_merge_states(test_rig->device, &c->merge, test_rig->launch.stream);
+    return attnd_merge_states(test_fixture->device, &c->merge, test_fixture->launch.stream);
 }
 
 static void check_case(case_t *c) {
@@ -44,7 +45,7 @@ static void check_case(case_t *c) {
     }
     CHECK_OK(compare_verdict(&o));
     CHECK_OK(compare_verdict(&lse));
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 static case_t random_case(void) {

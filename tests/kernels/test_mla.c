@@ -1,4 +1,4 @@
-#include "bench/reference/mla.h"
+#include "kernels/reference/mla.h"
 #include "tests/support/kernel_test.h"
 
 #include <string.h>
@@ -23,15 +23,15 @@ static mla_case_t describe(int32_t batch_size, const int32_t *q_lens, const int3
 }
 
 static void plan(const mla_case_t *c, attnd_plan_options_t options) {
-    attnd_plan_configure(test_rig->plan, &options);
-    CHECK_OK(attnd_mla_plan(test_rig->plan, &c->problem));
-    CHECK_OK(rig_load_plan(test_rig));
+    attnd_plan_configure(test_fixture->plan, &options);
+    CHECK_OK(attnd_mla_plan(test_fixture->plan, &c->problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
 }
 
 static attnd_status_t launch(void *context, void *stream) {
     (void)stream;
     const mla_case_t *c = context;
-    return attnd_mla_run(test_rig->plan, &c->tensors, &test_rig->launch);
+    return attnd_mla_run(test_fixture->plan, &c->tensors, &test_fixture->launch);
 }
 
 static void poison_outputs(mla_case_t *c) {
@@ -49,11 +49,11 @@ static void check(mla_case_t *c) {
 }
 
 static void run_and_check(mla_case_t *c) {
-    CHECK_OK(mla_case_make(test_rig, c));
+    CHECK_OK(mla_case_make(test_fixture, c));
     plan(c, (attnd_plan_options_t){0});
     CHECK_OK(launch(c, NULL));
     check(c);
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 TEST(decodes_at_the_edges_of_tiles_and_pages) {
@@ -94,8 +94,8 @@ TEST(long_causal_chunks) {
 /* Each block then takes many items in turn, most of them a single tile. */
 TEST(many_short_sequences) {
     int32_t batch_size = test_large() ? 70000 : 500, *q_lens = NULL, *kv_lens = NULL;
-    CHECK_OK(RIG_ARRAY(test_rig, q_lens, batch_size));
-    CHECK_OK(RIG_ARRAY(test_rig, kv_lens, batch_size));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, q_lens, batch_size));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, kv_lens, batch_size));
     for (int32_t b = 0; b < batch_size; b++) {
         q_lens[b] = 1;
         kv_lens[b] = test_between(0, b % 64 ? 3 : 300);
@@ -124,13 +124,13 @@ TEST(an_empty_batch_is_legal) {
 TEST(output_strides_leave_gaps_alone_and_lse_is_optional) {
     enum { HEADS = 5, PITCH = LATENT + 8, TOKEN_PITCH = HEADS * PITCH + 16 };
     mla_case_t c = describe(2, LENGTHS(2, 1), LENGTHS(1500, 20), HEADS, 4);
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
     plan(&c, (attnd_plan_options_t){0});
     CHECK_OK(launch(&c, NULL));
     check(&c);
 
     buffer_t spaced;
-    CHECK_OK(buffer_poisoned(test_rig, &spaced, c.problem.dtype, 3L * TOKEN_PITCH));
+    CHECK_OK(buffer_poisoned(test_fixture, &spaced, c.problem.dtype, 3L * TOKEN_PITCH));
     c.tensors.o = (attnd_rows_t){spaced.data, TOKEN_PITCH, PITCH};
     c.tensors.lse = NULL;
     CHECK_OK(launch(&c, NULL));
@@ -150,14 +150,14 @@ TEST(the_last_pages_of_a_pool_over_4_gib) {
     enum { PAGE_SIZE = 16, PAGE_VALUES = PAGE_SIZE * MLA_KEY_DIM };
     mla_case_t c = describe(2, LENGTHS(1, 2), LENGTHS(3000, 100), 128, PAGE_SIZE);
     c.apart = false;
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
 
     int64_t skipped = (int64_t)(4 * GIB) / PAGE_VALUES + 1; /* past 2^32 elements */
     buffer_t pool;
-    CHECK_OK(
-        buffer_poisoned(test_rig, &pool, c.problem.dtype, skipped * PAGE_VALUES + c.kv[0].count));
-    CHECK_OK(attnd_copy(test_rig->device, buffer_address(&pool, skipped * PAGE_VALUES),
-                        c.kv[0].data, (size_t)c.kv[0].count * 2, test_rig->launch.stream));
+    CHECK_OK(buffer_poisoned(test_fixture, &pool, c.problem.dtype,
+                             skipped * PAGE_VALUES + c.kv[0].count));
+    CHECK_OK(attnd_copy(test_fixture->device, buffer_address(&pool, skipped * PAGE_VALUES),
+                        c.kv[0].data, (size_t)c.kv[0].count * 2, test_fixture->launch.stream));
     CHECK_OK(buffer_fetch(&c.table.indices));
     for (int64_t i = 0; i < c.table.indices.count; i++)
         ((int32_t *)c.table.indices.host)[i] += (int32_t)skipped;
@@ -173,14 +173,14 @@ TEST(the_last_pages_of_a_pool_over_4_gib) {
 
 TEST(batch_invariant_bits_do_not_depend_on_company) {
     mla_case_t c = describe(4, LENGTHS(2, 1, 7, 1), LENGTHS(2500, 4000, 90, 600), 48, 16);
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
     plan(&c, (attnd_plan_options_t){.batch_invariant = true});
     CHECK_OK(launch(&c, NULL));
     check(&c);
 
     buffer_t o, lse;
-    CHECK_OK(buffer_from(test_rig, &o, c.o.dtype, c.o.count, c.o.host));
-    CHECK_OK(buffer_from(test_rig, &lse, ATTND_FP32, c.lse.count, c.lse.host));
+    CHECK_OK(buffer_from(test_fixture, &o, c.o.dtype, c.o.count, c.o.host));
+    CHECK_OK(buffer_from(test_fixture, &lse, ATTND_FP32, c.lse.count, c.lse.host));
     CHECK_OK(buffer_poison(&c.o, 0, 2L * 48 * LATENT));
     c.problem.batch.batch_size = 1;
     plan(&c, (attnd_plan_options_t){.batch_invariant = true});
@@ -191,13 +191,14 @@ TEST(batch_invariant_bits_do_not_depend_on_company) {
 
 TEST(slices_add_up_to_the_whole) {
     mla_case_t c = describe(3, LENGTHS(40, 1, 3), LENGTHS(600, 2000, 5), 32, 32);
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
     plan(&c, (attnd_plan_options_t){.slice_us = 1});
-    int32_t num_slices = attnd_plan_info(test_rig->plan)->num_slices;
-    CHECK(num_slices > 1 || !device_is_gpu(test_rig->device));
-    for (test_rig->launch.slice = 1; test_rig->launch.slice <= num_slices; test_rig->launch.slice++)
+    int32_t num_slices = attnd_plan_info(test_fixture->plan)->num_slices;
+    CHECK(num_slices > 1 || !device_is_gpu(test_fixture->device));
+    for (test_fixture->launch.slice = 1; test_fixture->launch.slice <= num_slices;
+         test_fixture->launch.slice++)
         CHECK_OK(launch(&c, NULL));
-    test_rig->launch.slice = 0;
+    test_fixture->launch.slice = 0;
     check(&c);
     poison_outputs(&c);
     CHECK_OK(launch(&c, NULL));
@@ -207,44 +208,44 @@ TEST(slices_add_up_to_the_whole) {
 TEST(a_captured_run_serves_new_lengths) {
     int32_t kv_lens[] = {3000, 700, 40};
     mla_case_t c = describe(3, LENGTHS(1, 1, 1), kv_lens, 128, 8);
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
     memcpy(kv_lens, LENGTHS(5, 0, 40), sizeof kv_lens); /* these need no merge */
     plan(&c, (attnd_plan_options_t){.replayable = true});
     buffer_t table, workspace;
-    CHECK_OK(buffer_poisoned(test_rig, &workspace, ATTND_UINT8, 32 * MIB));
-    test_rig->launch.workspace = workspace.data;
-    CHECK_OK(buffer_poisoned(test_rig, &table, ATTND_UINT8, 64 * KIB));
-    test_rig->launch.table = table.data;
+    CHECK_OK(buffer_poisoned(test_fixture, &workspace, ATTND_UINT8, 32 * MIB));
+    test_fixture->launch.workspace = workspace.data;
+    CHECK_OK(buffer_poisoned(test_fixture, &table, ATTND_UINT8, 64 * KIB));
+    test_fixture->launch.table = table.data;
     graph_t *graph = NULL;
-    CHECK_OK(graph_capture(test_rig->device, launch, &c, test_rig->launch.stream, &graph));
+    CHECK_OK(graph_capture(test_fixture->device, launch, &c, test_fixture->launch.stream, &graph));
 
     for (int32_t length = 3000; length > 0; length /= 60) {
         kv_lens[0] = length;
         kv_lens[1] = length / 5;
-        CHECK_OK(attnd_mla_plan(test_rig->plan, &c.problem));
-        const attnd_plan_info_t *info = attnd_plan_info(test_rig->plan);
+        CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+        const attnd_plan_info_t *info = attnd_plan_info(test_fixture->plan);
         CHECK(info->table_bytes <= 64 * KIB && info->workspace_bytes <= 32 * MIB);
-        CHECK_OK(attnd_copy(test_rig->device, table.data, info->table, info->table_bytes,
-                            test_rig->launch.stream));
+        CHECK_OK(attnd_copy(test_fixture->device, table.data, info->table, info->table_bytes,
+                            test_fixture->launch.stream));
         poison_outputs(&c);
-        CHECK_OK(graph_launch(test_rig->device, graph, test_rig->launch.stream));
+        CHECK_OK(graph_launch(test_fixture->device, graph, test_fixture->launch.stream));
         check(&c);
     }
-    graph_destroy(test_rig->device, graph);
+    graph_destroy(test_fixture->device, graph);
 }
 
 TEST(bad_arguments_are_named) {
     mla_case_t c = describe(1, LENGTHS(1), LENGTHS(10), 16, 1);
-    CHECK_OK(mla_case_make(test_rig, &c));
+    CHECK_OK(mla_case_make(test_fixture, &c));
     attnd_mla_problem_t problem = c.problem;
     problem.num_heads = 129;
-    CHECK_INVALID(attnd_mla_plan(test_rig->plan, &problem), "num_heads is 129");
+    CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "num_heads is 129");
     problem = c.problem;
     problem.sm_scale = 0;
-    CHECK_INVALID(attnd_mla_plan(test_rig->plan, &problem), "sm_scale");
+    CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "sm_scale");
     problem = c.problem;
     problem.batch.page_size = 48;
-    CHECK_INVALID(attnd_mla_plan(test_rig->plan, &problem), "page_size is 48");
+    CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "page_size is 48");
 
     plan(&c, (attnd_plan_options_t){0});
     c.tensors.kpe.token_stride = 68;

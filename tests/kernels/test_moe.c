@@ -1,8 +1,8 @@
-#include "bench/reference/moe.h"
+#include "kernels/reference/moe.h"
 #include "tests/support/kernel_test.h"
 
 static void run(const moe_case_t *c) {
-    CHECK_OK(attnd_moe_run(test_rig->plan, &c->tensors, &test_rig->launch));
+    CHECK_OK(attnd_moe_run(test_fixture->plan, &c->tensors, &test_fixture->launch));
 }
 
 /* Ids are drawn from `lowest` to `highest`, so they repeat within a token. A second run, on the
@@ -12,22 +12,22 @@ static void check_layer(attnd_moe_problem_t p, int32_t lowest, int32_t highest) 
               attnd_dtype_name(p.dtype), p.num_tokens, p.top_k, p.num_experts, p.hidden_size,
               p.intermediate_size, lowest, highest);
     int32_t *ids, slots = p.num_tokens * p.top_k;
-    CHECK_OK(RIG_ARRAY(test_rig, ids, slots));
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, ids, slots));
     for (int32_t i = 0; i < slots; i++)
         ids[i] = test_between(lowest, highest);
     moe_case_t c = {.problem = p, .ids = ids};
     buffer_t again;
-    CHECK_OK(moe_case_make(test_rig, &c));
-    CHECK_OK(buffer_poisoned(test_rig, &again, p.dtype, c.y.count));
-    CHECK_OK(attnd_moe_plan(test_rig->plan, &p));
-    CHECK_OK(rig_load_plan(test_rig));
+    CHECK_OK(moe_case_make(test_fixture, &c));
+    CHECK_OK(buffer_poisoned(test_fixture, &again, p.dtype, c.y.count));
+    CHECK_OK(attnd_moe_plan(test_fixture->plan, &p));
+    CHECK_OK(fixture_load_plan(test_fixture));
     run(&c);
     c.tensors.y = again.data;
     run(&c);
     CHECK_OK(compare_bits("y of a second run", &again, &c.y));
     int64_t token_work = 3 * (int64_t)p.hidden_size * p.intermediate_size * p.top_k;
     CHECK_OK(moe_case_check(&c, 2 + 3000000 / token_work, p.hidden_size));
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 static attnd_moe_problem_t random_layer(int32_t num_tokens, int32_t num_experts) {
@@ -69,7 +69,7 @@ TEST(takes_many_tokens_and_experts) {
 }
 
 TEST(refuses_bad_problems) {
-    attnd_plan_t *plan = test_rig->plan;
+    attnd_plan_t *plan = test_fixture->plan;
     CHECK_INVALID(attnd_moe_plan(plan, &(attnd_moe_problem_t){ATTND_FP32, 1, 1, 1, 16, 16}),
                   "dtype is FP32");
     CHECK_INVALID(attnd_moe_plan(plan, &(attnd_moe_problem_t){ATTND_BF16, 1, 0, 1, 16, 16}),

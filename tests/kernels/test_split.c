@@ -1,4 +1,4 @@
-#include "bench/reference/split.h"
+#include "kernels/reference/split.h"
 #include "tests/support/kernel_test.h"
 
 #include <inttypes.h>
@@ -10,10 +10,10 @@ static void check_split(attnd_qkv_split_t split, int64_t misalignment) {
               split.v_width, split.token_stride, split.column_stride, misalignment);
     split_case_t c = {.split = split, .misalignment = misalignment};
     bool huge = split.num_tokens > 1 << 16;
-    CHECK_OK(split_case_make(test_rig, &c, !huge));
-    CHECK_OK(attnd_qkv_split(test_rig->device, &c.split, test_rig->launch.stream));
+    CHECK_OK(split_case_make(test_fixture, &c, !huge));
+    CHECK_OK(attnd_qkv_split(test_fixture->device, &c.split, test_fixture->launch.stream));
     CHECK_OK(split_case_check(&c, huge ? 16 : split.num_tokens));
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 /* Sizes are multiples of `unit`, and rows are padded by `padding` elements. */
@@ -63,7 +63,7 @@ TEST(reaches_past_2_to_the_32_bytes) {
 
 TEST(nothing_to_move_needs_no_tensors) {
     attnd_qkv_split_t split = {.dtype = ATTND_FP16, .q_width = 8, .k_width = 8, .v_width = 8};
-    CHECK_OK(attnd_qkv_split(test_rig->device, &split, NULL));
+    CHECK_OK(attnd_qkv_split(test_fixture->device, &split, NULL));
 }
 
 TEST(refuses_bad_arguments_by_name) {
@@ -72,19 +72,19 @@ TEST(refuses_bad_arguments_by_name) {
                                     0,          0, data + 3, data + 4, data + 5};
     attnd_qkv_split_t split = good;
     split.dtype = ATTND_INT32;
-    CHECK_INVALID(attnd_qkv_split(test_rig->device, &split, NULL), "dtype is INT32");
+    CHECK_INVALID(attnd_qkv_split(test_fixture->device, &split, NULL), "dtype is INT32");
     split = good;
     split.k_width = -1;
-    CHECK_INVALID(attnd_qkv_split(test_rig->device, &split, NULL), "k_width is -1");
+    CHECK_INVALID(attnd_qkv_split(test_fixture->device, &split, NULL), "k_width is -1");
     split = good;
     split.token_stride = INT64_MAX;
-    CHECK_INVALID(attnd_qkv_split(test_rig->device, &split, NULL), "token_stride");
+    CHECK_INVALID(attnd_qkv_split(test_fixture->device, &split, NULL), "token_stride");
     split = good;
     split.v = NULL;
-    CHECK_INVALID(attnd_qkv_split(test_rig->device, &split, NULL), "v is NULL");
+    CHECK_INVALID(attnd_qkv_split(test_fixture->device, &split, NULL), "v is NULL");
     split = good;
     split.q = (char *)data + 2;
-    CHECK_INVALID(attnd_qkv_split(test_rig->device, &split, NULL), "q is not aligned");
+    CHECK_INVALID(attnd_qkv_split(test_fixture->device, &split, NULL), "q is not aligned");
 }
 
 int main(int argc, char **argv) {

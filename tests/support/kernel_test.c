@@ -5,11 +5,11 @@
 
 enum { EXIT_SKIPPED = 77 };
 
-static rig_t the_rig;
-rig_t *const test_rig = &the_rig;
+static fixture_t the_fixture;
+fixture_t *const test_fixture = &the_fixture;
 
 bool test_large(void) {
-    return device_is_gpu(test_rig->device) && !test_small;
+    return device_is_gpu(test_fixture->device) && !test_small;
 }
 
 void test_needs_large(void) {
@@ -17,20 +17,21 @@ void test_needs_large(void) {
         test_skip("runs on a GPU, without --small");
 }
 
-static void with_rig(void (*body)(void)) {
-    (void)rig_clear(test_rig); /* what a failed test left */
-    test_rig->rng = mix64(test_rng);
+static void with_fixture(void (*body)(void)) {
+    (void)fixture_clear(test_fixture); /* what a failed test left */
+    test_fixture->rng = mix64(test_rng);
     if (test_small)
-        test_rig->guard_bytes = 0;
+        test_fixture->guard_bytes = 0;
     body();
-    CHECK_OK(rig_clear(test_rig));
+    CHECK_OK(fixture_clear(test_fixture));
 }
 
 static attnd_status_t open_family(const char *family) {
-    TRY(rig_open(test_rig, strcmp(family, "cpu") == 0 ? "cpu" : "cuda",
-                 strcmp(family, "portable") == 0 ? "portable" : "auto"));
-    if (strcmp(attnd_device_family(test_rig->device), family) != 0)
-        return FAIL(ATTND_DEVICE_ERROR, "%s does not run it in this build", test_rig->device->name);
+    TRY(fixture_open(test_fixture, strcmp(family, "cpu") == 0 ? "cpu" : "cuda",
+                     strcmp(family, "portable") == 0 ? "portable" : "auto"));
+    if (strcmp(attnd_device_family(test_fixture->device), family) != 0)
+        return FAIL(ATTND_DEVICE_ERROR, "%s does not run it in this build",
+                    test_fixture->device->name);
     return ATTND_OK;
 }
 
@@ -44,12 +45,12 @@ int run_kernel_tests(int argc, char **argv) {
     }
     int status = EXIT_SKIPPED;
     if (open_family(family) == ATTND_OK) {
-        printf("%s on %s, ", family, test_rig->device->name);
-        test_around = with_rig;
+        printf("%s on %s, ", family, test_fixture->device->name);
+        test_around = with_fixture;
         status = run_tests(argc - 1, argv + 1);
     } else {
         printf("skipped the %s family: %s\n", family, attnd_last_error());
     }
-    rig_close(test_rig);
+    fixture_close(test_fixture);
     return status;
 }

@@ -5,17 +5,18 @@
  * The program exits with 77, saying why, where this machine or build lacks the family. */
 #pragma once
 
-#include "bench/reference/compare.h"
-#include "bench/reference/pages.h"
 #include "core/random.h"
+#include "kernels/reference/compare.h"
+#include "kernels/reference/pages.h"
 #include "tests/support/check.h"
 
 BEGIN_C
 
-/* Cleared after each test. A test of many cases ends each with CHECK_OK(rig_clear(test_rig)).
- * Buffers have guards, except with --small, where they would hide stray accesses from a sanitizer.
+/* Cleared after each test. A test of many cases ends each with
+ * CHECK_OK(fixture_clear(test_fixture)). Buffers have guards, except with --small, where they would
+ * hide stray accesses from a sanitizer.
  */
-extern rig_t *const test_rig;
+extern fixture_t *const test_fixture;
 
 int run_kernel_tests(int argc, char **argv);
 

@@ -1,0 +1,62 @@
+/* A suite of `attnd bench`: cli/bench/suites/<name>.c defines `const suite_t <name>_suite`.
+ *
+ * A suite describes its cases by a struct of its own, the shape, whose fields are its flags. For
+ * each shape the harness calls prepare, plan, run and check, and then times `plan` and `run`. */
+#pragma once
+
+#include "kernels/reference/compare.h"
+
+#include <stddef.h>
+
+typedef enum { FLAG_INT, FLAG_REAL, FLAG_DTYPE, FLAG_CHOICE } flag_kind_t;
+
+/* A field of the shape: a double for FLAG_REAL, otherwise an int, int32_t or enum (not a bool). */
+typedef struct {
+    const char *field; /* batch_size is --batch-size, and a column and JSON key of the report */
+    size_t offset;
+    flag_kind_t kind;
+    const char *help;
+    double least, most;  /* FLAG_INT and FLAG_REAL */
+    uint32_t dtypes;     /* FLAG_DTYPE: a set such as DT_HALF */
+    const char *choices; /* FLAG_CHOICE: "even|ragged" stands for 0 and 1 */
+} flag_t;
+
+#define FLAG_FOR(shape, name, type, text, ...)                                                     \
+    { .field = #name, .offset = offsetof(shape, name), .kind = (type), .help = (text), __VA_ARGS__ }
+#define INT_FLAG(shape, name, low, high, help)                                                     \
+    FLAG_FOR(shape, name, FLAG_INT, help, .least = (low), .most = (high))
+#define REAL_FLAG(shape, name, low, high, help)                                                    \
+    FLAG_FOR(shape, name, FLAG_REAL, help, .least = (low), .most = (high))
+#define DTYPE_FLAG(shape, name, set, help) FLAG_FOR(shape, name, FLAG_DTYPE, help, .dtypes = (set))
+#define CHOICE_FLAG(shape, name, list, help)                                                       \
+    FLAG_FOR(shape, name, FLAG_CHOICE, help, .choices = (list))
+#define SWITCH_FLAG(shape, name, help) CHOICE_FLAG(shape, name, "no|yes", help)
+
+typedef struct shapes shapes_t;
+void shapes_add(shapes_t *shapes, const void *shape);
+
+/* What one run must compute and move, at the least. */
+typedef struct {
+    double flop, bytes;
+} cost_t;
+
+typedef struct {
+    const char *name, *summary;
+    const flag_t *flags;
+    size_t num_flags;
+    size_t shape_bytes, state_bytes;
+    /* Adds the standard cases: the workloads on a GPU, and on the CPU a few whose run takes
+     * milliseconds. The first gives the flags their defaults. */
+    void (*list)(shapes_t *shapes, bool on_gpu);
+    /* Makes the inputs and outputs. `state` starts zeroed; it and `shape` last for the case. */
+    attnd_status_t (*prepare)(fixture_t *fixture, const void *shape, void *state, cost_t *cost);
+    /* Only the planning call, into fixture->plan. NULL for an op with no plan. */
+    attnd_status_t (*plan)(fixture_t *fixture, void *state);
+    /* Only launches, with fixture->launch: it is captured in a graph. */
+    attnd_status_t (*run)(fixture_t *fixture, void *state);
+    /* Compares sampled rows with the reference, in tens of milliseconds. */
+    attnd_status_t (*check)(fixture_t *fixture, void *state);
+} suite_t;
+
+/* The suites in this program, then NULL. */
+extern const suite_t *const bench_suites[];

@@ -1,0 +1,113 @@
+#include "kernels/reference/mla.h"
+#include "cli/bench/suite.h"
+
+#include <math.h>
+
+typedef struct {
+    int batch_size, seq_len, num_heads, page_size;
+    attnd_dtype_t dtype;
+    int q_len, shuffled, ragged, batch_invariant;
+} shape_t;
+
+static const flag_t flags[] = {
+    INT_FLAG(shape_t, batch_size, 1, 1 << 20, "sequences"),
+    INT_FLAG(shape_t, seq_len, 1, 1 << 24, "tokens of KV in each"),
+    INT_FLAG(shape_t, num_heads, 1, ATTND_MLA_MAX_HEADS, "query heads"),
+    INT_FLAG(shape_t, page_size, 1, 256, "tokens in a page, a power of two"),
+    DTYPE_FLAG(shape_t, dtype, DT_HALF, "data type"),
+    INT_FLAG(shape_t, q_len, 1, 1 << 16, "query tokens in each sequence, causal"),
+    SWITCH_FLAG(shape_t, shuffled, "pages lie in random order"),
+    SWITCH_FLAG(shape_t, ragged, "lengths are log-uniform from 16 to seq_len"),
+    SWITCH_FLAG(shape_t, batch_invariant, "plan so that bits do not depend on the batch"),
+};
+
+static void list(shapes_t *shapes, bool on_gpu) {
+    static const int rows[][3] = {{64, 1024, 128}, {128, 4096, 128}, {128, 8192, 128},
+                                  {128, 4096, 64}, {128, 4096, 16},  {1, 32768, 128},
+                                  {16, 16384, 16}};
+    if (!on_gpu) {
+        shapes_add(shapes, &(shape_t){4, 1024, 128, 1, ATTND_FP16, 1, true, false, false});
+        shapes_add(shapes, &(shape_t){16, 1024, 16, 64, ATTND_BF16, 1, true, false, false});
+        return;
+    }
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        for (int page_size = 1; page_size <= 64; page_size *= 64) {
+            shape_t shape = {rows[i][0], rows[i][1], rows[i][2], page_size, .q_len = 1};
+            for (int variant = 0; variant < 3; variant++) {
+                shape.dtype = variant == 1 ? ATTND_BF16 : ATTND_FP16;
+                shape.shuffled = variant < 2;
+                shapes_add(shapes, &shape);
+            }
+        }
+    }
+    for (int heads = 16; heads <= 128; heads *= 8) {
+        shapes_add(shapes, &(shape_t){128, 32768, heads, 64, ATTND_BF16, 1, true, true, false});
+        for (int q_len = 2; q_len <= 4; q_len *= 2)
+            shapes_add(shapes,
+                       &(shape_t){128, 4096, heads, 64, ATTND_BF16, q_len, true, false, false});
+    }
+}
+
+/* Steps of the golden ratio spread the lengths evenly over their range, in no order. */
+static int32_t ragged_length(const shape_t *shape, int b) {
+    double shortest = fmin(16, shape->seq_len), share = fmod((b + 1) * (sqrt(5) - 1) / 2, 1);
+    return (int32_t)(shortest * pow(shape->seq_len / shortest, share));
+}
+
+static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state, cost_t *cost) {
+    const shape_t *shape = given;
+    int32_t *q_lens = NULL, *kv_lens = NULL;
+    TRY(FIXTURE_ARRAY(fixture, q_lens, shape->batch_size));
+    TRY(FIXTURE_ARRAY(fixture, kv_lens, shape->batch_size));
+    for (int b = 0; b < shape->batch_size; b++) {
+        q_lens[b] = shape->q_len;
+        kv_lens[b] = shape->ragged ? ragged_length(shape, b) : shape->seq_len;
+        double seeing = fmin(q_lens[b], kv_lens[b]), width = MLA_KEY_DIM + ATTND_MLA_LATENT_DIM;
+        cost->flop += 2 * width * shape->num_heads * seeing * (kv_lens[b] - (seeing - 1) / 2);
+        cost->bytes +=
+            2 * ((double)kv_lens[b] * MLA_KEY_DIM + width * shape->num_heads * q_lens[b]);
+    }
+    mla_case_t *c = state;
+    c->problem = (attnd_mla_problem_t){
+        .dtype = shape->dtype,
+        .num_heads = shape->num_heads,
+        .sm_scale = 1 / sqrtf(192), /* DeepSeek's: its heads are 128 + 64 wide before absorption */
+        .causal = true,
+        .batch = {shape->batch_size, shape->page_size, .kv_lens = kv_lens},
+    };
+    c->q_lens = q_lens;
+    c->shuffled = shape->shuffled;
+    attnd_plan_configure(fixture->plan,
+                         &(attnd_plan_options_t){.batch_invariant = shape->batch_invariant});
+    return mla_case_make(fixture, c);
+}
+
+static attnd_status_t plan(fixture_t *fixture, void *state) {
+    const mla_case_t *c = state;
+    return attnd_mla_plan(fixture->plan, &c->problem);
+}
+
+static attnd_status_t run(fixture_t *fixture, void *state) {
+    const mla_case_t *c = state;
+    return attnd_mla_run(fixture->plan, &c->tensors, &fixture->launch);
+}
+
+static attnd_status_t check(fixture_t *fixture, void *state) {
+    (void)fixture;
+    const mla_case_t *c = state;
+    return mla_case_check(c, 3, 3);
+}
+
+const suite_t mla_suite = {
+    .name = "mla",
+    .summary = "Multi-head latent attention over a paged cache of 576-wide rows.",
+    .flags = flags,
+    .num_flags = COUNT_OF(flags),
+    .shape_bytes = sizeof(shape_t),
+    .state_bytes = sizeof(mla_case_t),
+    .list = list,
+    .prepare = prepare,
+    .plan = plan,
+    .run = run,
+    .check = check,
+};

@@ -1,0 +1,103 @@
+#include "kernels/reference/moe.h"
+#include "cli/bench/suite.h"
+#include "core/random.h"
+
+typedef struct {
+    int num_experts, top_k, hidden_size, intermediate_size, num_tokens;
+    attnd_dtype_t dtype;
+} shape_t;
+
+static const flag_t flags[] = {
+    INT_FLAG(shape_t, num_experts, 1, 1 << 16, "experts"),
+    INT_FLAG(shape_t, top_k, 1, 256, "experts of each token, chosen at random"),
+    INT_FLAG(shape_t, hidden_size, 16, 1 << 20, "width of x and y"),
+    INT_FLAG(shape_t, intermediate_size, 16, 1 << 20, "width of an expert's activations"),
+    INT_FLAG(shape_t, num_tokens, 1, 1 << 20, "tokens"),
+    DTYPE_FLAG(shape_t, dtype, DT_HALF, "data type"),
+};
+
+static void list(shapes_t *shapes, bool on_gpu) {
+    static const shape_t workloads[] = {
+        {128, 8, 2048, 768, 64, ATTND_BF16},
+        {128, 8, 2048, 768, 4096, ATTND_BF16},
+        {8, 2, 4096, 14336, 64, ATTND_BF16},
+        {8, 2, 4096, 14336, 4096, ATTND_BF16},
+    };
+    static const shape_t small[] = {
+        {8, 2, 512, 768, 8, ATTND_BF16},
+        {8, 2, 512, 768, 256, ATTND_BF16},
+    };
+    for (size_t i = 0; i < (on_gpu ? COUNT_OF(workloads) : COUNT_OF(small)); i++)
+        shapes_add(shapes, on_gpu ? &workloads[i] : &small[i]);
+}
+
+/* Gives each token different experts, and counts those that any token has. */
+static attnd_status_t route(fixture_t *fixture, const shape_t *shape, int32_t *ids, int *num_used) {
+    int32_t *latest_token; /* of each expert, from 1 */
+    TRY(FIXTURE_ARRAY(fixture, latest_token, shape->num_experts));
+    for (int32_t token = 1; token <= shape->num_tokens; token++) {
+        for (int chosen = 0; chosen < shape->top_k;) {
+            int32_t expert = (int32_t)random_between(&fixture->rng, 0, shape->num_experts - 1);
+            if (latest_token[expert] == token)
+                continue;
+            *num_used += latest_token[expert] == 0;
+            latest_token[expert] = token;
+            *ids++ = expert;
+            chosen++;
+        }
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state, cost_t *cost) {
+    const shape_t *shape = given;
+    if (shape->top_k > shape->num_experts)
+        return INVALID("top_k is %d; use at most num_experts, which is %d", shape->top_k,
+                       shape->num_experts);
+    moe_case_t *c = state;
+    int32_t *ids;
+    int num_used = 0;
+    TRY(FIXTURE_ARRAY(fixture, ids, (int64_t)shape->num_tokens * shape->top_k));
+    TRY(route(fixture, shape, ids, &num_used));
+    c->ids = ids;
+    c->problem = (attnd_moe_problem_t){.dtype = shape->dtype,
+                                       .num_tokens = shape->num_tokens,
+                                       .top_k = shape->top_k,
+                                       .num_experts = shape->num_experts,
+                                       .hidden_size = shape->hidden_size,
+                                       .intermediate_size = shape->intermediate_size};
+    double expert_size = 3.0 * shape->hidden_size * shape->intermediate_size;
+    cost->flop = 2 * expert_size * shape->num_tokens * shape->top_k;
+    cost->bytes = 2 * (num_used * expert_size + 2.0 * shape->num_tokens * shape->hidden_size);
+    return moe_case_make(fixture, c);
+}
+
+static attnd_status_t plan(fixture_t *fixture, void *state) {
+    const moe_case_t *c = state;
+    return attnd_moe_plan(fixture->plan, &c->problem);
+}
+
+static attnd_status_t run(fixture_t *fixture, void *state) {
+    const moe_case_t *c = state;
+    return attnd_moe_run(fixture->plan, &c->tensors, &fixture->launch);
+}
+
+/* Even one token's reference reads its experts whole. */
+static attnd_status_t check(fixture_t *fixture, void *state) {
+    (void)fixture;
+    return moe_case_check(state, 1, 128);
+}
+
+const suite_t moe_suite = {
+    .name = "moe",
+    .summary = "Runs tokens through a mixture-of-experts layer.",
+    .flags = flags,
+    .num_flags = COUNT_OF(flags),
+    .shape_bytes = sizeof(shape_t),
+    .state_bytes = sizeof(moe_case_t),
+    .list = list,
+    .prepare = prepare,
+    .plan = plan,
+    .run = run,
+    .check = check,
+};

@@ -1,0 +1,30 @@
+/* MLA as its definition reads, in double precision, and random cases to check against it. */
+#pragma once
+
+#include "kernels/reference/compare.h"
+#include "kernels/reference/pages.h"
+
+BEGIN_C
+
+enum { MLA_KEY_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM };
+
+typedef struct {
+    /* The caller sets these, but for the batch's qo_indptr and kv_starts. */
+    attnd_mla_problem_t problem;
+    const int32_t *q_lens;
+    bool shuffled; /* pages */
+    bool apart;    /* latent and rotary parts are separate tensors, not 576-wide rows */
+
+    page_table_t table;
+    buffer_t q[2], kv[2]; /* the second of each only if `apart` */
+    buffer_t o, lse;
+    attnd_mla_tensors_t tensors;
+} mla_case_t;
+
+/* Makes the inputs, with NaN in unused slots, and poisoned outputs. */
+attnd_status_t mla_case_make(fixture_t *fixture, mla_case_t *c);
+
+/* Compares the outputs on up to `num_tokens` query tokens, and `num_heads` heads of each. */
+attnd_status_t mla_case_check(const mla_case_t *c, int64_t num_tokens, int num_heads);
+
+END_C

@@ -1,0 +1,50 @@
+#include "kernels/reference/pages.h"
+
+#include "core/random.h"
+#include "kernels/common/check.h"
+
+enum { SPARE_PAGES = 3 };
+
+static void shuffle(int32_t *values, int32_t count, uint64_t *rng) {
+    for (int32_t i = count - 1; i > 0; i--) {
+        int64_t other = random_between(rng, 0, i);
+        int32_t value = values[i];
+        values[i] = values[other];
+        values[other] = value;
+    }
+}
+
+attnd_status_t page_table_make(fixture_t *fixture, page_table_t *table, const int32_t *lens,
+                               int32_t batch_size, int32_t page_size, bool shuffled) {
+    TRY(check_page_size(page_size));
+    *table = (page_table_t){.batch_size = batch_size, .page_size = page_size, .lens = lens};
+    TRY(FIXTURE_ARRAY(fixture, table->starts, (size_t)batch_size + 1));
+    int64_t used = 0;
+    for (int32_t b = 0; b < batch_size; b++) {
+        used += ceil_div(lens[b], page_size);
+        TRY(check_range("the number of pages", used, 0, INT32_MAX - SPARE_PAGES));
+        table->starts[b + 1] = (int32_t)used;
+    }
+    table->num_pages = (int32_t)used + SPARE_PAGES;
+    TRY(FIXTURE_ARRAY(fixture, table->pages, table->num_pages));
+    for (int32_t i = 0; i < table->num_pages; i++)
+        table->pages[i] = i;
+    if (shuffled)
+        shuffle(table->pages, table->num_pages, &fixture->rng);
+    return buffer_from(fixture, &table->indices, ATTND_INT32, used, table->pages);
+}
+
+attnd_status_t page_table_pool(const page_table_t *table, buffer_t *pool, attnd_dtype_t dtype,
+                               int64_t width, float scale) {
+    int64_t page_width = table->page_size * width;
+    TRY(buffer_random(table->indices.fixture, pool, dtype, table->num_pages * page_width, scale));
+    for (int32_t i = table->starts[table->batch_size]; i < table->num_pages; i++)
+        TRY(buffer_poison(pool, table->pages[i] * page_width, page_width));
+    for (int32_t b = 0; b < table->batch_size; b++) {
+        int32_t len = table->lens[b];
+        int64_t unused = round_up(len, table->page_size) - len;
+        if (unused)
+            TRY(buffer_poison(pool, page_table_slot(table, b, len) * width, unused * width));
+    }
+    return ATTND_OK;
+}

@@ -1,0 +1,130 @@
+#include "kernels/reference/prefill.h"
+
+#include "kernels/reference/attention.h"
+#include "kernels/reference/compare.h"
+
+static attnd_status_t make_keys(fixture_t *fixture, prefill_case_t *c, buffer_t *keys,
+                                int32_t dim) {
+    int64_t width = (int64_t)c->attention.num_kv_heads * (dim + c->padding);
+    if (c->page_size)
+        return page_table_pool(&c->pages, keys, c->attention.dtype, width, 1);
+    return buffer_random(fixture, keys, c->attention.dtype, c->kv_indptr[c->batch_size] * width, 1);
+}
+
+attnd_status_t prefill_case_make(fixture_t *fixture, prefill_case_t *c) {
+    const attnd_attention_t *a = &c->attention;
+    TRY(fixture_indptr(fixture, c->q_lens, c->batch_size, &c->qo_indptr));
+    TRY(fixture_indptr(fixture, c->kv_lens, c->batch_size, &c->kv_indptr));
+    if (c->page_size)
+        TRY(page_table_make(fixture, &c->pages, c->kv_lens, c->batch_size, c->page_size, true));
+    int64_t rows = (int64_t)c->qo_indptr[c->batch_size] * a->num_q_heads;
+    TRY(buffer_random(fixture, &c->q, a->dtype, rows * (a->head_dim + c->padding), 1));
+    TRY(make_keys(fixture, c, &c->k, a->head_dim));
+    TRY(make_keys(fixture, c, &c->v, a->head_dim_v));
+    if (c->with_sinks)
+        TRY(buffer_random(fixture, &c->sinks, ATTND_FP32, a->num_q_heads, 4));
+    if (c->with_lse)
+        TRY(buffer_poisoned(fixture, &c->lse, ATTND_FP32, rows));
+    return buffer_poisoned(fixture, &c->o, a->dtype, rows * (a->head_dim_v + c->padding));
+}
+
+/* ---- The library ---- */
+
+attnd_status_t prefill_case_plan(fixture_t *fixture, const prefill_case_t *c) {
+    if (!c->page_size)
+        return attnd_prefill_plan(
+            fixture->plan,
+            &(attnd_prefill_problem_t){c->attention, c->batch_size, c->qo_indptr, c->kv_indptr});
+    attnd_paged_attention_problem_t problem = {
+        .attention = c->attention,
+        .batch = {c->batch_size, c->page_size, c->qo_indptr, c->pages.starts, c->kv_lens},
+    };
+    return attnd_paged_attention_plan(fixture->plan, &problem);
+}
+
+attnd_status_t prefill_case_run(fixture_t *fixture, const prefill_case_t *c) {
+    int64_t stride = c->attention.head_dim + c->padding,
+            stride_v = c->attention.head_dim_v + c->padding;
+    attnd_prefill_tensors_t dense = {
+        .q = {c->q.data, .head_stride = stride},
+        .k = {c->k.data, .head_stride = stride},
+        .v = {c->v.data, .head_stride = stride_v},
+        .sinks = c->sinks.data,
+        .o = {c->o.data, .head_stride = stride_v},
+        .lse = c->lse.data,
+    };
+    if (!c->page_size)
+        return attnd_prefill_run(fixture->plan, &dense, &fixture->launch);
+    attnd_paged_attention_tensors_t paged = {
+        .q = dense.q,
+        .k = {c->k.data, .head_stride = stride},
+        .v = {c->v.data, .head_stride = stride_v},
+        .num_pages = c->pages.num_pages,
+        .kv_indices = c->pages.indices.data,
+        .sinks = dense.sinks,
+        .o = dense.o,
+        .lse = dense.lse,
+    };
+    return attnd_paged_attention_run(fixture->plan, &paged, &fixture->launch);
+}
+
+/* ---- The reference ---- */
+
+typedef struct {
+    const prefill_case_t *c;
+    int32_t sequence, kv_head;
+} source_t;
+
+static void read_row(const prefill_case_t *c, const buffer_t *buffer, int64_t row, int32_t dim,
+                     float *values) {
+    double wide[REFERENCE_MAX_HEAD_DIM];
+    buffer_read(buffer, row * (dim + c->padding), dim, wide);
+    for (int32_t d = 0; d < dim; d++)
+        values[d] = (float)wide[d];
+}
+
+static void read_key(const void *context, int32_t key, float *k, float *v) {
+    const source_t *source = context;
+    const prefill_case_t *c = source->c;
+    int64_t token = c->page_size ? page_table_slot(&c->pages, source->sequence, key)
+                                 : c->kv_indptr[source->sequence] + key;
+    int64_t row = token * c->attention.num_kv_heads + source->kv_head;
+    read_row(c, &c->k, row, c->attention.head_dim, k);
+    read_row(c, &c->v, row, c->attention.head_dim_v, v);
+}
+
+attnd_status_t prefill_case_check(const prefill_case_t *c, int64_t samples) {
+    const attnd_attention_t *a = &c->attention;
+    comparison_t o = compare_rows("o", ATTENTION_ROUNDINGS * unit_roundoff(a->dtype), 1e-6);
+    comparison_t lse = compare_lse();
+    int64_t rows = (int64_t)c->qo_indptr[c->batch_size] * a->num_q_heads;
+    int32_t b = 0;
+    for (int64_t i = 0; i < min64(samples, rows); i++) {
+        int64_t row = sample_row(i, samples, rows);
+        int32_t token = (int32_t)(row / a->num_q_heads), head = (int32_t)(row % a->num_q_heads);
+        while (c->qo_indptr[b + 1] <= token)
+            b++;
+        float q[REFERENCE_MAX_HEAD_DIM],
+            sink = c->with_sinks ? (float)buffer_at(&c->sinks, head) : 0;
+        read_row(c, &c->q, row, a->head_dim, q);
+        source_t source = {c, b, head / (a->num_q_heads / a->num_kv_heads)};
+        reference_query_t query = {
+            .q = q,
+            .position = token - c->qo_indptr[b + 1] + c->kv_lens[b],
+            .kv_len = c->kv_lens[b],
+            .sink = c->with_sinks ? &sink : NULL,
+            .read_key = read_key,
+            .context = &source,
+        };
+        double want[REFERENCE_MAX_HEAD_DIM], want_lse = reference_attention(a, &query, want);
+        token -= c->qo_indptr[b];
+        compare_row(&o, &c->o, row * (a->head_dim_v + c->padding), want, a->head_dim_v,
+                    "sequence %d (%d x %d), token %d, head %d", b, c->q_lens[b], c->kv_lens[b],
+                    token, head);
+        if (c->with_lse)
+            compare_row(&lse, &c->lse, row, &want_lse, 1, "sequence %d, token %d, head %d", b,
+                        token, head);
+    }
+    TRY(compare_verdict(&o));
+    return compare_verdict(&lse);
+}
