@@ -1,4 +1,4 @@
-"""Times attnd beside its peers on the same tensors, then rewrites the tables of docs/performance.md.
+"""Times attnd beside its peers on the same tensors, then rewrites the performance pages in docs/.
 
 Needs PyTorch, the attnd package and libattnd_kernels; the report needs only matplotlib.
 """

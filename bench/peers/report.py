@@ -1,4 +1,4 @@
-"""Rewrites the marked blocks of docs/performance.md, and draws its figures.
+"""Rewrites the marked blocks of docs/performance.md and docs/performance/, and draws the figures.
 
 A block lies between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is `setup`, `summary`
 followed by nothing or by tables' names, the name of one table, or `serving` for the load test.
@@ -132,12 +132,13 @@ def render(name: str, tables: dict[str, Table]) -> str:
 
 
 def write_report(results: Path, docs: Path) -> None:
-    tables, serving, page = load_tables(results), load_serving(results), docs / "performance.md"
+    tables, serving = load_tables(results), load_serving(results)
 
     def contents(name: str) -> str:
         return serving_report.table(serving) if name == "serving" and serving else render(name, tables)
 
-    page.write_text(
-        _BLOCK.sub(lambda block: f"{block[1]}\n{contents(block[2])}\n{block[3]}", page.read_text())
-    )
+    for page in [docs / "performance.md", *docs.glob("performance/*.md")]:
+        page.write_text(
+            _BLOCK.sub(lambda block: f"{block[1]}\n{contents(block[2])}\n{block[3]}", page.read_text())
+        )
     draw_figures(tables, serving, docs / "figures")

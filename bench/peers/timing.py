@@ -3,7 +3,7 @@
 cold          Write 512 MiB to empty L2, then time one run. The median counts.
 back to back  Time ten runs in a row, and divide by ten.
 
-Contenders take turns in a rotating order, because the card slows under sustained load.
+Contenders run in a rotating order, because the card slows under sustained load.
 """
 
 import ctypes

@@ -12,7 +12,7 @@ from .decode import PAGE_SIZE, Heads
 
 
 def client_overhead(daemon: Daemon, context: int, seconds: float) -> Json:
-    """The same token through the client and as ready bytes on a bare socket, turn and turn about."""
+    """The same token through the client and as ready bytes on a bare socket, alternately."""
     heads, rng = Heads(), np.random.default_rng(0)
     q = rng.standard_normal((1, heads.queries, heads.size)).astype(np.float16)
     k, v = rng.standard_normal((2, context, heads.kv, heads.size)).astype(np.float16)

@@ -36,12 +36,12 @@ def attend(queries: Floats, keys: Floats, values: Floats, scale: float) -> Float
     return result
 
 
-class Crowd:
+class DecodeLoad:
     """A filled cache, and for each sequence a request that writes its last token and attends."""
 
     def __init__(self, daemon: Daemon, sequences: int, context: int, heads: Heads) -> None:
         self.daemon, self.heads = daemon, heads
-        self.name = f"crowd-{sequences}-{context}-{heads.queries}"
+        self.name = f"load-{sequences}-{context}-{heads.queries}"
         self.kv_bytes = 2 * context * heads.kv * heads.size * 2  # that one request reads
         self.folder = Path(daemon.folder.name) / self.name
         self.folder.mkdir()
@@ -107,7 +107,7 @@ class Crowd:
         mean_batch = round((requests_after - requests) / (launches_after - launches), 1)
         return {"connections": connections, **result, "mean_batch": mean_batch}
 
-    def __enter__(self) -> Crowd:
+    def __enter__(self) -> DecodeLoad:
         return self
 
     def __exit__(self, *_: object) -> None:

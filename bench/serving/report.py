@@ -1,4 +1,4 @@
-"""The load test's table and chart in docs/performance.md."""
+"""The load test's table in docs/performance/serving.md, and its chart."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -62,19 +62,19 @@ def table(results: Json) -> str:
 
 def draw(figure: Figure, results: Json) -> None:
     """One panel for each length of context, with a point for each number of connections."""
-    crowds = [result for result in results["workloads"].values() if "sweep" in result]
-    if not crowds:
+    sweeps = [result for result in results["workloads"].values() if "sweep" in result]
+    if not sweeps:
         return
-    figure.set_size_inches(4.5 * len(crowds), 3.4)
+    figure.set_size_inches(4.5 * len(sweeps), 3.4)
     figure.suptitle(f"One GQA token for each request, on {results['device']}")
-    for axes, crowd in zip(figure.subplots(1, len(crowds), squeeze=False)[0], crowds, strict=True):
-        rates = [point["requests_per_s"] for point in crowd["sweep"]]
+    for axes, workload in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps, strict=True):
+        rates = [point["requests_per_s"] for point in workload["sweep"]]
         for key, label, style in (("p50_us", "median", "o-"), ("p99_us", "99th percentile", ".--")):
-            axes.plot(rates, [point[key] / 1e6 for point in crowd["sweep"]], style, label=label)
-        for point in crowd["sweep"]:
+            axes.plot(rates, [point[key] / 1e6 for point in workload["sweep"]], style, label=label)
+        for point in workload["sweep"]:
             place = (point["requests_per_s"], point["p50_us"] / 1e6)
             axes.annotate(str(point["connections"]), place, xytext=(6, -9), textcoords="offset points")
-        axes.set(title=f"{crowd['context']:,}-token contexts", yscale="log", xlim=(0, 1.12 * max(rates)))
+        axes.set(title=f"{workload['context']:,}-token contexts", yscale="log", xlim=(0, 1.12 * max(rates)))
         axes.set(xlabel="requests a second (labels: connections)", ylabel="round trip")
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.yaxis.set_major_formatter(EngFormatter("s"))

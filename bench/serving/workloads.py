@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from .daemon import Daemon, Json, Link, inference
-from .decode import WRK_START_S, Crowd, Heads
+from .decode import WRK_START_S, DecodeLoad, Heads
 from .shared import Cuda, CudaRegion, MlaStep, SystemRegion
 
 TINY_HEADS = Heads(queries=2, kv=1, size=32)  # leaves the host as the only cost
@@ -92,18 +92,18 @@ def _with_overhead(result: Json, kernel: Json, copies_us: float = 0) -> Json:
     }
 
 
-def _crowd(bench: Bench, context: int) -> Json:
+def _load(bench: Bench, context: int) -> Json:
     most = bench.sizes.connections
     counts = [count for count in (1, 4, 16, 64) if count < most]
-    with Crowd(bench.daemon, most, context, Heads()) as crowd:
-        sweep = [crowd.run(count, bench.seconds / 2) for count in counts] + [crowd.run(most, bench.seconds)]
-    kv_gb_per_s = round(sweep[-1]["requests_per_s"] * crowd.kv_bytes / 1e9, 1)
+    with DecodeLoad(bench.daemon, most, context, Heads()) as load:
+        sweep = [load.run(count, bench.seconds / 2) for count in counts] + [load.run(most, bench.seconds)]
+    kv_gb_per_s = round(sweep[-1]["requests_per_s"] * load.kv_bytes / 1e9, 1)
     return sweep[-1] | {"context": context, "kv_gb_per_s": kv_gb_per_s, "sweep": sweep}
 
 
 def long_contexts(bench: Bench) -> Json:
     """Many connections, each one GQA token on its own long context."""
-    result = _crowd(bench, bench.sizes.long_context)
+    result = _load(bench, bench.sizes.long_context)
     bandwidth = bench.decode_kernel["bandwidth_gb_per_s"]
     return result | {
         "device_gb_per_s": bandwidth,
@@ -113,13 +113,13 @@ def long_contexts(bench: Bench) -> Json:
 
 def short_contexts(bench: Bench) -> Json:
     """The same on short contexts, where the host is the limit."""
-    return _crowd(bench, bench.sizes.short_context)
+    return _load(bench, bench.sizes.short_context)
 
 
 def lone_request(bench: Bench) -> Json:
     """One connection, one GQA token, over TCP."""
-    with Crowd(bench.daemon, 1, bench.sizes.short_context, Heads()) as crowd:
-        return _with_overhead(crowd.run(1, bench.seconds / 2), bench.decode_kernel)
+    with DecodeLoad(bench.daemon, 1, bench.sizes.short_context, Heads()) as load:
+        return _with_overhead(load.run(1, bench.seconds / 2), bench.decode_kernel)
 
 
 def python_client(bench: Bench) -> Json:
@@ -153,10 +153,10 @@ def decode_beside_prefill(bench: Bench) -> Json:
     bindings = {"bind.q": "prompt", "bind.k": "prompt", "bind.v": "prompt", "bind.o": "prefilled"}
     request = inference("prefill", {}, parameters={"causal": True, **bindings})
     prefill_alone = daemon.link.round_trips(request, 0)
-    with Crowd(daemon, 1, bench.sizes.short_context, Heads()) as crowd, ThreadPoolExecutor() as pool:
-        alone = crowd.run(1, bench.seconds / 2)
+    with DecodeLoad(daemon, 1, bench.sizes.short_context, Heads()) as load, ThreadPoolExecutor() as pool:
+        alone = load.run(1, bench.seconds / 2)
         prefills = pool.submit(Link(daemon.address).round_trips, request, bench.seconds + 2 * WRK_START_S)
-        beside = crowd.run(1, bench.seconds)
+        beside = load.run(1, bench.seconds)
     for name in ("prompt", "prefilled"):
         daemon.link.call("DELETE", f"/v2/tensors/{name}")
     return beside | {
@@ -185,8 +185,8 @@ def scaling(bench: Bench) -> Json:
     """Host time for a tiny request with ten times the connections and sequences, or the pages."""
 
     def us_per_request(connections: int, context: int) -> float:
-        with Crowd(bench.daemon, connections, context, TINY_HEADS) as crowd:
-            return round(1e6 / float(crowd.run(connections, bench.seconds / 2)["requests_per_s"]), 2)
+        with DecodeLoad(bench.daemon, connections, context, TINY_HEADS) as load:
+            return round(1e6 / float(load.run(connections, bench.seconds / 2)["requests_per_s"]), 2)
 
     few, short = bench.sizes.connections // 4, bench.sizes.short_context // 4
     base = us_per_request(few, short)
@@ -200,11 +200,11 @@ def scaling(bench: Bench) -> Json:
 def memory_growth(bench: Bench) -> Json:
     """Growth of resident memory over very many tiny requests, once the pools are warm."""
     connections, replies = bench.sizes.connections, 0
-    with Crowd(bench.daemon, connections, 16, TINY_HEADS) as crowd:
-        rate = crowd.run(connections, bench.seconds / 2)["requests_per_s"]
+    with DecodeLoad(bench.daemon, connections, 16, TINY_HEADS) as load:
+        rate = load.run(connections, bench.seconds / 2)["requests_per_s"]
         before = bench.daemon.metric("process_resident_memory_bytes")
         while replies < bench.sizes.many_requests:
-            replies += crowd.run(connections, 0.1 + (bench.sizes.many_requests - replies) / rate)["replies"]
+            replies += load.run(connections, 0.1 + (bench.sizes.many_requests - replies) / rate)["replies"]
         after = bench.daemon.metric("process_resident_memory_bytes")
     return {
         "replies": replies,

@@ -62,13 +62,12 @@ def test_the_report_shows_losses_and_compares_only_one_card(tmp_path, device, re
     ]
     Run(device, "PyTorch", "today", ceilings, results).save(tmp_path / "decode.json")
     assert len(json.loads((tmp_path / "decode.json").read_text())["results"]) == 2
-    page = tmp_path / "performance.md"
-    page.write_text(
-        "Before\n<!-- results: decode -->\nstale\n<!-- end -->\n"
-        "<!-- results: summary -->\n<!-- end -->\nAfter\n"
-    )
+    pages = tmp_path / "performance" / "decode.md", tmp_path / "performance.md"
+    pages[0].parent.mkdir()
+    pages[0].write_text("Before\n<!-- results: decode -->\nstale\n<!-- end -->\n")
+    pages[1].write_text("<!-- results: summary -->\n<!-- end -->\nAfter\n")
     report.write_report(tmp_path, tmp_path)
-    text = page.read_text()
+    text = "".join(page.read_text() for page in pages)
     assert text.startswith("Before\n") and text.endswith("After\n") and "stale" not in text
     assert (
         "| **0.80** |" in text and "| 50% |" in text and "| 2 | failed |" in text and "**1 failed**" in text
@@ -76,4 +75,4 @@ def test_the_report_shows_losses_and_compares_only_one_card(tmp_path, device, re
     assert ("FlashInfer †" in text) == recorded
     assert (tmp_path / "figures" / "speedups.svg").exists()
     report.write_report(tmp_path, tmp_path)
-    assert page.read_text() == text
+    assert "".join(page.read_text() for page in pages) == text

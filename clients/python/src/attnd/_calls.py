@@ -29,7 +29,7 @@ class Call:
     is_repeatable: bool = True
     """Whether it is safe to send again when the first may have taken effect."""
     source: IO[bytes] | None = None
-    """A file that is the body, read piece by piece."""
+    """A file that is the body, read in chunks."""
     retries: bool = True
     """False for a probe, whose first answer counts."""
     attempts_lost: int = 0

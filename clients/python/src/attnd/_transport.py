@@ -16,7 +16,7 @@ from ._http import FIRST_READ_BYTES, Endpoint, is_stale, read_response
 T = TypeVar("T")
 
 
-class _Link:
+class _Connection:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.scratch = memoryview(bytearray(FIRST_READ_BYTES))
@@ -28,9 +28,9 @@ class _Pool:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._idle: list[_Link] = []
+        self._idle: list[_Connection] = []
 
-    def take(self, call: Call) -> _Link | None:
+    def take(self, call: Call) -> _Connection | None:
         with contextlib.suppress(IndexError):
             while link := self._idle.pop():
                 # A repeatable call finds out by trying, which spares it the system calls.
@@ -40,7 +40,7 @@ class _Pool:
                 link.socket.close()
         return None
 
-    def settle(self, link: _Link, response: Response | None) -> None:
+    def settle(self, link: _Connection, response: Response | None) -> None:
         if response and response.headers.get(b"connection") != b"close":
             self._idle.append(link)
             return
@@ -75,7 +75,7 @@ class BlockingTransport(_Pool):
         while True:
             link = None
             try:
-                link = self.take(call) or _Link(self.endpoint.connect())
+                link = self.take(call) or _Connection(self.endpoint.connect())
                 response = self._exchange(link, call)
             except OSError as error:
                 pause = self.endpoint.pause_after_loss(call, error, link is not None, attempt)
@@ -86,12 +86,12 @@ class BlockingTransport(_Pool):
             time.sleep(pause)
             attempt += 1
 
-    def _exchange(self, link: _Link, call: Call) -> Response:
+    def _exchange(self, link: _Connection, call: Call) -> Response:
         response: Response | None = None
         try:
             with contextlib.suppress(ConnectionError):  # an early refusal may still be there to read
-                for piece in self.endpoint.pieces(call):
-                    link.socket.sendall(piece)
+                for chunk in self.endpoint.request_chunks(call):
+                    link.socket.sendall(chunk)
             reading = read_response(link.scratch)
             buffer = next(reading)
             while True:
@@ -133,10 +133,10 @@ class AsyncTransport(_Pool):
             await asyncio.sleep(pause)
             attempt += 1
 
-    async def _connect(self) -> _Link:
+    async def _connect(self) -> _Connection:
         connection = await asyncio.to_thread(self.endpoint.connect)
         connection.setblocking(False)
-        return _Link(connection)
+        return _Connection(connection)
 
     async def _in_time(self, waiting: Awaitable[T]) -> T:
         try:
@@ -144,13 +144,13 @@ class AsyncTransport(_Pool):
         except asyncio.TimeoutError:  # not an OSError before Python 3.11
             raise TimeoutError from None
 
-    async def _exchange(self, link: _Link, call: Call) -> Response:
+    async def _exchange(self, link: _Connection, call: Call) -> Response:
         loop = asyncio.get_running_loop()
         response: Response | None = None
         try:
             with contextlib.suppress(ConnectionError):
-                for piece in self.endpoint.pieces(call):
-                    await self._in_time(loop.sock_sendall(link.socket, piece))
+                for chunk in self.endpoint.request_chunks(call):
+                    await self._in_time(loop.sock_sendall(link.socket, chunk))
             reading = read_response(link.scratch)
             buffer = next(reading)
             while True:
