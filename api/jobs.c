@@ -52,7 +52,7 @@ static attnd_status_t run_chore(job_t *job, transfer_t *transfer) {
 
 attnd_status_t exchange_chore(exchange_t *x, chore_t chore, step_t next) {
     flight_of(x)->chore = chore;
-    exchange_new_job(x)->chore = run_chore;
+    exchange_new_job(x)->task = run_chore;
     return exchange_submit(x, next);
 }
 
@@ -65,13 +65,8 @@ attnd_status_t exchange_apply(exchange_t *x, cache_t *cache, const int64_t *seq_
                               bool writes, step_t apply, step_t next) {
     job_t *job = exchange_new_job(x);
     job->apply = run_apply;
-    job->cache = cache;
-    job->turns = arena_zalloc(&x->arena, count, sizeof(turn_t));
-    job->access = (kv_access_t){.entries = arena_zalloc(&x->arena, count, sizeof(kv_entry_t)),
-                                .num_entries = (int32_t)count,
-                                .writes = writes};
-    if (!job->turns || !job->access.entries)
-        return ATTND_OUT_OF_MEMORY;
+    job->access.writes = writes;
+    TRY(job_add_sequences(job, cache, (int32_t)count, &x->arena));
     for (size_t i = 0; i < count; i++)
         job->access.entries[i].id = seq_ids[i];
     flight_of(x)->apply = apply;

@@ -1,1 +1,3 @@
-attnd_module(attnd_kvcache PUBLIC attnd_core)
+# The page accounting cannot reach the device: it links nothing but core.
+attnd_module(attnd_pages FOLDERS pages PUBLIC attnd_core)
+attnd_module(attnd_kvcache PUBLIC attnd_pages attnd_tensors)

@@ -1,1 +1,1 @@
-attnd_module(attnd_scheduler PUBLIC attnd_kvcache attnd_tensors attnd_append)
+attnd_module(attnd_scheduler FOLDERS . worker PUBLIC attnd_kvcache attnd_append)

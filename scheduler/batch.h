@@ -7,6 +7,16 @@
 
 enum { MAX_BATCH_JOBS = 1024 };
 
+/* A range of a batch's device memory. */
+typedef struct {
+    bool is_used;
+    size_t offset, bytes;
+    const void *contents; /* host memory to fill it from, or NULL */
+} section_t;
+
+/* Each operand slot has a section, and these follow. */
+enum { SECTION_TABLE = MAX_OPERANDS, SECTION_SLOTS, SECTION_WORKSPACE, NUM_SECTIONS };
+
 struct batch {
     job_t **jobs;
     int num_jobs;
@@ -16,18 +26,28 @@ struct batch {
 
     /* For jobs on a cache: all their sequences in order, and the layer's memory. */
     attnd_paged_batch_t paged;
-    attnd_pool_t pools[NUM_PARTS];
-    float scales[NUM_PARTS];
+    attnd_pool_t pools[MAX_PARTS];
+    float scales[MAX_PARTS];
     int64_t num_pages;
     const int32_t *kv_indices;
 
     /* In `run`: each slot's device address, 16-byte aligned; NULL if the jobs have none. */
     void *data[MAX_OPERANDS];
+
+    /* The executor's. */
+    arena_t *scratch;
+    section_t sections[NUM_SECTIONS];
 };
 
 /* In `plan`. Host memory that lasts until the batch ends; NULL when memory is short. */
-void *batch_scratch(batch_t *batch, size_t bytes);
+static inline void *batch_scratch(batch_t *batch, size_t bytes) {
+    return arena_alloc(batch->scratch, bytes ? bytes : 1);
+}
 
 /* In `plan`. The same, but its contents are on the device as data[slot] by the time of `run`. The
  * slot is one of PLACE_NONE (joined indices, say), or an output of just these bytes. */
-void *batch_stage(batch_t *batch, int slot, size_t bytes);
+static inline void *batch_stage(batch_t *batch, int slot, size_t bytes) {
+    void *contents = batch_scratch(batch, bytes);
+    batch->sections[slot] = (section_t){.is_used = true, .bytes = bytes, .contents = contents};
+    return contents;
+}

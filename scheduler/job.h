@@ -3,15 +3,14 @@
  * `done`.
  *
  * A job has exactly one of three bodies:
- *   apply  bookkeeping on the loop thread, in its turn on its sequences (fork, truncate, delete...)
- *   chore  blocking work on the chore thread (allocate, upload, download, open a region...)
+ *   apply  bookkeeping on the loop thread, in order on its sequences (fork, truncate, delete...)
+ *   task   blocking work on the task thread (allocate, upload, download, open a region...)
  *   op     inference on a worker, perhaps in one launch with other jobs */
 #pragma once
 
-#include "kvcache/access.h"
-#include "scheduler/cache.h"
-#include "tensors/region.h"
-#include "tensors/tensor.h"
+#include "core/arena.h"
+#include "kvcache/pages/access.h"
+#include "kvcache/store.h"
 
 typedef struct job job_t;
 typedef struct batch batch_t;
@@ -40,6 +39,8 @@ typedef struct {
     size_t offset;
     const char *keep_name;
     const tensor_type_t *keep_type;
+    const int32_t *indices; /* an index tensor's host copy, for the op to join and stage */
+    int64_t num_indices;
 } operand_t;
 
 /* How an op computes a batch (see batch.h). Both run on a worker, and either may be NULL. */
@@ -52,33 +53,44 @@ typedef struct {
 } op_runner_t;
 
 /* A job's place in one sequence's queue. */
-typedef struct turn {
+typedef struct queue_node {
     job_t *job;
-    struct turn *ahead, *behind;
-} turn_t;
+    struct queue_node *ahead, *behind;
+} queue_node_t;
+
+typedef enum {
+    LANE_QUICK, /* short jobs, merged, on high-priority streams */
+    LANE_BULK,  /* long jobs, one at a time, in slices */
+    LANE_TASK,
+    LANE_APPLY,
+    NUM_LANES,
+} lane_t;
 
 struct job {
     /* Loop thread, from sched_poll, exactly once after a successful sched_submit. */
     void (*done)(job_t *job);
+    void *context; /* the submitter's */
 
     attnd_status_t (*apply)(job_t *job);
-    attnd_status_t (*chore)(job_t *job, transfer_t *transfer);
+    attnd_status_t (*task)(job_t *job, transfer_t *transfer);
     const op_runner_t *op;
 
     /* The sequences that an apply or an op touches, if any. An apply needs only the entries' ids
      * and `writes`. Repeated ids are refused. */
     cache_t *cache;
     kv_access_t access;
-    turn_t *turns; /* room for one for each entry */
+    queue_node_t *queue_nodes; /* one for each entry */
 
     operand_t operands[MAX_OPERANDS];
-    int new_rows[NUM_PARTS]; /* the slots of an op's new KV rows, if access.writes */
+    int new_rows[MAX_PARTS]; /* the slots of an op's new KV rows, if access.writes */
     attnd_dtype_t new_rows_dtype;
 
-    /* Jobs may share a launch if they have the same op, cache, layer, operand slots and key: bytes
-     * that hold whatever else must agree (types, head counts, parameters). NULL runs alone. */
-    const void *key;
-    size_t key_bytes;
+    /* For the op: the sizes of the job's axes, and its types, head counts and parameters. Jobs that
+     * `may_merge` share a launch if they have the same op, cache, layer, slots and settings. */
+    const int32_t *sizes;
+    const void *settings;
+    size_t settings_bytes;
+    bool may_merge;
     bool batch_invariant;
 
     /* The work, roughly: a fixed part, and a part for each pair of query row and cached token. */
@@ -86,8 +98,7 @@ struct job {
     int64_t timeout_us; /* refused if not started by then; 0 for no limit */
     int64_t spent_ns;   /* of that time, before the job was submitted */
 
-    /* ---- Results, for `done`. Where sequences are the cause, their entries are `at_fault`. ----
-     */
+    /* ---- Results. Sequences that caused a failure have `at_fault` set in their entries. ---- */
 
     attnd_status_t status;
     char message[ERROR_MESSAGE_BYTES];
@@ -95,17 +106,25 @@ struct job {
     int32_t batch_requests; /* 0 if it never ran */
     bool leads_batch;       /* true in one job of each launch */
     int worker;
-    /* Queued from `arrived`; planned and copied in from `started`; on the device from `launched`;
-     * copied out from `computed`. Small copies ride with the launch. */
+    /* A job waits from `arrived`, is planned and copied in from `started`, runs from `launched`
+     * and is copied out from `computed`. Small copies count as part of the launch. */
     int64_t arrived_ns, started_ns, launched_ns, computed_ns, finished_ns;
 
     /* ---- The scheduler's own ---- */
 
     enum { JOB_NEW, JOB_BLOCKED, JOB_READY, JOB_RUNNING, JOB_FINISHED } state;
-    int lane;
+    lane_t lane;
     bool took_effect; /* its rows may have been written, so it commits even if it failed later */
-    int32_t turns_to_wait;
+    int32_t queues_to_wait;
     int64_t cost_ns;
     size_t joined_bytes;
     link_t link, waiting_link;
 };
+
+#define JOB_BYTES_PER_SEQUENCE (sizeof(kv_entry_t) + sizeof(queue_node_t))
+
+/* Gives the job `count` zeroed entries on `cache`, for the caller to fill in. */
+attnd_status_t job_add_sequences(job_t *job, cache_t *cache, int32_t count, arena_t *arena);
+
+/* Records a failure, with the thread's message, unless the job has one already. */
+void job_fail(job_t *job, attnd_status_t status);

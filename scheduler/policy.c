@@ -46,7 +46,7 @@ static double estimate_ns(const policy_t *policy, const job_t *job) {
 
 void policy_place(const policy_t *policy, job_t *job) {
     if (!job->op) {
-        job->lane = job->apply ? LANE_APPLY : LANE_CHORE;
+        job->lane = job->apply ? LANE_APPLY : LANE_TASK;
         return;
     }
     job->cost_ns = (int64_t)fmin(estimate_ns(policy, job), 1e15);
@@ -57,8 +57,8 @@ void policy_place(const policy_t *policy, job_t *job) {
             job->joined_bytes += job->operands[slot].bytes;
 }
 
-static bool can_have_company(const job_t *job) {
-    return job->lane == LANE_QUICK && job->key && job->joined_bytes <= MOST_JOINED_BYTES;
+static bool can_merge(const job_t *job) {
+    return job->lane == LANE_QUICK && job->may_merge && job->joined_bytes <= MOST_JOINED_BYTES;
 }
 
 static bool operands_agree(const operand_t *a, const operand_t *b) {
@@ -79,8 +79,9 @@ static bool operands_agree(const operand_t *a, const operand_t *b) {
 static bool can_share_launch(const job_t *a, const job_t *b) {
     if (a->op != b->op || a->cache != b->cache || a->access.layer != b->access.layer ||
         a->access.writes != b->access.writes || a->new_rows_dtype != b->new_rows_dtype ||
-        a->batch_invariant != b->batch_invariant || !can_have_company(b) ||
-        a->key_bytes != b->key_bytes || memcmp(a->key, b->key, a->key_bytes) != 0)
+        a->batch_invariant != b->batch_invariant || !can_merge(b) ||
+        a->settings_bytes != b->settings_bytes ||
+        memcmp(a->settings, b->settings, a->settings_bytes) != 0)
         return false;
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (!operands_agree(&a->operands[slot], &b->operands[slot]))
@@ -90,7 +91,7 @@ static bool can_share_launch(const job_t *a, const job_t *b) {
 
 int policy_take_batch(const policy_t *policy, list_t *ready, job_t *jobs[MAX_BATCH_JOBS]) {
     job_t *first = jobs[0] = LIST_ITEM(list_shift(ready), job_t, link);
-    if (!first || !can_have_company(first))
+    if (!first || !can_merge(first))
         return first != NULL;
 
     int count = 1, passed_over = 0;

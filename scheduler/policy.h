@@ -4,14 +4,6 @@
 
 #include "scheduler/batch.h"
 
-typedef enum {
-    LANE_QUICK, /* short jobs, merged, on high-priority streams */
-    LANE_BULK,  /* long jobs, one at a time, in slices */
-    LANE_CHORE,
-    LANE_APPLY,
-    NUM_LANES,
-} lane_t;
-
 typedef struct {
     double flops_per_ns, device_bytes_per_ns, link_bytes_per_ns;
     /* A batch stops growing at this cost. One batch of everything would leave the device idle while
@@ -26,5 +18,5 @@ policy_t policy_for(const attnd_device_t *device, size_t workspace_bytes);
 void policy_place(const policy_t *policy, job_t *job);
 
 /* Moves the oldest job of `ready`, and others that can share its launch, to `jobs`. Returns how
- * many. The oldest always goes, so nothing starves, and it never waits for company. */
+ * many. The oldest always goes, so nothing starves, and it never waits for others to arrive. */
 int policy_take_batch(const policy_t *policy, list_t *ready, job_t *jobs[MAX_BATCH_JOBS]);

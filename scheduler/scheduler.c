@@ -1,12 +1,13 @@
-/* A job's way:  BLOCKED (behind others on its sequences) -> READY (in its lane) -> RUNNING (pages
+/* A job's states: BLOCKED (behind others on its sequences) -> READY (in its lane) -> RUNNING (pages
  * reserved, on a worker) -> FINISHED (committed or refused, waiting for its `done`). */
 #include "scheduler/scheduler.h"
 
 #include "core/alloc.h"
-#include "scheduler/expiry.h"
-#include "scheduler/operands.h"
-#include "scheduler/turns.h"
-#include "scheduler/worker.h"
+#include "kvcache/expiry.h"
+#include "scheduler/policy.h"
+#include "scheduler/queues.h"
+#include "scheduler/worker/operands.h"
+#include "scheduler/worker/worker.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -16,9 +17,11 @@
 #define TRIM_AFTER_IDLE_NS ((int64_t)5000000000)
 
 struct sched {
-    crew_t crew;
+    sched_config_t config;
+    store_t store;
+    worker_pool_t pool;
     policy_t policy;
-    int num_workers;                   /* not counting the last one, which does chores */
+    int num_workers;                   /* not counting the last one, which does tasks */
     worker_t workers[MAX_WORKERS + 1]; /* the quick ones first */
 
     list_t waiting; /* BLOCKED and READY, by waiting_link */
@@ -32,31 +35,33 @@ struct sched {
 };
 
 static void read_clock(sched_t *sched) {
-    const sched_config_t *config = &sched->crew.config;
+    const sched_config_t *config = &sched->config;
     sched->now_ns = config->clock_ns ? config->clock_ns(config->context) : now_ns();
 }
 
 /* ---- Starting and stopping ---- */
 
 static attnd_status_t start(sched_t *sched) {
-    crew_t *crew = &sched->crew;
-    const attnd_device_t *device = crew->store.device = crew->config.device;
+    worker_pool_t *pool = &sched->pool;
+    const attnd_device_t *device = sched->store.device = sched->config.device;
     /* Two quick workers keep a GPU busy: one plans and copies while the other's kernel runs. */
-    int count = crew->config.num_workers ? crew->config.num_workers : device_is_gpu(device) ? 3 : 2;
+    int count = sched->config.num_workers ? sched->config.num_workers
+                : device_is_gpu(device)   ? 3
+                                          : 2;
     assert(count >= 1 && count <= MAX_WORKERS);
     sched->num_workers = count;
-    TRY(memory_create(device, crew->config.memory_limit_bytes, &crew->store.memory));
-    TRY(buffers_create(device, &crew->store.buffers));
+    TRY(memory_create(device, sched->config.memory_limit_bytes, &sched->store.memory));
+    TRY(buffers_create(device, &sched->store.buffers));
 
-    size_t share = memory_limit(crew->store.memory) / 8 / (size_t)count;
-    crew->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
+    size_t share = memory_limit(sched->store.memory) / 8 / (size_t)count;
+    pool->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
     /* A table fills up before it starts afresh. On a CPU that is resident memory, and a fresh start
      * costs little. */
-    crew->table_bytes = crew->workspace_bytes / (device_is_gpu(device) ? 8 : 1024);
-    sched->policy = policy_for(device, crew->workspace_bytes);
+    pool->table_bytes = pool->workspace_bytes / (device_is_gpu(device) ? 8 : 1024);
+    sched->policy = policy_for(device, pool->workspace_bytes);
     for (int i = 0; i <= count; i++) {
-        lane_t lane = i == count ? LANE_CHORE : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
-        TRY(worker_start(&sched->workers[i], crew, i, lane));
+        lane_t lane = i == count ? LANE_TASK : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
+        TRY(worker_start(&sched->workers[i], pool, i, lane));
     }
     return ATTND_OK;
 }
@@ -65,7 +70,9 @@ attnd_status_t sched_create(const sched_config_t *config, sched_t **result) {
     sched_t *sched = mem_zalloc(1, sizeof *sched);
     if (!sched)
         return ATTND_OUT_OF_MEMORY;
-    sched->crew.config = *config;
+    sched->config = *config;
+    sched->pool = (worker_pool_t){&sched->store, config->poll_us, config->is_simulated,
+                                  config->wake, .context = config->context};
     sched->deadline_ns = sched->trim_ns = NEVER;
     attnd_status_t status = start(sched);
     if (status == ATTND_OK)
@@ -81,7 +88,7 @@ void sched_destroy(sched_t *sched) {
     assert(!sched->waiting.count && !sched->num_running && !sched->finished.count);
     for (int i = 0; i <= sched->num_workers; i++)
         worker_stop(&sched->workers[i]);
-    store_t *store = &sched->crew.store;
+    store_t *store = &sched->store;
     registry_destroy(&store->caches);
     registry_destroy(&store->tensors);
     registry_destroy(&store->regions);
@@ -91,7 +98,7 @@ void sched_destroy(sched_t *sched) {
 }
 
 store_t *sched_store(sched_t *sched) {
-    return &sched->crew.store;
+    return &sched->store;
 }
 
 sched_load_t sched_load(const sched_t *sched) {
@@ -119,7 +126,7 @@ static void finish(sched_t *sched, job_t *job, attnd_status_t status) {
     list_append(&sched->finished, &job->link);
     if (job->cache)
         sched->expiry_ns = min64(sched->expiry_ns, expiry_due_ns(job->cache, sched->now_ns));
-    turns_leave(job, make_ready, sched);
+    queues_leave(job, make_ready, sched);
 }
 
 static void refuse_waiting(sched_t *sched, job_t *job, attnd_status_t status) {
@@ -146,11 +153,11 @@ static attnd_status_t check_deadline(const sched_t *sched, const job_t *job) {
 
 /* For a job just taken from its lane: the last chance to refuse it with no effect. */
 static attnd_status_t admit(sched_t *sched, job_t *job) {
-    const sched_config_t *config = &sched->crew.config;
+    const sched_config_t *config = &sched->config;
     list_remove(&sched->waiting, &job->waiting_link);
     job->started_ns = sched->now_ns;
     TRY(check_deadline(sched, job));
-    if (!job->cache || job->chore)
+    if (!job->cache || job->task)
         return ATTND_OK;
     if (job->access.writes && config->before_write)
         TRY(config->before_write(config->context));
@@ -159,7 +166,7 @@ static attnd_status_t admit(sched_t *sched, job_t *job) {
 }
 
 static attnd_status_t keep_outputs(sched_t *sched, const job_t *job) {
-    registry_t *tensors = &sched->crew.store.tensors;
+    registry_t *tensors = &sched->store.tensors;
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (job->operands[slot].place == PLACE_KEEP) {
             TRY(registry_reserve(tensors, (size_t)(MAX_OPERANDS - slot)));
@@ -211,7 +218,7 @@ static void apply(sched_t *sched, job_t *job) {
 /* A lone worker serves both lanes, the older job first. */
 static list_t *lane_of(sched_t *sched, const worker_t *worker) {
     list_t *own = &sched->ready[worker->lane], *bulk = &sched->ready[LANE_BULK];
-    if (sched->num_workers > 1 || worker->lane == LANE_CHORE || !bulk->first)
+    if (sched->num_workers > 1 || worker->lane == LANE_TASK || !bulk->first)
         return own;
     const job_t *quick_job = LIST_ITEM(own->first, job_t, link);
     const job_t *bulk_job = CONTAINER_OF(bulk->first, job_t, link);
@@ -262,13 +269,13 @@ static void advance(sched_t *sched) {
 }
 
 attnd_status_t sched_submit(sched_t *sched, job_t *job) {
-    assert(job->done && !!job->apply + !!job->chore + !!job->op == 1);
+    assert(job->done && !!job->apply + !!job->task + !!job->op == 1);
     if (sched->fault[0])
         return lost_device(sched);
-    if (!job->chore && sched->waiting.count >= sched->crew.config.max_queue)
+    if (!job->task && sched->waiting.count >= sched->config.max_queue)
         return FAIL(ATTND_OVERLOADED, "%zu requests are waiting, which is --max-queue; try again",
                     sched->waiting.count);
-    TRY(turns_join(job));
+    TRY(queues_join(job));
 
     read_clock(sched);
     job->status = ATTND_OK;
@@ -277,7 +284,7 @@ attnd_status_t sched_submit(sched_t *sched, job_t *job) {
     job->state = JOB_BLOCKED;
     list_append(&sched->waiting, &job->waiting_link);
     sched->deadline_ns = min64(sched->deadline_ns, deadline_of(job));
-    if (job->turns_to_wait == 0)
+    if (job->queues_to_wait == 0)
         make_ready(sched, job);
     advance(sched);
     return ATTND_OK;
@@ -285,7 +292,8 @@ attnd_status_t sched_submit(sched_t *sched, job_t *job) {
 
 void sched_cancel(sched_t *sched, job_t *job) {
     if (job->state == JOB_BLOCKED || job->state == JOB_READY)
-        refuse_waiting(sched, job, FAIL(ATTND_CONFLICT, "the client left before its turn"));
+        refuse_waiting(sched, job,
+                       FAIL(ATTND_CONFLICT, "the client left before the request started"));
 }
 
 /* ---- What falls due with time. A result is when to look again. ---- */
@@ -306,7 +314,7 @@ static void enforce_timeouts(sched_t *sched) {
 }
 
 static int64_t watch_launches(sched_t *sched) {
-    int64_t timeout_ms = sched->crew.config.launch_timeout_ms, next_ns = NEVER;
+    int64_t timeout_ms = sched->config.launch_timeout_ms, next_ns = NEVER;
     for (int i = 0; timeout_ms && !sched->fault[0] && i < sched->num_workers; i++) {
         if (sched->workers[i].state != WORKER_BUSY)
             continue;
@@ -321,22 +329,22 @@ static int64_t watch_launches(sched_t *sched) {
 
 static int64_t expire_sequences(sched_t *sched) {
     if (sched->now_ns >= sched->expiry_ns)
-        sched->expiry_ns =
-            expiry_sweep(&sched->crew.store.caches, &sched->crew.config, sched->now_ns);
+        sched->expiry_ns = expiry_sweep(&sched->store.caches, sched->now_ns,
+                                        sched->config.before_write, sched->config.context);
     return sched->expiry_ns;
 }
 
-/* The chore worker wakes the loop when it is done, so a busy one needs no timer. */
+/* The task worker wakes the loop when it is done, so a busy one needs no timer. */
 static int64_t tidy(sched_t *sched) {
     worker_t *worker = &sched->workers[sched->num_workers];
     bool should_trim = sched->now_ns >= sched->trim_ns;
     if (worker->state != WORKER_IDLE || sched->fault[0])
         return should_trim ? NEVER : sched->trim_ns;
     if (should_trim) {
-        buffers_trim(sched->crew.store.buffers);
+        buffers_trim(sched->store.buffers);
         sched->trim_ns = NEVER;
     }
-    if (should_trim || memory_has_remains(sched->crew.store.memory)) {
+    if (should_trim || memory_has_deferred(sched->store.memory)) {
         worker->num_jobs = 0;
         worker->should_trim = should_trim;
         worker_assign(worker, sched->now_ns);
@@ -359,7 +367,7 @@ int64_t sched_poll(sched_t *sched) {
 }
 
 bool sched_step(sched_t *sched, int worker) {
-    assert(sched->crew.config.is_simulated && worker <= sched->num_workers);
+    assert(sched->config.is_simulated && worker <= sched->num_workers);
     if (sched->workers[worker].state != WORKER_BUSY)
         return false;
     worker_work(&sched->workers[worker]);

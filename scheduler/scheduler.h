@@ -5,15 +5,14 @@
 #pragma once
 
 #include "scheduler/batch.h"
-#include "tensors/buffers.h"
 
-enum { MAX_WORKERS = KV_MAX_MIRRORS };
+enum { MAX_WORKERS = KV_MAX_DEVICE_COPIES };
 
 typedef struct {
     const attnd_device_t *device;
     int num_workers;           /* up to MAX_WORKERS; 0 for the default */
     size_t memory_limit_bytes; /* 0 for the default */
-    size_t max_queue;          /* jobs that may wait; chores are never refused */
+    size_t max_queue;          /* jobs that may wait; tasks are never refused */
     int64_t poll_us;           /* how long an idle worker spins before it sleeps */
     int64_t launch_timeout_ms; /* a launch that lasts longer is a device fault; 0 for no limit */
 
@@ -27,14 +26,6 @@ typedef struct {
     int64_t (*clock_ns)(void *context);
     bool is_simulated;
 } sched_config_t;
-
-/* What jobs work on. The registries are the loop's to read and change. */
-typedef struct {
-    const attnd_device_t *device;
-    memory_t *memory;
-    buffers_t *buffers;
-    registry_t caches, tensors, regions;
-} store_t;
 
 typedef struct sched sched_t;
 
@@ -55,8 +46,8 @@ attnd_status_t sched_submit(sched_t *sched, job_t *job);
 void sched_cancel(sched_t *sched, job_t *job);
 
 /* Collects finished work, starts more, enforces timeouts and ttl_s, and calls `done`. Cheap when
- * there is nothing to do. Call it at the end of each turn of the loop; it returns the nanoseconds
- * after which it must be called again even if nothing happens, or -1 for never. */
+ * there is nothing to do. Call it at the end of each iteration of the loop; it returns the
+ * nanoseconds after which it must be called again even if nothing happens, or -1 for never. */
 int64_t sched_poll(sched_t *sched);
 
 typedef struct {
@@ -69,6 +60,6 @@ sched_load_t sched_load(const sched_t *sched);
  * worker that hangs, which never finish: answer their clients and leave with _exit. */
 const char *sched_fault(const sched_t *sched);
 
-/* For simulation: does the work handed to this worker (the one after the last does chores), and
+/* For simulation: does the work handed to this worker (the one after the last does tasks), and
  * returns false if there was none. */
 bool sched_step(sched_t *sched, int worker);

@@ -1,4 +1,4 @@
-/* The slab is a buddy allocator: a free piece of order n is 2^n units, and joins its buddy when
+/* The slab is a buddy allocator: a free block of order n is 2^n units, and joins its buddy when
  * both are free, so the slab follows any change in the sizes that clients send. */
 #include "tensors/buffers.h"
 
@@ -20,7 +20,7 @@ enum {
 typedef struct {
     link_t link;
     uint8_t order;
-    bool is_free; /* set only in a free piece's first unit */
+    bool is_free; /* set only in a free block's first unit */
 } unit_t;
 
 /* Stands HEADER_BYTES before an ordinary buffer. */
@@ -32,16 +32,16 @@ typedef struct {
 struct buffers {
     const attnd_device_t *device;
     char *slab;
-    list_t free_pieces[TOP_ORDER + 1];
+    list_t free_blocks[TOP_ORDER + 1];
     list_t kept; /* the latest first */
     size_t kept_bytes;
     unit_t units[SLAB_UNITS];
 };
 
-static void add_piece(buffers_t *buffers, size_t at, int order) {
+static void add_block(buffers_t *buffers, size_t at, int order) {
     unit_t *unit = &buffers->units[at];
     *unit = (unit_t){.order = (uint8_t)order, .is_free = true};
-    list_prepend(&buffers->free_pieces[order], &unit->link);
+    list_prepend(&buffers->free_blocks[order], &unit->link);
 }
 
 attnd_status_t buffers_create(const attnd_device_t *device, buffers_t **result) {
@@ -57,7 +57,7 @@ attnd_status_t buffers_create(const attnd_device_t *device, buffers_t **result) 
     buffers->device = device;
     buffers->slab = slab;
     for (size_t at = SLAB_UNITS; at > 0; at -= 1 << TOP_ORDER)
-        add_piece(buffers, at - (1 << TOP_ORDER), TOP_ORDER);
+        add_block(buffers, at - (1 << TOP_ORDER), TOP_ORDER);
     *result = buffers;
     return ATTND_OK;
 }
@@ -79,12 +79,12 @@ static void *take_pinned(buffers_t *buffers, size_t bytes) {
     while (wanted <= TOP_ORDER && (size_t)UNIT_BYTES << wanted < bytes)
         wanted++;
     for (int order = wanted; order <= TOP_ORDER; order++) {
-        unit_t *unit = LIST_ITEM(list_shift(&buffers->free_pieces[order]), unit_t, link);
+        unit_t *unit = LIST_ITEM(list_shift(&buffers->free_blocks[order]), unit_t, link);
         if (!unit)
             continue;
         size_t at = (size_t)(unit - buffers->units);
         while (order-- > wanted)
-            add_piece(buffers, at + ((size_t)1 << order), order);
+            add_block(buffers, at + ((size_t)1 << order), order);
         *unit = (unit_t){.order = (uint8_t)wanted};
         return buffers->slab + at * UNIT_BYTES;
     }
@@ -99,11 +99,11 @@ static void return_pinned(buffers_t *buffers, const char *buffer) {
         unit_t *buddy = &buffers->units[at ^ (size_t)1 << order];
         if (!buddy->is_free || buddy->order != order)
             break;
-        list_remove(&buffers->free_pieces[order], &buddy->link);
+        list_remove(&buffers->free_blocks[order], &buddy->link);
         buddy->is_free = false;
         at &= ~((size_t)1 << order);
     }
-    add_piece(buffers, at, order);
+    add_block(buffers, at, order);
 }
 
 static header_t *unkeep(buffers_t *buffers, link_t *link) {

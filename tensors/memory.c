@@ -14,12 +14,12 @@ struct memory {
 
     /* Held across calls into the device, so the loop thread never takes it. Recursive, because
      * sweeping frees. */
-    pthread_mutex_t books;
+    pthread_mutex_t lock;
     block_t spares[MAX_SPARES];
 
-    pthread_mutex_t remains_lock;
-    list_t remains;
-    atomic_bool has_remains;
+    pthread_mutex_t deferred_lock;
+    list_t deferred;
+    atomic_bool has_deferred;
 };
 
 attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, memory_t **result) {
@@ -36,9 +36,9 @@ attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, m
     pthread_mutexattr_t recursive;
     pthread_mutexattr_init(&recursive);
     pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
-    pthread_mutex_init(&memory->books, &recursive);
+    pthread_mutex_init(&memory->lock, &recursive);
     pthread_mutexattr_destroy(&recursive);
-    pthread_mutex_init(&memory->remains_lock, NULL);
+    pthread_mutex_init(&memory->deferred_lock, NULL);
     return ATTND_OK;
 }
 
@@ -62,37 +62,39 @@ size_t memory_used(const memory_t *memory) {
     return memory->used_bytes;
 }
 
-void memory_retire(memory_t *memory, remains_t *remains, void (*destroy)(remains_t *)) {
-    remains->destroy = destroy;
-    pthread_mutex_lock(&memory->remains_lock);
-    list_append(&memory->remains, &remains->link);
-    memory->has_remains = true;
-    pthread_mutex_unlock(&memory->remains_lock);
+void memory_defer_free(memory_t *memory, deferred_free_t *deferred,
+                       void (*destroy)(deferred_free_t *)) {
+    deferred->destroy = destroy;
+    pthread_mutex_lock(&memory->deferred_lock);
+    list_append(&memory->deferred, &deferred->link);
+    memory->has_deferred = true;
+    pthread_mutex_unlock(&memory->deferred_lock);
 }
 
-bool memory_has_remains(const memory_t *memory) {
-    return memory->has_remains;
+bool memory_has_deferred(const memory_t *memory) {
+    return memory->has_deferred;
 }
 
 void memory_sweep(memory_t *memory) {
-    pthread_mutex_lock(&memory->books);
-    pthread_mutex_lock(&memory->remains_lock);
-    list_t taken = memory->remains;
-    memory->remains = (list_t){0};
-    memory->has_remains = false;
-    pthread_mutex_unlock(&memory->remains_lock);
-    for (remains_t *remains; (remains = LIST_ITEM(list_shift(&taken), remains_t, link));)
-        remains->destroy(remains);
-    pthread_mutex_unlock(&memory->books);
+    pthread_mutex_lock(&memory->lock);
+    pthread_mutex_lock(&memory->deferred_lock);
+    list_t taken = memory->deferred;
+    memory->deferred = (list_t){0};
+    memory->has_deferred = false;
+    pthread_mutex_unlock(&memory->deferred_lock);
+    for (deferred_free_t *deferred;
+         (deferred = LIST_ITEM(list_shift(&taken), deferred_free_t, link));)
+        deferred->destroy(deferred);
+    pthread_mutex_unlock(&memory->lock);
 }
 
 void memory_trim(memory_t *memory) {
-    pthread_mutex_lock(&memory->books);
+    pthread_mutex_lock(&memory->lock);
     for (int i = 0; i < MAX_SPARES; i++) {
         attnd_free(memory->device, memory->spares[i].data);
         memory->spares[i] = (block_t){0};
     }
-    pthread_mutex_unlock(&memory->books);
+    pthread_mutex_unlock(&memory->lock);
 }
 
 attnd_status_t memory_check_room(memory_t *memory, const char *what, size_t bytes) {
@@ -137,9 +139,9 @@ static attnd_status_t alloc_locked(memory_t *memory, const char *what, size_t by
 
 attnd_status_t memory_alloc(memory_t *memory, const char *what, size_t bytes, block_t *block) {
     *block = (block_t){0};
-    pthread_mutex_lock(&memory->books);
+    pthread_mutex_lock(&memory->lock);
     attnd_status_t status = alloc_locked(memory, what, bytes, block);
-    pthread_mutex_unlock(&memory->books);
+    pthread_mutex_unlock(&memory->lock);
     return status;
 }
 
@@ -151,7 +153,7 @@ void memory_free(memory_t *memory, block_t *block) {
 
 attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, block_t *block) {
     *block = (block_t){0};
-    pthread_mutex_lock(&memory->books);
+    pthread_mutex_lock(&memory->lock);
     block_t *best = NULL;
     for (block_t *spare = memory->spares; spare < memory->spares + MAX_SPARES; spare++)
         if (spare->data && spare->bytes >= bytes && spare->bytes - bytes <= bytes / 4 &&
@@ -165,14 +167,14 @@ attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, b
     } else {
         status = alloc_locked(memory, what, bytes, block);
     }
-    pthread_mutex_unlock(&memory->books);
+    pthread_mutex_unlock(&memory->lock);
     return status;
 }
 
 void memory_return(memory_t *memory, block_t *block) {
     if (!block->data)
         return;
-    pthread_mutex_lock(&memory->books);
+    pthread_mutex_lock(&memory->lock);
     block_t *smallest = memory->spares;
     for (int i = 1; i < MAX_SPARES; i++)
         if (memory->spares[i].bytes < smallest->bytes)
@@ -181,5 +183,5 @@ void memory_return(memory_t *memory, block_t *block) {
     *smallest = *block;
     memory->used_bytes -= block->bytes;
     *block = (block_t){0};
-    pthread_mutex_unlock(&memory->books);
+    pthread_mutex_unlock(&memory->lock);
 }

@@ -1,6 +1,6 @@
 /* The ledger of device memory, which keeps everything together under --memory-limit.
  *
- * Allocating and freeing can block on the device, so the loop thread does neither: it retires what
+ * Allocating and freeing can block on the device, so the loop thread does neither: it queues what
  * it has finished with, and a worker frees that later. */
 #pragma once
 
@@ -37,14 +37,15 @@ void memory_return(memory_t *memory, block_t *block);
 void memory_trim(memory_t *memory);
 
 /* Part of an object that must be destroyed off the loop. */
-typedef struct remains {
+typedef struct deferred_free {
     link_t link;
-    void (*destroy)(struct remains *remains);
-} remains_t;
+    void (*destroy)(struct deferred_free *deferred);
+} deferred_free_t;
 
 /* Any thread. */
-void memory_retire(memory_t *memory, remains_t *remains, void (*destroy)(remains_t *));
-bool memory_has_remains(const memory_t *memory);
+void memory_defer_free(memory_t *memory, deferred_free_t *deferred,
+                       void (*destroy)(deferred_free_t *));
+bool memory_has_deferred(const memory_t *memory);
 
-/* Not on the loop thread. Destroys all that was retired; allocations do this first. */
+/* Not on the loop thread. Runs the deferred frees; allocations do this first. */
 void memory_sweep(memory_t *memory);

@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static void destroy(remains_t *remains) {
-    region_t *region = CONTAINER_OF(remains, region_t, remains);
+static void destroy(deferred_free_t *deferred) {
+    region_t *region = CONTAINER_OF(deferred, region_t, deferred);
     const attnd_device_t *device = memory_device(region->memory);
     if (region->kind == REGION_CUDA && region->data)
         device_unimport(device, region->data);
@@ -26,9 +26,9 @@ static void destroy(remains_t *remains) {
     mem_free(region);
 }
 
-static void retire(named_t *named) {
+static void defer_free(named_t *named) {
     region_t *region = (region_t *)named;
-    memory_retire(region->memory, &region->remains, destroy);
+    memory_defer_free(region->memory, &region->deferred, destroy);
 }
 
 static attnd_status_t create(memory_t *memory, const char *name, region_kind_t kind, size_t bytes,
@@ -41,7 +41,7 @@ static attnd_status_t create(memory_t *memory, const char *name, region_kind_t k
     if (!*region)
         return ATTND_OUT_OF_MEMORY;
     **region = (region_t){.kind = kind, .bytes = bytes, .fd = -1, .memory = memory};
-    named_init(&(*region)->named, name, retire);
+    named_init(&(*region)->named, name, defer_free);
     return ATTND_OK;
 }
 
@@ -49,7 +49,7 @@ static attnd_status_t keep_if_opened(attnd_status_t status, region_t *region, re
     if (status == ATTND_OK)
         *result = region;
     else
-        destroy(&region->remains);
+        destroy(&region->deferred);
     return status;
 }
 

@@ -25,7 +25,7 @@ typedef struct region {
     void *mapping;
     size_t mapping_bytes;
     memory_t *memory;
-    remains_t remains;
+    deferred_free_t deferred;
 } region_t;
 
 /* Not on the loop thread. Each checks the name and everything else that the client said. */

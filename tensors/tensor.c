@@ -2,7 +2,9 @@
 
 #include "core/alloc.h"
 #include "core/dtype.h"
+#include "core/text.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -11,15 +13,25 @@ bool tensor_same_type(const tensor_type_t *a, const tensor_type_t *b) {
            memcmp(a->sides, b->sides, (size_t)a->rank * sizeof *a->sides) == 0;
 }
 
-static void destroy(remains_t *remains) {
-    tensor_t *tensor = CONTAINER_OF(remains, tensor_t, remains);
+shape_text_t shape_text(const tensor_type_t *type) {
+    shape_text_t shape;
+    text_t text = text_within(shape.text, sizeof shape.text);
+    text_add(&text, "[");
+    for (int i = 0; i < type->rank; i++)
+        text_printf(&text, "%s%" PRId64, i ? ", " : "", type->sides[i]);
+    text_add(&text, "]");
+    return shape;
+}
+
+static void destroy(deferred_free_t *deferred) {
+    tensor_t *tensor = CONTAINER_OF(deferred, tensor_t, deferred);
     (tensor->is_result ? memory_return : memory_free)(tensor->memory, &tensor->block);
     mem_free(tensor);
 }
 
-static void retire(named_t *named) {
+static void defer_free(named_t *named) {
     tensor_t *tensor = (tensor_t *)named;
-    memory_retire(tensor->memory, &tensor->remains, destroy);
+    memory_defer_free(tensor->memory, &tensor->deferred, destroy);
 }
 
 static attnd_status_t create(memory_t *memory, const char *name, const tensor_type_t *type,
@@ -41,7 +53,7 @@ static attnd_status_t create(memory_t *memory, const char *name, const tensor_ty
         mem_free(tensor);
         return status;
     }
-    named_init(&tensor->named, name, retire);
+    named_init(&tensor->named, name, defer_free);
     tensor->type = *type;
     tensor->bytes = bytes;
     tensor->is_result = is_result;

@@ -15,6 +15,12 @@ typedef struct {
 
 bool tensor_same_type(const tensor_type_t *a, const tensor_type_t *b);
 
+/* "[2, 16, 512]" */
+typedef struct {
+    char text[192];
+} shape_text_t;
+shape_text_t shape_text(const tensor_type_t *type);
+
 typedef struct tensor {
     named_t named;
     tensor_type_t type;
@@ -22,7 +28,7 @@ typedef struct tensor {
     bool is_result;
     block_t block;
     memory_t *memory;
-    remains_t remains;
+    deferred_free_t deferred;
 } tensor_t;
 
 /* Not on the loop thread. Checks the name and the size; the contents are left for the caller. */

@@ -7,7 +7,7 @@ attnd_status_t transfer_init(transfer_t *transfer, const attnd_device_t *device,
     if (!device_is_gpu(device))
         return ATTND_OK;
     TRY(stream_create(device, urgent, &transfer->stream));
-    return device_alloc_pinned(device, 2 * TRANSFER_PIECE_BYTES, (void **)&transfer->ring);
+    return device_alloc_pinned(device, 2 * TRANSFER_CHUNK_BYTES, (void **)&transfer->ring);
 }
 
 void transfer_destroy(transfer_t *transfer) {
@@ -22,25 +22,26 @@ attnd_status_t transfer_wait(transfer_t *transfer) {
     return attnd_synchronize(transfer->device, transfer->stream);
 }
 
-/* Pieces take the ring's halves in turn: the CPU works on one while the device copies the other. */
+/* Chunks alternate between the ring's halves: the CPU works on one while the device copies the
+ * other. */
 static char *half_for(const transfer_t *transfer, size_t offset) {
-    return transfer->ring + offset % (2 * TRANSFER_PIECE_BYTES);
+    return transfer->ring + offset % (2 * TRANSFER_CHUNK_BYTES);
 }
 
-static size_t piece_at(size_t offset, size_t bytes) {
-    return (size_t)min64((int64_t)(bytes - offset), TRANSFER_PIECE_BYTES);
+static size_t chunk_at(size_t offset, size_t bytes) {
+    return (size_t)min64((int64_t)(bytes - offset), TRANSFER_CHUNK_BYTES);
 }
 
 attnd_status_t transfer_in(transfer_t *transfer, void *to, size_t bytes, transfer_move_t move,
                            void *context) {
     if (!transfer->ring)
         return bytes ? move(context, to, 0, bytes) : ATTND_OK;
-    for (size_t at = 0; at < bytes; at += TRANSFER_PIECE_BYTES) {
-        attnd_status_t moved = move(context, half_for(transfer, at), at, piece_at(at, bytes));
+    for (size_t at = 0; at < bytes; at += TRANSFER_CHUNK_BYTES) {
+        attnd_status_t moved = move(context, half_for(transfer, at), at, chunk_at(at, bytes));
         TRY(transfer_wait(transfer));
         TRY(moved);
         TRY(attnd_copy(transfer->device, (char *)to + at, half_for(transfer, at),
-                       piece_at(at, bytes), transfer->stream));
+                       chunk_at(at, bytes), transfer->stream));
     }
     return transfer_wait(transfer);
 }
@@ -49,13 +50,13 @@ attnd_status_t transfer_out(transfer_t *transfer, const void *from, size_t bytes
                             transfer_move_t move, void *context) {
     if (!transfer->ring)
         return bytes ? move(context, (void *)from, 0, bytes) : ATTND_OK;
-    for (size_t at = 0; at < bytes + TRANSFER_PIECE_BYTES; at += TRANSFER_PIECE_BYTES) {
+    for (size_t at = 0; at < bytes + TRANSFER_CHUNK_BYTES; at += TRANSFER_CHUNK_BYTES) {
         if (at < bytes)
             TRY(attnd_copy(transfer->device, half_for(transfer, at), (const char *)from + at,
-                           piece_at(at, bytes), transfer->stream));
-        size_t last = at - TRANSFER_PIECE_BYTES;
+                           chunk_at(at, bytes), transfer->stream));
+        size_t last = at - TRANSFER_CHUNK_BYTES;
         attnd_status_t moved =
-            at ? move(context, half_for(transfer, last), last, piece_at(last, bytes)) : ATTND_OK;
+            at ? move(context, half_for(transfer, last), last, chunk_at(last, bytes)) : ATTND_OK;
         TRY(transfer_wait(transfer));
         TRY(moved);
     }

@@ -5,12 +5,12 @@
 #include "kernels/device/device.h"
 
 /* The most that one copy moves, so that other streams' copies pass between two of them. */
-#define TRANSFER_PIECE_BYTES (4 * MIB)
+#define TRANSFER_CHUNK_BYTES (4 * MIB)
 
 typedef struct {
     const attnd_device_t *device;
     void *stream;
-    char *ring; /* two pieces; NULL on the CPU */
+    char *ring; /* two chunks; NULL on the CPU */
 } transfer_t;
 
 /* `transfer_destroy` accepts what a failed `transfer_init` leaves, and all zeros. */

@@ -13,7 +13,7 @@
 #include <string.h>
 
 #define MAGIC "attnd-kv"
-enum { VERSION = 1, CHUNK_BYTES = TRANSFER_PIECE_BYTES };
+enum { VERSION = 1, CHUNK_BYTES = TRANSFER_CHUNK_BYTES };
 
 /* A fuzzer cannot forge checksums, and must reach the checks behind them. */
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
@@ -105,7 +105,7 @@ static attnd_status_t pass_preamble(walk_t *walk, int64_t *num_caches) {
 static attnd_status_t pass_config(walk_t *walk, char *name, int64_t *num_sequences) {
     cache_config_t *config = &walk->config;
     char kind[NAME_MAX_LENGTH + 1], dtype[NAME_MAX_LENGTH + 1];
-    snprintf(kind, sizeof kind, "%s", config->kind == CACHE_MLA ? "mla" : "gqa");
+    snprintf(kind, sizeof kind, "%s", walk->writes ? config->kind->name : "");
     snprintf(dtype, sizeof dtype, "%s", attnd_dtype_name(config->dtype));
     TRY(pass_name(walk, name));
     TRY(pass_name(walk, kind));
@@ -116,18 +116,18 @@ static attnd_status_t pass_config(walk_t *walk, char *name, int64_t *num_sequenc
     TRY(pass_count(walk, "num_kv_heads", &config->num_kv_heads, INT32_MAX));
     TRY(pass_count(walk, "head_dim", &config->head_dim, INT32_MAX));
     TRY(pass(walk, &config->ttl_s, sizeof config->ttl_s));
-    for (int part = 0; part < NUM_PARTS; part++)
+    for (int part = 0; part < MAX_PARTS; part++)
         TRY(pass(walk, config->scales[part], (size_t)config->num_layers * sizeof(float)));
     TRY(pass_count(walk, "the number of sequences", num_sequences, KV_MAX_ID));
     TRY(pass_checksum(walk));
-    config->kind = strcmp(kind, "mla") == 0 ? CACHE_MLA : CACHE_GQA;
+    config->kind = cache_kind_find(kind);
     config->dtype = dtype_parse(dtype);
-    if (config->kind == CACHE_GQA && strcmp(kind, "gqa") != 0)
+    if (!config->kind)
         return INVALID("the cache %s is of a kind that this attnd does not know", name);
     return ATTND_OK;
 }
 
-/* The layers and the list are the walk's. */
+/* The sequence's layers and page list are in `walk`. */
 static attnd_status_t pass_sequence(walk_t *walk, int64_t *id, int64_t *num_pages) {
     TRY(pass_count(walk, "a sequence's id", id, KV_MAX_ID));
     for (int i = 0; i < walk->config.num_layers; i++) {
@@ -141,11 +141,10 @@ static attnd_status_t pass_sequence(walk_t *walk, int64_t *id, int64_t *num_page
     return pass_checksum(walk);
 }
 
-/* One part of one layer of every page in use. A chunk of rows poses as part of a sequence. */
-static attnd_status_t pass_rows(walk_t *walk, const cache_t *cache, int32_t layer,
-                                cache_part_t part) {
+/* One part of one layer of every page in use. The pages are treated as one long sequence. */
+static attnd_status_t pass_rows(walk_t *walk, const cache_t *cache, int32_t layer, int part) {
     int64_t page_size = cache->config.page_size, total = walk->num_used * page_size;
-    size_t row_bytes = cache_row_bytes(cache, part);
+    size_t row_bytes = cache->parts[part].row_bytes;
     for (int64_t done = 0; done < total;) {
         sequence_t pages = {.pages = walk->page_of + done / page_size};
         cache_rows_t rows = {
@@ -167,8 +166,8 @@ static attnd_status_t pass_rows(walk_t *walk, const cache_t *cache, int32_t laye
 
 static attnd_status_t pass_pages(walk_t *walk, const cache_t *cache) {
     for (int32_t layer = 0; layer < cache->config.num_layers; layer++) {
-        TRY(pass_rows(walk, cache, layer, PART_K));
-        TRY(pass_rows(walk, cache, layer, PART_V));
+        for (int part = 0; part < cache->config.kind->num_parts; part++)
+            TRY(pass_rows(walk, cache, layer, part));
         TRY(pass_checksum(walk));
     }
     return ATTND_OK;

@@ -147,7 +147,7 @@ static size_t unpooled_bytes(const call_t *call) {
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_input(call, slot) && call->args[slot].carrier == IN_JSON)
             bytes += call->args[slot].bytes;
-    return bytes + (size_t)call->job->access.num_entries * (sizeof(kv_entry_t) + sizeof(turn_t));
+    return bytes + (size_t)call->job->access.num_entries * JOB_BYTES_PER_SEQUENCE;
 }
 
 static attnd_status_t submit(exchange_t *x) {
@@ -163,14 +163,10 @@ static attnd_status_t submit(exchange_t *x) {
             TRY(place_operand(x, call, slot));
 
     job_t *job = call->job;
-    job->op = &call->op->runner;
-    job->batch_invariant = call->batch_invariant;
+    call_fill_job(call);
     job->timeout_us = (int64_t)call->timeout_us;
     job->spent_ns = job->timeout_us ? now_ns() - x->arrived_ns : 0;
-    if (call->may_merge && count_indices(call) <= LOOP_INDICES) {
-        job->key = call->settings;
-        job->key_bytes = call->op->settings_bytes;
-    }
+    job->may_merge &= count_indices(call) <= LOOP_INDICES;
     return exchange_submit(x, reply);
 }
 

@@ -54,14 +54,14 @@ attnd_status_t default_indices(call_t *call, int slot, int32_t count, int32_t st
 int32_t batch_total(const batch_t *batch, axis_t axis) {
     int32_t total = 0;
     for (int j = 0; j < batch->num_jobs; j++)
-        total += SIZE(call_of(batch->jobs[j]), axis);
+        total += SIZE(batch->jobs[j], axis);
     return total;
 }
 
 static int32_t *room_to_join(batch_t *batch, int slot, bool for_device) {
     size_t bytes = 0;
     for (int j = 0; j < batch->num_jobs; j++)
-        bytes += (size_t)call_of(batch->jobs[j])->args[slot].count * sizeof(int32_t);
+        bytes += (size_t)batch->jobs[j]->operands[slot].num_indices * sizeof(int32_t);
     return for_device ? batch_stage(batch, slot, bytes) : batch_scratch(batch, bytes);
 }
 
@@ -71,9 +71,9 @@ attnd_status_t join_indices(batch_t *batch, int slot, bool for_device, const int
         return ATTND_OUT_OF_MEMORY;
     *joined = to;
     for (int j = 0; j < batch->num_jobs; j++) {
-        const argument_t *arg = &call_of(batch->jobs[j])->args[slot];
-        memcpy(to, arg->indices, (size_t)arg->count * sizeof *to);
-        to += arg->count;
+        const operand_t *operand = &batch->jobs[j]->operands[slot];
+        memcpy(to, operand->indices, (size_t)operand->num_indices * sizeof *to);
+        to += operand->num_indices;
     }
     return ATTND_OK;
 }
@@ -85,10 +85,10 @@ attnd_status_t join_indptrs(batch_t *batch, int slot, bool for_device, const int
     *joined = to;
     *to = 0;
     for (int j = 0; j < batch->num_jobs; j++) {
-        const argument_t *arg = &call_of(batch->jobs[j])->args[slot];
+        const operand_t *operand = &batch->jobs[j]->operands[slot];
         int32_t base = *to;
-        for (int64_t i = 1; i < arg->count; i++)
-            *++to = base + arg->indices[i];
+        for (int64_t i = 1; i < operand->num_indices; i++)
+            *++to = base + operand->indices[i];
     }
     return ATTND_OK;
 }

@@ -20,7 +20,7 @@ attnd_status_t default_indices(call_t *call, int slot, int32_t count, int32_t st
 /* ---- In `plan` and `run` ---- */
 
 static inline const void *batch_settings(const batch_t *batch) {
-    return call_of(batch->jobs[0])->settings;
+    return batch->jobs[0]->settings;
 }
 
 /* The sum of an axis over the jobs. */

@@ -8,7 +8,7 @@ enum { CKV, KPE, LENGTHS = CACHE_SLOTS_END };
 
 static attnd_status_t check(call_t *call) {
     const cache_t *cache = call->cache;
-    int rows = cache->config.kind == CACHE_MLA ? CKV : NEW_K;
+    int rows = cache->config.kind->has_heads ? NEW_K : CKV;
     for (int slot = CKV; slot <= NEW_V; slot++)
         if (call_has(call, slot) != (slot == rows || slot == rows + 1))
             return INVALID("the input %s is %s; the cache %s takes %s and %s",

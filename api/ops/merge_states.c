@@ -6,17 +6,18 @@ enum { O_PARTS, LSE_PARTS, O, LSE };
 static attnd_status_t check(call_t *call) {
     if (SIZE(call, HEAD_DIM) == 0 || SIZE(call, HEAD_DIM) % 8)
         return refuse_shape(call, O_PARTS, "use a head_dim that is a positive multiple of 8");
+    *(attnd_dtype_t *)call->settings = call->dtype;
     call->job->flops = 2.0 * (double)call->args[O_PARTS].count;
     return ATTND_OK;
 }
 
 static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
-    const call_t *call = call_of(batch->jobs[0]);
+    const job_t *job = batch->jobs[0];
     attnd_merge_states_t merge = {
-        .dtype = call->dtype,
-        .num_parts = SIZE(call, PARTS),
-        .num_rows = (int64_t)SIZE(call, TOKENS) * SIZE(call, HEADS),
-        .head_dim = SIZE(call, HEAD_DIM),
+        .dtype = *(const attnd_dtype_t *)job->settings,
+        .num_parts = SIZE(job, PARTS),
+        .num_rows = (int64_t)SIZE(job, TOKENS) * SIZE(job, HEADS),
+        .head_dim = SIZE(job, HEAD_DIM),
         .o_parts = batch->data[O_PARTS],
         .lse_parts = batch->data[LSE_PARTS],
         .o = batch->data[O],
@@ -35,6 +36,7 @@ const op_t op_merge_states = {
         [O] = {"o", DT_HALF, {TOKENS, HEADS, HEAD_DIM}, OUTPUT | MAIN_TYPE},
         [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT},
     },
+    .settings_bytes = sizeof(attnd_dtype_t),
     .check = check,
     .runner = {.run = run},
 };

@@ -1,7 +1,5 @@
 #include "api/ops/op.h"
 
-#include "api/context.h"
-
 #include <string.h>
 
 extern const op_t op_mla, op_paged_attention, op_kv_append, op_prefill, op_merge_states,
@@ -29,6 +27,16 @@ int spec_rank(const tensor_spec_t *spec) {
     return rank;
 }
 
-const call_t *call_of(job_t *job) {
-    return exchange_of_job(job)->state;
+void call_fill_job(const call_t *call) {
+    job_t *job = call->job;
+    job->op = &call->op->runner;
+    job->sizes = call->sizes;
+    job->settings = call->settings;
+    job->settings_bytes = call->op->settings_bytes;
+    job->may_merge = call->may_merge;
+    job->batch_invariant = call->batch_invariant;
+    for (int slot = 0; slot < MAX_OPERANDS; slot++) {
+        job->operands[slot].indices = call->args[slot].indices;
+        job->operands[slot].num_indices = call->args[slot].count;
+    }
 }

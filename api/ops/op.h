@@ -144,9 +144,11 @@ struct call {
     bool may_merge;
 };
 
-const call_t *call_of(job_t *job);
+/* After `check`: gives the job all that its worker needs of the call, but for the operands' places.
+ */
+void call_fill_job(const call_t *call);
 
-/* The size of an axis, which may be assigned to. */
+/* The size of an axis in a call or its job, which may be assigned to. */
 #define SIZE(call, axis) ((call)->sizes[(axis) + NUM_AXES])
 
 static inline bool call_has(const call_t *call, int slot) {
@@ -164,12 +166,6 @@ attnd_status_t call_check_inputs(call_t *call);
 
 /* Gives an output its shape, its size and, unless the op chose one, its type. */
 attnd_status_t call_shape_output(call_t *call, int slot);
-
-/* "[2, 16, 512]" */
-typedef struct {
-    char text[192];
-} shape_text_t;
-shape_text_t shape_text(const tensor_type_t *type);
 
 /* Fails with "<tensor> has shape [...]; <advice>". */
 attnd_status_t refuse_shape(const call_t *call, int slot, const char *advice, ...)

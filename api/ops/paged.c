@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-static const char *const kind_names[] = {[CACHE_MLA] = "mla", [CACHE_GQA] = "gqa"};
-
 /* Splits the rows among the sequences, as qo_indptr or its default says. */
 static attnd_status_t split_rows(call_t *call, int rows, int sequences_slot) {
     int32_t tokens = SIZE(call, TOKENS), count = SIZE(call, SEQUENCES);
@@ -30,7 +28,7 @@ static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) 
     if (config->dtype != call->dtype && config->dtype != ATTND_FP8_E4M3)
         return INVALID("%s is %s; use %s with the cache %s", slot_name(call, rows),
                        attnd_dtype_name(call->dtype), attnd_dtype_name(config->dtype), name);
-    if (config->kind == CACHE_MLA)
+    if (!config->kind->has_heads)
         return ATTND_OK;
     if (SIZE(call, HEAD_DIM) != config->head_dim)
         return refuse_shape(call, rows, "the cache %s has head_dim %" PRId64, name,
@@ -60,11 +58,8 @@ static attnd_status_t check_write_inputs(const call_t *call, int new_k) {
 static attnd_status_t list_entries(call_t *call) {
     job_t *job = call->job;
     const argument_t *args = call->args;
-    int32_t count = job->access.num_entries = SIZE(call, SEQUENCES);
-    job->access.entries = arena_alloc(call->arena, (size_t)count * sizeof(kv_entry_t));
-    job->turns = arena_zalloc(call->arena, (size_t)count, sizeof(turn_t));
-    if (!job->access.entries || !job->turns)
-        return ATTND_OUT_OF_MEMORY;
+    int32_t count = SIZE(call, SEQUENCES);
+    TRY(job_add_sequences(job, call->cache, count, call->arena));
     for (int32_t b = 0; b < count; b++)
         job->access.entries[b] = (kv_entry_t){
             .id = args[SEQ_IDS].wide[b],
@@ -77,7 +72,6 @@ static attnd_status_t list_entries(call_t *call) {
 
 attnd_status_t check_cache_access(call_t *call, int rows, int new_k) {
     job_t *job = call->job;
-    job->cache = call->cache;
     job->access.layer = (int32_t)call->parameters[LAYER].integer;
     job->access.writes = call_has(call, new_k);
     job->new_rows[PART_K] = new_k;
@@ -94,7 +88,8 @@ attnd_status_t check_cache_access(call_t *call, int rows, int new_k) {
     return list_entries(call);
 }
 
-static attnd_status_t check_cached(call_t *call, cache_kind_t kind, const parameter_t *causal) {
+static attnd_status_t check_cached(call_t *call, const cache_kind_t *kind,
+                                   const parameter_t *causal) {
     const cache_t *cache = call->cache;
     for (int slot = POOL_K; slot < PAGED_SLOTS_END; slot++)
         if (call_has(call, slot))
@@ -103,7 +98,7 @@ static attnd_status_t check_cached(call_t *call, cache_kind_t kind, const parame
                 slot_name(call, slot));
     if (cache->config.kind != kind)
         return INVALID("the cache %s is of kind %s; %s needs one of kind %s", cache->named.name,
-                       kind_names[cache->config.kind], call->op->name, kind_names[kind]);
+                       cache->config.kind->name, call->op->name, kind->name);
     TRY(check_cache_access(call, 0, NEW_K));
     const kv_access_t *access = &call->job->access;
     for (int32_t b = 0; b < access->num_entries && access->writes && !causal->is_given; b++)
@@ -156,7 +151,7 @@ static attnd_status_t check_callers_pages(call_t *call, double pair_flops) {
     return ATTND_OK;
 }
 
-attnd_status_t check_paged_source(call_t *call, cache_kind_t kind, const parameter_t *causal,
+attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind, const parameter_t *causal,
                                   double pair_flops) {
     if (!call->cache)
         return check_callers_pages(call, pair_flops);
@@ -165,7 +160,7 @@ attnd_status_t check_paged_source(call_t *call, cache_kind_t kind, const paramet
 }
 
 attnd_status_t plan_callers_pages(batch_t *batch) {
-    const call_t *first = call_of(batch->jobs[0]);
+    const job_t *first = batch->jobs[0];
     if (first->cache)
         return ATTND_OK;
     attnd_paged_batch_t *paged = &batch->paged;

@@ -34,7 +34,7 @@ attnd_status_t check_cache_access(call_t *call, int rows, int new_k);
 
 /* Checks either source for the queries in slot 0, and whether the call may merge. `pair_flops` is
  * the work for one query token and one KV token. */
-attnd_status_t check_paged_source(call_t *call, cache_kind_t kind, const parameter_t *causal,
+attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind, const parameter_t *causal,
                                   double pair_flops);
 
 /* ---- On a worker. These describe the caller's pages in `batch` as it describes a cache. ---- */

@@ -7,7 +7,7 @@ enum { ATTENTION = CACHE_PARAMETERS_END, K_SCALE = ATTENTION + NUM_ATTENTION_PAR
 
 typedef struct {
     attnd_paged_attention_problem_t problem;
-    float scales[NUM_PARTS]; /* of the caller's pools */
+    float scales[MAX_PARTS]; /* of the caller's pools */
 } settings_t;
 
 static attnd_status_t check_pool_types(const call_t *call) {
@@ -22,7 +22,7 @@ static attnd_status_t check_pool_types(const call_t *call) {
 }
 
 static attnd_status_t read_scales(const call_t *call, settings_t *settings) {
-    for (int part = 0; part < NUM_PARTS; part++) {
+    for (int part = 0; part < MAX_PARTS; part++) {
         const parameter_t *scale = &call->parameters[K_SCALE + part];
         const char *name = call->op->parameters[K_SCALE + part].name;
         if (scale->is_given && call->cache)
@@ -43,7 +43,7 @@ static attnd_status_t check(call_t *call) {
     SIZE(call, VALUE_DIM) = SIZE(call, HEAD_DIM);
     TRY(check_paged_source(call, CACHE_GQA, &attention[AT_CAUSAL], attention_pair_flops(call)));
     if (cache)
-        SIZE(call, KV_HEADS) = cache_heads(cache);
+        SIZE(call, KV_HEADS) = cache->parts[PART_K].type.heads;
     else
         TRY(check_pool_types(call));
     settings->problem.kv_dtype = cache ? cache->config.dtype : call->args[POOL_K].type.dtype;

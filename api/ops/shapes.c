@@ -1,9 +1,9 @@
 /* Holds a call's tensors to the types and shapes in its op's table. */
 #include "api/ops/op.h"
 
+#include "core/text.h"
 #include "kernels/common/check.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -16,32 +16,19 @@ typedef struct {
     int8_t axes[NUM_AXES], dtype;
 } origins_t;
 
-static void add_side(shape_text_t *shape, int place, const char *name, int64_t size) {
-    size_t length = place ? strlen(shape->text) - 1 : 0;
-    char *at = shape->text + length;
-    if (name)
-        snprintf(at, sizeof shape->text - length, "%s%s]", place ? ", " : "[", name);
-    else
-        snprintf(at, sizeof shape->text - length, "%s%" PRId64 "]", place ? ", " : "[", size);
-}
-
-shape_text_t shape_text(const tensor_type_t *type) {
-    shape_text_t shape = {"[]"};
-    for (int i = 0; i < type->rank; i++)
-        add_side(&shape, i, NULL, type->sides[i]);
-    return shape;
-}
-
 static shape_text_t spec_text(const tensor_spec_t *spec) {
-    shape_text_t shape = {"[]"};
+    shape_text_t shape;
+    text_t text = text_within(shape.text, sizeof shape.text);
+    text_add(&text, "[");
     for (int i = 0; i < spec_rank(spec); i++) {
         int32_t side = spec->shape[i];
-        add_side(&shape, i,
-                 side > 0      ? NULL
-                 : side == ANY ? "n"
-                               : axis_names[side + NUM_AXES],
-                 side);
+        text_add(&text, i ? ", " : "");
+        if (side > 0)
+            text_add_int(&text, side);
+        else
+            text_add(&text, side == ANY ? "n" : axis_names[side + NUM_AXES]);
     }
+    text_add(&text, "]");
     return shape;
 }
 

@@ -7,20 +7,18 @@
 #include <float.h>
 #include <stdio.h>
 
-static const char *const scale_keys[NUM_PARTS] = {"k_scale", "v_scale"};
-
 /* ---- Describing ---- */
 
-static void put_scales(text_t *text, const cache_config_t *config, cache_part_t part) {
+static void put_scales(text_t *text, const cache_config_t *config, int part) {
     const float *scales = config->scales[part];
     bool all_alike = true;
     for (int64_t layer = 1; layer < config->num_layers; layer++)
         all_alike &= scales[layer] == scales[0];
     if (all_alike) {
-        json_put_float(text, scale_keys[part], scales[0]);
+        json_put_float(text, cache_scale_names[part], scales[0]);
         return;
     }
-    json_begin_array(text, scale_keys[part]);
+    json_begin_array(text, cache_scale_names[part]);
     for (int64_t layer = 0; layer < config->num_layers; layer++)
         json_put_float(text, NULL, scales[layer]);
     json_end_array(text);
@@ -30,18 +28,16 @@ static void put_cache(text_t *text, const cache_t *cache) {
     const cache_config_t *config = &cache->config;
     json_begin_object(text, NULL);
     json_put_string(text, "name", cache->named.name);
-    json_put_string(text, "kind", config->kind == CACHE_MLA ? "mla" : "gqa");
+    json_put_string(text, "kind", config->kind->name);
     json_put_string(text, "datatype", attnd_dtype_name(config->dtype));
     json_put_int(text, "num_pages", config->num_pages);
     json_put_int(text, "page_size", config->page_size);
     json_put_int(text, "num_layers", config->num_layers);
     json_put_double(text, "ttl_s", config->ttl_s);
-    if (config->kind == CACHE_GQA) {
-        json_put_int(text, "num_kv_heads", config->num_kv_heads);
-        json_put_int(text, "head_dim", config->head_dim);
-        put_scales(text, config, PART_K);
-        put_scales(text, config, PART_V);
-    }
+    for (const kind_field_t *field = config->kind->fields; field->name; field++)
+        json_put_int(text, field->name, *config_field(config, field));
+    for (int part = 0; part < config->kind->num_scales; part++)
+        put_scales(text, config, part);
     json_put_int(text, "byte_size", (int64_t)cache->block.bytes);
     json_put_int(text, "free_pages", pages_free(&cache->kv.pool));
     json_put_int(text, "num_sequences", (int64_t)cache->kv.sequences.count);
@@ -93,8 +89,8 @@ static attnd_status_t read_scale(const cJSON *value, const char *name, float *sc
     return ATTND_OK;
 }
 
-static attnd_status_t read_scales(const cJSON *body, cache_part_t part, cache_config_t *config) {
-    const char *key = scale_keys[part];
+static attnd_status_t read_scales(const cJSON *body, int part, cache_config_t *config) {
+    const char *key = cache_scale_names[part];
     const cJSON *value = json_get(body, key);
     bool is_list = cJSON_IsArray(value);
     if (is_list && cJSON_GetArraySize(value) != config->num_layers)
@@ -111,18 +107,34 @@ static attnd_status_t read_scales(const cJSON *body, cache_part_t part, cache_co
     return ATTND_OK;
 }
 
+/* Refuses the keys that neither every cache nor one of these kinds has. */
+static attnd_status_t check_keys(const cJSON *body, const char *what, const cache_kind_t *kinds,
+                                 int num_kinds) {
+    const char *keys[16 + NUM_CACHE_KINDS * (MAX_KIND_FIELDS + MAX_PARTS)] = {
+        "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s"};
+    const char **key = keys;
+    while (*key)
+        key++;
+    for (const cache_kind_t *kind = kinds; kind < kinds + num_kinds; kind++) {
+        for (const kind_field_t *field = kind->fields; field->name; field++)
+            *key++ = field->name;
+        for (int part = 0; part < kind->num_scales; part++)
+            *key++ = cache_scale_names[part];
+    }
+    return json_as_object(body, what, keys);
+}
+
 static attnd_status_t read_kind(const cJSON *body, cache_config_t *config) {
-#define MLA_KEYS "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s"
-    TRY(json_as_object(body, "the body",
-                       JSON_KEYS(MLA_KEYS, "num_kv_heads", "head_dim", "k_scale", "v_scale")));
-    const char *kind = json_text(json_get(body, "kind"));
-    config->kind = strcmp(kind, "mla") == 0 ? CACHE_MLA : CACHE_GQA;
-    if (config->kind == CACHE_MLA)
-        return json_as_object(body, "an mla cache", JSON_KEYS(MLA_KEYS));
-    if (strcmp(kind, "gqa") != 0)
-        return json_refuse(json_get(body, "kind"), "kind", "\"mla\" or \"gqa\"");
-    TRY(read_count(body, "num_kv_heads", INT32_MAX, &config->num_kv_heads));
-    return read_count(body, "head_dim", INT32_MAX, &config->head_dim);
+    TRY(check_keys(body, "the body", cache_kinds, NUM_CACHE_KINDS));
+    const cache_kind_t *kind = config->kind = cache_kind_find(json_text(json_get(body, "kind")));
+    if (!kind)
+        return json_refuse(json_get(body, "kind"), "kind", CACHE_KIND_NAMES);
+    char what[64];
+    snprintf(what, sizeof what, "a cache of kind %s", kind->name);
+    TRY(check_keys(body, what, kind, 1));
+    for (const kind_field_t *field = kind->fields; field->name; field++)
+        TRY(read_count(body, field->name, INT32_MAX, config_field(config, field)));
+    return ATTND_OK;
 }
 
 static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
@@ -130,7 +142,8 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
     config->dtype = dtype_parse(json_text(json_get(body, "datatype")));
     if (config->dtype == ATTND_NO_DTYPE)
         return json_refuse(json_get(body, "datatype"), "datatype",
-                           config->kind == CACHE_MLA ? "FP16 or BF16" : "FP16, BF16 or FP8_E4M3");
+                           dtype_in(ATTND_FP8_E4M3, config->kind->dtypes) ? "FP16, BF16 or FP8_E4M3"
+                                                                          : "FP16 or BF16");
     TRY(read_count(body, "num_pages", INT32_MAX, &config->num_pages));
     TRY(read_count(body, "page_size", 256, &config->page_size));
     config->num_layers = 1;
@@ -138,8 +151,8 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
         TRY(read_count(body, "num_layers", KV_MAX_LAYERS, &config->num_layers));
     if (json_get(body, "ttl_s"))
         TRY(json_as_number(json_get(body, "ttl_s"), "ttl_s", &config->ttl_s));
-    TRY(read_scales(body, PART_K, config));
-    TRY(read_scales(body, PART_V, config));
+    for (int part = 0; part < MAX_PARTS; part++)
+        TRY(read_scales(body, part, config));
     return cache_check_config(config);
 }
 
@@ -178,7 +191,7 @@ static attnd_status_t allocate(exchange_t *x, transfer_t *transfer) {
     return ATTND_OK;
 }
 
-static attnd_status_t publish(exchange_t *x) {
+static attnd_status_t register_cache(exchange_t *x) {
     const creation_t *creation = x->state;
     registry_t *caches = &x->api->store->caches;
     const cache_t *existing = registry_find(caches, x->name);
@@ -203,5 +216,5 @@ attnd_status_t route_create_cache(exchange_t *x) {
     if (existing)
         return reply_with_existing(x, existing);
     TRY(exchange_defer(x, release_creation, creation));
-    return exchange_chore(x, allocate, publish);
+    return exchange_chore(x, allocate, register_cache);
 }

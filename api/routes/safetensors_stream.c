@@ -1,6 +1,6 @@
 #include "api/routes/safetensors_stream.h"
 
-static const size_t CHUNK_BYTES = TRANSFER_PIECE_BYTES;
+static const size_t CHUNK_BYTES = TRANSFER_CHUNK_BYTES;
 
 static size_t entry_end(const safetensors_entry_t *entry) {
     return entry->offset + entry->bytes;

@@ -1,5 +1,4 @@
 /* A sequence's KV as a safetensors file, which docs/formats.md describes. */
-#include "api/ops/op.h"
 #include "api/routes/routes.h"
 #include "api/routes/safetensors_stream.h"
 #include "api/routes/sequences.h"
@@ -11,142 +10,143 @@
 #define VERSION_KEY "attnd_kv_version"
 #define VERSION "1"
 
-static const char *const scale_keys[NUM_PARTS] = {"k_scale", "v_scale"};
-
 typedef struct {
     safetensors_stream_t stream;
     cache_t *cache;
-    sequence_t *sequence; /* a snapshot, or a draft until it is published */
-    int32_t *places;      /* for each entry of the header: layer * NUM_PARTS + part */
-} passage_t;
+    sequence_t *sequence; /* a snapshot, or a draft until it is installed */
+    int32_t *places;      /* for each entry of the header: layer * num_parts + part */
+} sequence_file_t;
 
 typedef struct {
     char text[32];
 } tensor_name_t;
 
+static int count_parts(const cache_t *cache) {
+    return cache->config.kind->num_parts;
+}
+
 static int32_t count_places(const cache_t *cache) {
-    return (int32_t)cache->config.num_layers * NUM_PARTS;
+    return (int32_t)cache->config.num_layers * count_parts(cache);
 }
 
 static tensor_name_t name_of(const cache_t *cache, int32_t place) {
-    static const char *const parts[][NUM_PARTS] = {
-        [CACHE_MLA] = {"ckv", "kpe"}, [CACHE_GQA] = {"k", "v"}};
     tensor_name_t name;
-    snprintf(name.text, sizeof name.text, "layers.%d.%s", place / NUM_PARTS,
-             parts[cache->config.kind][place % NUM_PARTS]);
+    snprintf(name.text, sizeof name.text, "layers.%d.%s", place / count_parts(cache),
+             cache->config.kind->part_names[place % count_parts(cache)]);
     return name;
 }
 
 static tensor_type_t type_of(const cache_t *cache, int32_t place, int64_t length) {
-    int32_t dim = cache_dim(cache, (cache_part_t)(place % NUM_PARTS));
-    if (cache->config.kind == CACHE_MLA)
-        return (tensor_type_t){cache->config.dtype, 2, {length, dim}};
-    return (tensor_type_t){cache->config.dtype, 3, {length, cache_heads(cache), dim}};
+    part_type_t part = cache->parts[place % count_parts(cache)].type;
+    if (cache->config.kind->has_heads)
+        return (tensor_type_t){part.dtype, 3, {length, part.heads, part.dim}};
+    return (tensor_type_t){part.dtype, 2, {length, part.dim}};
 }
 
-static cache_rows_t rows_of(const passage_t *passage, const stream_part_t *part) {
-    int32_t place = passage->places[part->entry];
+static cache_rows_t rows_of(const sequence_file_t *file, const stream_part_t *part) {
+    const cache_t *cache = file->cache;
+    int32_t place = file->places[part->entry];
     cache_rows_t rows = {
-        .sequence = passage->sequence,
-        .layer = place / NUM_PARTS,
-        .part = (cache_part_t)(place % NUM_PARTS),
+        .sequence = file->sequence,
+        .layer = place / count_parts(cache),
+        .part = place % count_parts(cache),
     };
-    size_t row_bytes = cache_row_bytes(passage->cache, rows.part);
+    size_t row_bytes = file->cache->parts[rows.part].row_bytes;
     rows.first = (int32_t)(part->offset / row_bytes);
     rows.count = (int32_t)(part->bytes / row_bytes);
     return rows;
 }
 
 static void discard_sequence(void *state) {
-    passage_t *passage = state;
-    kv_discard(&passage->cache->kv, passage->sequence);
+    sequence_file_t *file = state;
+    kv_discard(&file->cache->kv, file->sequence);
 }
 
-static attnd_status_t begin_passage(exchange_t *x) {
-    passage_t *passage = x->state = arena_zalloc(&x->arena, 1, sizeof *passage);
-    if (!passage)
+static attnd_status_t begin_file(exchange_t *x) {
+    sequence_file_t *file = x->state = arena_zalloc(&x->arena, 1, sizeof *file);
+    if (!file)
         return ATTND_OUT_OF_MEMORY;
-    passage->stream.by_rows = true;
-    TRY(exchange_find_cache(x, x->name, &passage->cache));
-    passage->places =
-        arena_zalloc(&x->arena, (size_t)count_places(passage->cache), sizeof(int32_t));
-    return passage->places ? exchange_defer(x, discard_sequence, passage) : ATTND_OUT_OF_MEMORY;
+    file->stream.by_rows = true;
+    TRY(exchange_find_cache(x, x->name, &file->cache));
+    file->places = arena_zalloc(&x->arena, (size_t)count_places(file->cache), sizeof(int32_t));
+    return file->places ? exchange_defer(x, discard_sequence, file) : ATTND_OUT_OF_MEMORY;
 }
 
 /* ---- Export ---- */
 
 static attnd_status_t download_rows(exchange_t *x, transfer_t *transfer,
                                     const stream_part_t *part) {
-    const passage_t *passage = x->state;
-    cache_rows_t rows = rows_of(passage, part);
-    return cache_read_rows(passage->cache, transfer, &rows, part->host);
+    const sequence_file_t *file = x->state;
+    cache_rows_t rows = rows_of(file, part);
+    return cache_read_rows(file->cache, transfer, &rows, part->host);
 }
 
 /* Borrows the reply's text, which is still empty. */
 static attnd_status_t list_notes(exchange_t *x, const cache_config_t *config,
                                  safetensors_t *header) {
-    header->notes = arena_zalloc(&x->arena, 1 + NUM_PARTS, sizeof *header->notes);
+    header->notes = arena_zalloc(&x->arena, 1 + MAX_PARTS, sizeof *header->notes);
     if (!header->notes)
         return ATTND_OUT_OF_MEMORY;
     header->notes[header->num_notes++] = (safetensors_note_t){VERSION_KEY, VERSION};
-    for (int part = 0; part < NUM_PARTS && config->dtype == ATTND_FP8_E4M3; part++) {
+    for (int part = 0; part < config->kind->num_scales && config->dtype == ATTND_FP8_E4M3; part++) {
         for (int layer = 0; layer < config->num_layers; layer++)
             json_put_float(&x->text, NULL, config->scales[part][layer]);
         TRY(text_status(&x->text));
         const char *scales = arena_copy(&x->arena, x->text.data, x->text.length);
         if (!scales)
             return ATTND_OUT_OF_MEMORY;
-        header->notes[header->num_notes++] = (safetensors_note_t){scale_keys[part], scales};
+        header->notes[header->num_notes++] = (safetensors_note_t){cache_scale_names[part], scales};
         text_clear(&x->text);
     }
     return ATTND_OK;
 }
 
 static attnd_status_t send_file(exchange_t *x) {
-    passage_t *passage = x->state;
-    const cache_t *cache = passage->cache;
-    safetensors_t *header = &passage->stream.header;
+    sequence_file_t *file = x->state;
+    const cache_t *cache = file->cache;
+    safetensors_t *header = &file->stream.header;
     header->num_entries = (size_t)count_places(cache);
     header->entries = arena_zalloc(&x->arena, header->num_entries, sizeof *header->entries);
     tensor_name_t *names = arena_zalloc(&x->arena, header->num_entries, sizeof *names);
     if (!header->entries || !names)
         return ATTND_OUT_OF_MEMORY;
     for (int32_t place = 0; place < count_places(cache); place++) {
-        passage->places[place] = place;
+        file->places[place] = place;
         names[place] = name_of(cache, place);
         header->entries[place].name = names[place].text;
         header->entries[place].type =
-            type_of(cache, place, passage->sequence->layers[place / NUM_PARTS].length);
+            type_of(cache, place, file->sequence->layers[place / count_parts(cache)].length);
     }
     TRY(list_notes(x, &cache->config, header));
-    passage->stream.move = download_rows;
+    file->stream.move = download_rows;
     return stream_write(x);
 }
 
 static attnd_status_t take_snapshot(exchange_t *x) {
-    passage_t *passage = x->state;
-    return kv_snapshot(&passage->cache->kv, x->seq_id, &passage->sequence);
+    sequence_file_t *file = x->state;
+    return kv_snapshot(&file->cache->kv, x->seq_id, &file->sequence);
 }
 
 attnd_status_t route_export_sequence(exchange_t *x) {
-    TRY(begin_passage(x));
-    const passage_t *passage = x->state;
-    return exchange_apply(x, passage->cache, &x->seq_id, 1, false, take_snapshot, send_file);
+    TRY(begin_file(x));
+    const sequence_file_t *file = x->state;
+    return exchange_apply(x, file->cache, &x->seq_id, 1, false, take_snapshot, send_file);
 }
 
 /* ---- Import ---- */
 
 static attnd_status_t upload_rows(exchange_t *x, transfer_t *transfer, const stream_part_t *part) {
-    const passage_t *passage = x->state;
-    cache_rows_t rows = rows_of(passage, part);
-    return cache_write_rows(passage->cache, transfer, &rows, part->host);
+    const sequence_file_t *file = x->state;
+    cache_rows_t rows = rows_of(file, part);
+    return cache_write_rows(file->cache, transfer, &rows, part->host);
 }
 
 static attnd_status_t find_place(const cache_t *cache, const char *name, int32_t *place) {
     const char *number = strchr(name, '.');
     long layer = number ? strtol(number + 1, NULL, 10) : -1;
-    for (int part = 0; part < NUM_PARTS && layer >= 0 && layer < cache->config.num_layers; part++) {
-        *place = (int32_t)layer * NUM_PARTS + part;
+    for (int part = 0; part < count_parts(cache) && layer >= 0 && layer < cache->config.num_layers;
+         part++) {
+        *place = (int32_t)layer * count_parts(cache) + part;
         if (strcmp(name, name_of(cache, *place).text) == 0)
             return ATTND_OK;
     }
@@ -169,20 +169,20 @@ static attnd_status_t check_entry(const cache_t *cache, const safetensors_entry_
 }
 
 /* Finds each tensor's place, and the layers' lengths. */
-static attnd_status_t read_layout(passage_t *passage, kv_layer_t *layers) {
-    const safetensors_t *header = &passage->stream.header;
-    const cache_t *cache = passage->cache;
-    bool found[KV_MAX_LAYERS * NUM_PARTS] = {0};
+static attnd_status_t read_layout(sequence_file_t *file, kv_layer_t *layers) {
+    const safetensors_t *header = &file->stream.header;
+    const cache_t *cache = file->cache;
+    bool found[KV_MAX_LAYERS * MAX_PARTS] = {0}, has_length[KV_MAX_LAYERS] = {0};
     for (size_t i = 0; i < header->num_entries; i++) {
         const safetensors_entry_t *entry = &header->entries[i];
         int32_t place;
         TRY(find_place(cache, entry->name, &place)); /* names are distinct, so i is in range */
-        kv_layer_t *layer = &layers[place / NUM_PARTS];
+        kv_layer_t *layer = &layers[place / count_parts(cache)];
         TRY(check_entry(cache, entry, place,
-                        found[place ^ 1] ? layer->length : entry->type.sides[0]));
+                        has_length[layer - layers] ? layer->length : entry->type.sides[0]));
         layer->length = (int32_t)entry->type.sides[0];
-        passage->places[i] = place;
-        found[place] = true;
+        file->places[i] = place;
+        found[place] = has_length[layer - layers] = true;
     }
     for (int32_t place = 0; place < count_places(cache); place++)
         if (!found[place])
@@ -194,7 +194,7 @@ static attnd_status_t read_layout(passage_t *passage, kv_layer_t *layers) {
 
 /* The note has one number, or one for each layer. */
 static attnd_status_t check_scales(const cache_t *cache, const safetensors_t *header, int part) {
-    const char *key = scale_keys[part], *note = safetensors_note(header, key);
+    const char *key = cache_scale_names[part], *note = safetensors_note(header, key);
     const char *at = note ? note : "1";
     bool has_one = !strchr(at, ',');
     for (int layer = 0; layer < cache->config.num_layers; layer++) {
@@ -215,37 +215,37 @@ static attnd_status_t check_scales(const cache_t *cache, const safetensors_t *he
     return ATTND_OK;
 }
 
-static attnd_status_t publish(exchange_t *x) {
-    passage_t *passage = x->state;
-    TRY(kv_publish(&passage->cache->kv, passage->sequence, x->seq_id));
-    json_put_sequence(&x->text, &passage->cache->kv, passage->sequence);
-    passage->sequence = NULL;
+static attnd_status_t install(exchange_t *x) {
+    sequence_file_t *file = x->state;
+    TRY(kv_install(&file->cache->kv, file->sequence, x->seq_id));
+    json_put_sequence(&x->text, &file->cache->kv, file->sequence);
+    file->sequence = NULL;
     return ATTND_OK;
 }
 
-static attnd_status_t await_turn(exchange_t *x) {
-    const passage_t *passage = x->state;
-    return exchange_apply(x, passage->cache, &x->seq_id, 1, true, publish, exchange_reply);
+static attnd_status_t queue_install(exchange_t *x) {
+    const sequence_file_t *file = x->state;
+    return exchange_apply(x, file->cache, &x->seq_id, 1, true, install, exchange_reply);
 }
 
 static attnd_status_t take_pages(exchange_t *x) {
-    passage_t *passage = x->state;
-    const safetensors_t *header = &passage->stream.header;
+    sequence_file_t *file = x->state;
+    const safetensors_t *header = &file->stream.header;
     const char *version = safetensors_note(header, VERSION_KEY);
     if (version && strcmp(version, VERSION) != 0)
         return INVALID("the file's " VERSION_KEY " is \"%.60s\", and this attnd reads " VERSION
                        "; use a newer attnd",
                        version);
     kv_layer_t layers[KV_MAX_LAYERS] = {0};
-    TRY(read_layout(passage, layers));
-    for (int part = 0; part < NUM_PARTS; part++)
-        TRY(check_scales(passage->cache, header, part));
-    TRY(kv_draft(&passage->cache->kv, layers, &passage->sequence));
-    passage->stream.move = upload_rows;
-    return stream_read_data(x, await_turn);
+    TRY(read_layout(file, layers));
+    for (int part = 0; part < MAX_PARTS; part++)
+        TRY(check_scales(file->cache, header, part));
+    TRY(kv_draft(&file->cache->kv, layers, &file->sequence));
+    file->stream.move = upload_rows;
+    return stream_read_data(x, queue_install);
 }
 
 attnd_status_t route_import_sequence(exchange_t *x) {
-    TRY(begin_passage(x));
+    TRY(begin_file(x));
     return stream_read_header(x, take_pages);
 }

@@ -1,4 +1,4 @@
-/* The routes of a cache's sequences. Each but the list waits its turn behind earlier requests on
+/* The routes of a cache's sequences. Each but the list waits behind earlier requests on
  * the same sequence. */
 #include "api/routes/sequences.h"
 

@@ -53,7 +53,7 @@ attnd_status_t route_delete_tensor(exchange_t *x) {
 }
 
 static attnd_status_t take_buffer(exchange_t *x, stream_t *stream, size_t wanted_bytes) {
-    int64_t most = min64(TRANSFER_PIECE_BYTES, (int64_t)x->api->config.max_inflight_bytes / 4 + 1);
+    int64_t most = min64(TRANSFER_CHUNK_BYTES, (int64_t)x->api->config.max_inflight_bytes / 4 + 1);
     stream->buffer_bytes = (size_t)min64((int64_t)wanted_bytes, most);
     return exchange_buffer(x, stream->buffer_bytes, (void **)&stream->buffer);
 }

@@ -1,5 +1,5 @@
-/* The real scheduler, books and executor under a fake clock, with workers that run when the dice
- * say.
+/* The real scheduler, page table and executor under a fake clock, with workers that run when the
+ * dice say.
  *
  * Each token's KV is a random number. The op hashes a sequence's tokens as the page table shows
  * them, and a model of plain arrays predicts each job's status and hashes. */
@@ -33,8 +33,8 @@ typedef struct {
     int cache;
     int64_t serial, length, key;
     kv_entry_t entries[MAX_ENTRIES];
-    turn_t turns[MAX_ENTRIES];
-    uint64_t rows[NUM_PARTS][MAX_ENTRIES * MAX_ROWS][HEAD_DIM / 4];
+    queue_node_t queue_nodes[MAX_ENTRIES];
+    uint64_t rows[MAX_PARTS][MAX_ENTRIES * MAX_ROWS][HEAD_DIM / 4];
     uint64_t hashes[MAX_ENTRIES];
 } request_t;
 
@@ -72,8 +72,8 @@ static attnd_status_t run_hashes(batch_t *batch, const attnd_launch_t *launch) {
         bool has_rows = paged->qo_indptr[b + 1] > paged->qo_indptr[b];
         for (int32_t t = 0; has_rows && t < paged->kv_lens[b]; t++) {
             int32_t page = batch->kv_indices[paged->kv_starts[b] + t / paged->page_size];
-            uint64_t parts[NUM_PARTS];
-            for (int p = 0; p < NUM_PARTS; p++) {
+            uint64_t parts[MAX_PARTS];
+            for (int p = 0; p < MAX_PARTS; p++) {
                 const attnd_pool_t *pool = &batch->pools[p];
                 int64_t at = page * pool->page_stride + t % paged->page_size * pool->token_stride;
                 memcpy(&parts[p], (const uint16_t *)pool->data + at, sizeof parts[p]);
@@ -250,7 +250,7 @@ static void audit_pages(int c) {
         unheld += holders[page] == 0;
     }
     CHECK_EQ(pages_free(&kv->pool), unheld);
-    CHECK_EQ(kv->num_unborn + sim.caches[c]->queues.count, 0);
+    CHECK_EQ(kv->num_pending + sim.caches[c]->queues.count, 0);
 }
 
 /* ---- The dice ---- */
@@ -272,7 +272,7 @@ static void invent_inference(request_t *request) {
             request->rows[PART_V][rows][0] = ~request->rows[PART_K][rows][0];
         }
     }
-    for (int part = 0; part < NUM_PARTS && request->action == WRITE; part++) {
+    for (int part = 0; part < MAX_PARTS && request->action == WRITE; part++) {
         job->new_rows[part] = SLOT_K + part;
         job->operands[SLOT_K + part] = (operand_t){
             PLACE_HOST, .bytes = rows * sizeof request->rows[0][0], .host = request->rows[part]};
@@ -282,8 +282,9 @@ static void invent_inference(request_t *request) {
                     .bytes = (size_t)job->access.num_entries * sizeof(uint64_t)};
     job->op = &hashing;
     job->new_rows_dtype = ATTND_FP16;
-    job->key = &request->key;
-    job->key_bytes = sizeof request->key;
+    job->may_merge = true;
+    job->settings = &request->key;
+    job->settings_bytes = sizeof request->key;
     job->flops = roll(0, 15) ? 0 : 1e15; /* bulk */
     request->key = roll(0, 7) == 0;
     request->is_faulty = roll(0, 40) == 0;
@@ -308,7 +309,7 @@ static void submit(request_t *request) {
         .apply = request->action >= FORK ? apply_action : NULL,
         .cache = sim.caches[request->cache],
         .access = {request->entries, count, .writes = request->action != READ},
-        .turns = request->turns,
+        .queue_nodes = request->queue_nodes,
         .timeout_us = roll(0, 9) ? 0 : roll(1, 300),
     };
     if (request->action < FORK)

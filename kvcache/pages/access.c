@@ -1,7 +1,6 @@
-#include "kvcache/access.h"
+#include "kvcache/pages/access.h"
 
 #include "core/alloc.h"
-#include "kvcache/sequence.h"
 
 #include <inttypes.h>
 
@@ -18,7 +17,7 @@ static kv_layer_t layer_of(const kv_access_t *access, const kv_entry_t *entry) {
     return entry->sequence ? entry->sequence->layers[access->layer] : (kv_layer_t){0};
 }
 
-/* ---- The rules. Each names one entry; mark_breakers finds them all. ---- */
+/* ---- The rules. Each checks one entry. ---- */
 
 typedef attnd_status_t (*rule_t)(const kv_access_t *access, const kv_entry_t *entry);
 
@@ -61,7 +60,7 @@ static attnd_status_t must_fit(const kv_access_t *access, const kv_entry_t *entr
 }
 
 /* Goes backwards, so that the message is about the first entry at fault. */
-static attnd_status_t mark_breakers(kv_access_t *access, rule_t rule) {
+static attnd_status_t mark_at_fault(kv_access_t *access, rule_t rule) {
     attnd_status_t verdict = ATTND_OK;
     for (int32_t i = access->num_entries; i-- > 0;) {
         attnd_status_t status = rule(access, &access->entries[i]);
@@ -74,8 +73,8 @@ static attnd_status_t mark_breakers(kv_access_t *access, rule_t rule) {
 
 /* ---- Pages ---- */
 
-/* Lists the shared pages that the entry writes. Each is counted as already left, so that the last
- * of the job's sequences on a page finds itself the only holder and writes in place. */
+/* Lists the shared pages that the entry writes. Each loses a holder for now, so that the last of
+ * the job's sequences on a page is its only holder and writes in place. */
 static attnd_status_t list_copies(kv_t *kv, kv_access_t *access, const kv_entry_t *entry,
                                   size_t *capacity) {
     sequence_t *sequence = entry->sequence;
@@ -107,7 +106,7 @@ static attnd_status_t count_pages(kv_t *kv, kv_access_t *access) {
         entry->at_fault = wanted > 0;
         needed += wanted;
     }
-    /* A copier holds its source until it completes. */
+    /* The source of a copy stays held until the access ends. */
     for (size_t i = 0; i < access->num_copies; i++)
         kv->pool.holders[access->copies[i].from]++;
 
@@ -132,7 +131,7 @@ static attnd_status_t grow_page_lists(kv_t *kv, kv_access_t *access) {
             if (!entry->sequence)
                 return ATTND_OUT_OF_MEMORY;
             entry->is_new = true;
-            kv->num_unborn++;
+            kv->num_pending++;
         }
         sequence_t *sequence = entry->sequence;
         TRY(RESERVE(sequence->pages, sequence->page_capacity, (size_t)entry->num_pages));
@@ -154,12 +153,12 @@ static void take_pages(kv_t *kv, kv_access_t *access) {
     }
 }
 
-/* Frees what the access still has of its own. */
+/* Frees the list of copies, and the new sequences that were not committed. */
 static void end_access(kv_t *kv, kv_access_t *access) {
     EACH_ENTRY(entry, access) {
         if (entry->is_new) {
             kv_discard(kv, entry->sequence);
-            kv->num_unborn--;
+            kv->num_pending--;
         }
         entry->is_new = false;
         entry->sequence = NULL;
@@ -172,8 +171,11 @@ static void end_access(kv_t *kv, kv_access_t *access) {
 static attnd_status_t check_and_prepare(kv_t *kv, kv_access_t *access) {
     static const rule_t rules[] = {must_exist, must_not_be_late, must_leave_no_gap, must_fit};
     for (size_t i = 0; i < COUNT_OF(rules); i++)
-        TRY(mark_breakers(access, rules[i]));
+        TRY(mark_at_fault(access, rules[i]));
     EACH_ENTRY(entry, access) {
+        if (is_written(access, entry))
+            TRY(sequence_check_cut(kv, entry->id, layer_of(access, entry).length,
+                                   entry->start_pos));
         entry->length = is_written(access, entry) ? (int32_t)entry->start_pos + entry->num_rows
                                                   : layer_of(access, entry).length;
         entry->num_pages = entry->sequence ? entry->sequence->num_pages : 0;
@@ -205,7 +207,7 @@ void kv_commit(kv_t *kv, kv_access_t *access) {
         if (entry->num_rows == 0)
             continue;
         if (entry->is_new) {
-            kv->num_unborn--;
+            kv->num_pending--;
             entry->is_new = false;
             sequence_enter(kv, sequence, entry->id);
         }

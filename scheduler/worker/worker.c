@@ -1,6 +1,4 @@
-#include "scheduler/worker.h"
-
-#include "scheduler/operands.h"
+#include "scheduler/worker/worker.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -18,18 +16,18 @@ static void relax(void) {
 static void give_way(void *context) {
     worker_t *worker = context;
     int64_t until_ns = now_ns() + SLICE_US * 1000;
-    while (worker->lane == LANE_BULK && worker->crew->num_quick_batches > 0 && now_ns() < until_ns)
+    while (worker->lane == LANE_BULK && worker->pool->num_quick_batches > 0 && now_ns() < until_ns)
         relax();
     worker->progress_ns = now_ns();
 }
 
-static void do_chore(worker_t *worker) {
-    memory_t *memory = worker->crew->store.memory;
+static void run_task(worker_t *worker) {
+    memory_t *memory = worker->pool->store->memory;
     memory_sweep(memory);
     if (worker->should_trim)
         memory_trim(memory);
     if (worker->num_jobs)
-        job_fail(worker->jobs[0], worker->jobs[0]->chore(worker->jobs[0], &worker->transfer));
+        job_fail(worker->jobs[0], worker->jobs[0]->task(worker->jobs[0], &worker->transfer));
 }
 
 /* A refused launch leaves the device usable. After a lasting fault even waiting fails. */
@@ -38,29 +36,29 @@ static void check_device(worker_t *worker) {
     for (int j = 0; j < worker->num_jobs; j++)
         is_suspect |= worker->jobs[j]->status == ATTND_DEVICE_ERROR;
     transfer_t *transfer =
-        worker->lane == LANE_CHORE ? &worker->transfer : &worker->executor.mover.transfer;
+        worker->lane == LANE_TASK ? &worker->transfer : &worker->executor.copies.transfer;
     if (is_suspect && transfer_wait(transfer) != ATTND_OK)
         snprintf(worker->fault, sizeof worker->fault, "%s", attnd_last_error());
 }
 
 void worker_work(worker_t *worker) {
-    crew_t *crew = worker->crew;
-    if (worker->lane == LANE_CHORE) {
-        do_chore(worker);
+    worker_pool_t *pool = worker->pool;
+    if (worker->lane == LANE_TASK) {
+        run_task(worker);
     } else {
         bool is_quick = worker->jobs[0]->lane == LANE_QUICK;
-        crew->num_quick_batches += is_quick;
+        pool->num_quick_batches += is_quick;
         executor_run(&worker->executor, worker->jobs, worker->num_jobs, is_quick ? 0 : SLICE_US);
-        crew->num_quick_batches -= is_quick;
+        pool->num_quick_batches -= is_quick;
     }
     check_device(worker);
     worker->state = WORKER_DONE;
-    crew->config.wake(crew->config.context);
+    pool->wake(pool->context);
 }
 
 /* Spins for a moment first: waking a sleeping thread costs about as much as a small request. */
 static bool await_work(worker_t *worker) {
-    int64_t poll_us = worker->lane == LANE_CHORE ? 0 : worker->crew->config.poll_us;
+    int64_t poll_us = worker->lane == LANE_TASK ? 0 : worker->pool->poll_us;
     for (int64_t until_ns = now_ns() + poll_us * 1000; now_ns() < until_ns; relax())
         if (worker->state == WORKER_BUSY)
             return true;
@@ -76,17 +74,17 @@ static bool await_work(worker_t *worker) {
 
 static void *serve(void *argument) {
     worker_t *worker = argument;
-    static const char *const names[] = {"attnd-quick", "attnd-bulk", "attnd-chores"};
+    static const char *const names[] = {"attnd-quick", "attnd-bulk", "attnd-tasks"};
     pthread_setname_np(pthread_self(), names[worker->lane]);
-    device_bind_thread(worker->crew->store.device); /* a failure shows in the first launch */
+    device_bind_thread(worker->pool->store->device); /* a failure shows in the first launch */
     while (await_work(worker))
         worker_work(worker);
     return NULL;
 }
 
-static void rouse(worker_t *worker) {
+static void wake_worker(worker_t *worker) {
     pthread_mutex_lock(&worker->lock);
-    pthread_mutex_unlock(&worker->lock); /* it has now either seen the news or begun to wait */
+    pthread_mutex_unlock(&worker->lock); /* the worker has now seen the change, or is waiting */
     pthread_cond_signal(&worker->assigned);
 }
 
@@ -94,25 +92,25 @@ void worker_assign(worker_t *worker, int64_t now_ns) {
     worker->progress_ns = now_ns;
     worker->state = WORKER_BUSY;
     if (worker->is_asleep)
-        rouse(worker);
+        wake_worker(worker);
 }
 
-attnd_status_t worker_start(worker_t *worker, crew_t *crew, int index, lane_t lane) {
-    worker->crew = crew;
+attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, lane_t lane) {
+    worker->pool = pool;
     worker->lane = lane;
     executor_config_t config = {
-        .memory = crew->store.memory,
-        .buffers = crew->store.buffers,
+        .memory = pool->store->memory,
+        .buffers = pool->store->buffers,
         .index = index,
         .is_urgent = lane == LANE_QUICK,
-        .workspace_bytes = crew->workspace_bytes,
-        .table_bytes = crew->table_bytes,
+        .workspace_bytes = pool->workspace_bytes,
+        .table_bytes = pool->table_bytes,
         .between_slices = give_way,
         .context = worker,
     };
-    TRY(lane == LANE_CHORE ? transfer_init(&worker->transfer, crew->store.device, false)
-                           : executor_init(&worker->executor, &config));
-    if (crew->config.is_simulated)
+    TRY(lane == LANE_TASK ? transfer_init(&worker->transfer, pool->store->device, false)
+                          : executor_init(&worker->executor, &config));
+    if (pool->is_simulated)
         return ATTND_OK;
 
     pthread_mutex_init(&worker->lock, NULL);
@@ -127,7 +125,7 @@ attnd_status_t worker_start(worker_t *worker, crew_t *crew, int index, lane_t la
 void worker_stop(worker_t *worker) {
     if (worker->has_thread) {
         worker->should_stop = true;
-        rouse(worker);
+        wake_worker(worker);
         pthread_join(worker->thread, NULL);
     }
     executor_destroy(&worker->executor);

@@ -1,11 +1,11 @@
-/* The books alone. test_scheduler_simulation.c checks them under random load. */
+/* The page table alone. test_scheduler_simulation.c checks them under random load. */
 #include "core/random.h"
-#include "kvcache/access.h"
+#include "kvcache/pages/access.h"
 #include "tests/support/check.h"
 
 static kv_t kv;
 
-static void with_books(void (*body)(void)) {
+static void with_page_table(void (*body)(void)) {
     CHECK_OK(kv_init(&kv, 8, 4, 2));
     body();
     kv_destroy(&kv);
@@ -45,7 +45,7 @@ TEST(the_last_holder_in_a_job_writes_in_place) {
     CHECK_EQ(pages_free(&kv.pool), 4);
 }
 
-TEST(a_copier_holds_its_source_until_it_completes) {
+TEST(a_copy_holds_its_source_until_the_commit) {
     write_one(1, 0, 2);
     CHECK_OK(kv_fork(&kv, 1, 2, -1));
     kv_entry_t entry = rows(1, 2, 1);
@@ -55,6 +55,17 @@ TEST(a_copier_holds_its_source_until_it_completes) {
     CHECK_EQ(pages_free(&kv.pool), 6);
     kv_commit(&kv, &access);
     CHECK_EQ(pages_free(&kv.pool), 7);
+}
+
+TEST(a_cut_deeper_than_the_kind_allows_is_refused) {
+    kv.max_cut_tokens = 4;
+    write_one(1, 0, 10);
+    kv_entry_t entry = rows(1, 5, 1);
+    kv_access_t access = {&entry, 1, .writes = true};
+    CHECK_FAILS(kv_reserve(&kv, &access), ATTND_CONFLICT, "back to 6");
+    CHECK_FAILS(kv_truncate(&kv, 1, 5), ATTND_CONFLICT, "back to 6");
+    CHECK_FAILS(kv_fork(&kv, 1, 2, 5), ATTND_CONFLICT, "back to 6");
+    write_one(1, 6, 1);
 }
 
 TEST(a_refusal_marks_every_sequence_at_fault) {
@@ -84,12 +95,12 @@ TEST(a_snapshot_keeps_its_pages_whatever_its_source_does) {
     CHECK_EQ(pages_free(&kv.pool), 8);
 }
 
-TEST(a_published_draft_replaces_its_namesake) {
+TEST(an_installed_draft_replaces_its_namesake) {
     write_one(1, 0, 12);
     sequence_t *draft, *found;
     CHECK_FAILS(kv_draft(&kv, (kv_layer_t[]){{21, 0}, {0, 0}}, &draft), ATTND_OUT_OF_PAGES, "6");
     CHECK_OK(kv_draft(&kv, (kv_layer_t[]){{2, 0}, {5, 0}}, &draft));
-    CHECK_OK(kv_publish(&kv, draft, 1));
+    CHECK_OK(kv_install(&kv, draft, 1));
     CHECK_OK(kv_find(&kv, 1, &found));
     CHECK(found == draft);
     CHECK_EQ(pages_free(&kv.pool), 6);
@@ -120,6 +131,6 @@ TEST(listing_pages_through_every_id_in_order) {
 }
 
 int main(int argc, char **argv) {
-    test_around = with_books;
+    test_around = with_page_table;
     return run_tests(argc, argv);
 }

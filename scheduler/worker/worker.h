@@ -1,39 +1,40 @@
-/* A thread that does one piece of work at a time for the loop: a batch, or a chore.
+/* A thread that does one thing at a time for the loop: a batch, or a blocking task.
  *
  * Ownership follows `state`. While it is WORKER_BUSY the worker owns its jobs and their sequences'
  * page lists; otherwise the loop does. */
 #pragma once
 
-#include "scheduler/executor.h"
-#include "scheduler/policy.h"
-#include "scheduler/scheduler.h"
+#include "scheduler/worker/executor.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
 /* What all workers share. */
 typedef struct {
-    sched_config_t config;
-    store_t store;
+    store_t *store;
+    int64_t poll_us;
+    bool is_simulated; /* no threads */
+    void (*wake)(void *context);
+    void *context;
     size_t workspace_bytes, table_bytes;
     atomic_int num_quick_batches; /* in progress; bulk work gives way to them */
-} crew_t;
+} worker_pool_t;
 
 typedef enum { WORKER_IDLE, WORKER_BUSY, WORKER_DONE } worker_state_t;
 
 typedef struct {
-    crew_t *crew;
+    worker_pool_t *pool;
     lane_t lane;
     _Atomic worker_state_t state;
     atomic_int_fast64_t progress_ns; /* when it last started a batch or a slice */
 
     job_t *jobs[MAX_BATCH_JOBS];
-    int num_jobs;                    /* may be 0 for the chore worker, which then only tidies */
-    bool should_trim;                /* the chore worker frees spare memory too */
+    int num_jobs;                    /* may be 0 for the task worker, which then only tidies */
+    bool should_trim;                /* the task worker frees spare memory too */
     char fault[ERROR_MESSAGE_BYTES]; /* set if the device is lost */
 
     executor_t executor;
-    transfer_t transfer; /* the chore worker has this instead */
+    transfer_t transfer; /* the task worker has this instead */
 
     pthread_t thread;
     pthread_mutex_t lock;
@@ -43,7 +44,7 @@ typedef struct {
 } worker_t;
 
 /* `worker_stop` accepts what a failed `worker_start` leaves, and all zeros. */
-attnd_status_t worker_start(worker_t *worker, crew_t *crew, int index, lane_t lane);
+attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, lane_t lane);
 void worker_stop(worker_t *worker);
 
 /* Loop thread: hands over what is in `jobs`. */

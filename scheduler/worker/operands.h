@@ -2,7 +2,7 @@
 #pragma once
 
 #include "scheduler/batch.h"
-#include "scheduler/mover.h"
+#include "scheduler/worker/copies.h"
 #include "tensors/buffers.h"
 
 /* Checks that regions still hold their operands, and creates the tensors that are to be kept. */
@@ -21,10 +21,8 @@ char *operand_address(const batch_t *batch, const operand_t *operand, const buff
  * copies that can follow the kernel on its stream; `operands_collect` does the rest afterwards,
  * and fails only the jobs concerned. */
 attnd_status_t operands_gather(const batch_t *batch, int slot, const buffers_t *buffers,
-                               mover_t *mover);
+                               copy_batch_t *copies);
 attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t *buffers,
-                                mover_t *mover);
-void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers, mover_t *mover);
-
-/* Records a failure, with the thread's message, unless the job has one already. */
-void job_fail(job_t *job, attnd_status_t status);
+                                copy_batch_t *copies);
+void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers,
+                      copy_batch_t *copies);

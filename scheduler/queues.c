@@ -1,51 +1,51 @@
-#include "scheduler/turns.h"
+#include "scheduler/queues.h"
 
 #include <inttypes.h>
 
 /* Returns the job behind, if that one has just reached the head of the queue. */
 static job_t *leave_queue(job_t *job, int32_t i) {
-    const turn_t *turn = &job->turns[i];
+    const queue_node_t *node = &job->queue_nodes[i];
     int64_t id = job->access.entries[i].id;
-    if (turn->ahead)
-        turn->ahead->behind = turn->behind;
-    if (turn->behind)
-        turn->behind->ahead = turn->ahead;
-    else if (turn->ahead)
-        map_put(&job->cache->queues, id, turn->ahead);
+    if (node->ahead)
+        node->ahead->behind = node->behind;
+    if (node->behind)
+        node->behind->ahead = node->ahead;
+    else if (node->ahead)
+        map_put(&job->cache->queues, id, node->ahead);
     else
         map_remove(&job->cache->queues, id);
-    return turn->behind && !turn->ahead ? turn->behind->job : NULL;
+    return node->behind && !node->ahead ? node->behind->job : NULL;
 }
 
-attnd_status_t turns_join(job_t *job) {
-    job->turns_to_wait = 0;
+attnd_status_t queues_join(job_t *job) {
+    job->queues_to_wait = 0;
     if (!job->cache)
         return ATTND_OK;
     map_t *queues = &job->cache->queues;
     TRY(map_reserve(queues, queues->count + (size_t)job->access.num_entries));
     for (int32_t i = 0; i < job->access.num_entries; i++) {
         kv_entry_t *entry = &job->access.entries[i];
-        turn_t *last = map_get(queues, entry->id);
+        queue_node_t *last = map_get(queues, entry->id);
         if (last && last->job == job) {
             while (i-- > 0)
                 leave_queue(job, i);
             entry->at_fault = true;
             return INVALID("seq_ids has %" PRId64 " twice; name each sequence once", entry->id);
         }
-        job->turns[i] = (turn_t){job, .ahead = last};
+        job->queue_nodes[i] = (queue_node_t){job, .ahead = last};
         if (last) {
-            last->behind = &job->turns[i];
-            job->turns_to_wait++;
+            last->behind = &job->queue_nodes[i];
+            job->queues_to_wait++;
         }
-        map_put(queues, entry->id, &job->turns[i]);
+        map_put(queues, entry->id, &job->queue_nodes[i]);
     }
     return ATTND_OK;
 }
 
-void turns_leave(job_t *job, void (*now_first)(void *context, job_t *job), void *context) {
+void queues_leave(job_t *job, void (*now_first)(void *context, job_t *job), void *context) {
     for (int32_t i = 0; job->cache && i < job->access.num_entries; i++) {
         job_t *next = leave_queue(job, i);
-        if (next && --next->turns_to_wait == 0)
+        if (next && --next->queues_to_wait == 0)
             now_first(context, next);
     }
 }

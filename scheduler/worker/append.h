@@ -2,7 +2,7 @@
 #pragma once
 
 #include "scheduler/batch.h"
-#include "scheduler/mover.h"
+#include "scheduler/worker/copies.h"
 #include "tensors/buffers.h"
 
 typedef enum {
@@ -19,6 +19,7 @@ append_method_t append_method(const batch_t *batch, const buffers_t *buffers);
 /* One slot for each new row. */
 void append_list_slots(const batch_t *batch, int64_t *slots);
 
-/* `slots` is that list on the device. Copies may be left for the caller's next mover_launch. */
+/* `slots` is that list on the device. Copies may be left for the caller's next copy_batch_launch.
+ */
 attnd_status_t append_rows(const batch_t *batch, append_method_t method, const int64_t *slots,
-                           const buffers_t *buffers, mover_t *mover);
+                           const buffers_t *buffers, copy_batch_t *copies);

@@ -1,6 +1,6 @@
-#include "scheduler/append.h"
+#include "scheduler/worker/append.h"
 
-#include "scheduler/operands.h"
+#include "scheduler/worker/operands.h"
 
 enum { MOST_COPIED_ROWS = 512 };
 
@@ -8,7 +8,7 @@ static int32_t count_rows(const batch_t *batch) {
     return batch->paged.qo_indptr[batch->paged.batch_size];
 }
 
-static const operand_t *new_rows(const job_t *job, cache_part_t part) {
+static const operand_t *new_rows(const job_t *job, int part) {
     return &job->operands[job->new_rows[part]];
 }
 
@@ -19,7 +19,7 @@ append_method_t append_method(const batch_t *batch, const buffers_t *buffers) {
     if (first->new_rows_dtype != first->cache->config.dtype || count_rows(batch) > MOST_COPIED_ROWS)
         return APPEND_BY_KERNEL;
     for (int j = 0; j < batch->num_jobs; j++)
-        for (int part = 0; part < NUM_PARTS; part++)
+        for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++)
             if (!operand_address(batch, new_rows(batch->jobs[j], part), buffers))
                 return APPEND_BY_KERNEL;
     return APPEND_BY_COPY;
@@ -35,24 +35,24 @@ void append_list_slots(const batch_t *batch, int64_t *slots) {
         }
 }
 
-static attnd_status_t copy_shared_pages(const job_t *job, mover_t *mover) {
+static attnd_status_t copy_shared_pages(const job_t *job, copy_batch_t *copies) {
     const cache_t *cache = job->cache;
     for (size_t i = 0; i < job->access.num_copies; i++)
         for (int32_t layer = 0; layer < cache->kv.num_layers; layer++)
-            TRY(mover_copy(mover, cache_page(cache, layer, job->access.copies[i].to),
-                           cache_page(cache, layer, job->access.copies[i].from),
-                           cache->page_bytes));
+            TRY(copy_batch_add(copies, cache_page(cache, layer, job->access.copies[i].to),
+                               cache_page(cache, layer, job->access.copies[i].from),
+                               cache->page_bytes));
     return ATTND_OK;
 }
 
-static attnd_status_t copy_rows(const job_t *job, cache_part_t part, const char *from,
-                                mover_t *mover) {
-    size_t row_bytes = cache_row_bytes(job->cache, part);
+static attnd_status_t copy_rows(const job_t *job, int part, const char *from,
+                                copy_batch_t *copies) {
+    size_t row_bytes = job->cache->parts[part].row_bytes;
     for (int32_t i = 0; i < job->access.num_entries; i++) {
         const kv_entry_t *entry = &job->access.entries[i];
         for (int32_t at = entry->length - entry->num_rows; at < entry->length; at++) {
             char *to = cache_row(job->cache, entry->sequence, job->access.layer, part, at);
-            TRY(mover_copy(mover, to, from, row_bytes));
+            TRY(copy_batch_add(copies, to, from, row_bytes));
             from += row_bytes;
         }
     }
@@ -65,9 +65,9 @@ static attnd_status_t launch_append(const batch_t *batch, const int64_t *slots, 
         .dtype = first->new_rows_dtype,
         .kv_dtype = first->cache->config.dtype,
         .num_tokens = count_rows(batch),
-        .num_heads = cache_heads(first->cache),
-        .k_dim = cache_dim(first->cache, PART_K),
-        .v_dim = cache_dim(first->cache, PART_V),
+        .num_heads = first->cache->parts[PART_K].type.heads,
+        .k_dim = first->cache->parts[PART_K].type.dim,
+        .v_dim = first->cache->parts[PART_V].type.dim,
         .page_size = batch->paged.page_size,
         .k_scale = batch->scales[PART_K],
         .v_scale = batch->scales[PART_V],
@@ -81,23 +81,23 @@ static attnd_status_t launch_append(const batch_t *batch, const int64_t *slots, 
 }
 
 attnd_status_t append_rows(const batch_t *batch, append_method_t method, const int64_t *slots,
-                           const buffers_t *buffers, mover_t *mover) {
+                           const buffers_t *buffers, copy_batch_t *copies) {
     if (method == APPEND_NOTHING)
         return ATTND_OK;
     bool has_copies = false;
     for (int j = 0; j < batch->num_jobs; j++) {
         has_copies |= batch->jobs[j]->access.num_copies > 0;
-        TRY(copy_shared_pages(batch->jobs[j], mover));
+        TRY(copy_shared_pages(batch->jobs[j], copies));
     }
     if (has_copies || method == APPEND_BY_KERNEL)
-        TRY(mover_launch(mover));
+        TRY(copy_batch_launch(copies));
     if (method == APPEND_BY_KERNEL)
-        return launch_append(batch, slots, mover->transfer.stream);
+        return launch_append(batch, slots, copies->transfer.stream);
 
     for (int j = 0; j < batch->num_jobs; j++)
-        for (int part = 0; part < NUM_PARTS; part++) {
+        for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++) {
             const job_t *job = batch->jobs[j];
-            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part), buffers), mover));
+            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part), buffers), copies));
         }
     return ATTND_OK;
 }

@@ -1,4 +1,4 @@
-#include "kvcache/pages.h"
+#include "kvcache/pages/pool.h"
 
 #include "core/alloc.h"
 

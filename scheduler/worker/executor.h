@@ -3,7 +3,7 @@
 
 #include "core/arena.h"
 #include "scheduler/batch.h"
-#include "scheduler/tables.h"
+#include "scheduler/worker/tables.h"
 #include "tensors/buffers.h"
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     executor_config_t config;
-    mover_t mover;
+    copy_batch_t copies;
     tables_t tables;
     block_t workspace; /* a batch that needs more borrows a block instead */
     attnd_plan_t *plan;

@@ -5,19 +5,19 @@
  * and changes it between its own launches, so no launch ever sees its list move. */
 #pragma once
 
-#include "kvcache/access.h"
-#include "scheduler/mover.h"
+#include "kvcache/pages/access.h"
+#include "scheduler/worker/copies.h"
 #include "tensors/memory.h"
 
 typedef struct {
     memory_t *memory;
     block_t block;
-    int mirror; /* this table's place in each sequence's `mirrors` */
+    int worker; /* indexes each sequence's `device_copies` */
     uint64_t generation;
     int64_t used; /* entries */
 } tables_t;
 
-attnd_status_t tables_init(tables_t *tables, memory_t *memory, int mirror, size_t bytes);
+attnd_status_t tables_init(tables_t *tables, memory_t *memory, int worker, size_t bytes);
 void tables_destroy(tables_t *tables);
 
 /* Gives each entry's list a place, and writes where it starts to `starts`. */
@@ -26,5 +26,5 @@ attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_
 
 /* Brings those lists up to date. If the copies are then not launched, call tables_forget. */
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                             mover_t *mover);
+                             copy_batch_t *copies);
 void tables_forget(tables_t *tables);

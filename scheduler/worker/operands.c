@@ -1,15 +1,6 @@
-#include "scheduler/operands.h"
-
-#include <stdio.h>
+#include "scheduler/worker/operands.h"
 
 enum { MOST_DIRECT_BYTES = 32 << 10 };
-
-void job_fail(job_t *job, attnd_status_t status) {
-    if (status == ATTND_OK || job->status != ATTND_OK)
-        return;
-    job->status = status;
-    snprintf(job->message, sizeof job->message, "%s", attnd_last_error());
-}
 
 attnd_status_t operands_prepare(const batch_t *batch, memory_t *memory) {
     for (int j = 0; j < batch->num_jobs; j++)
@@ -49,16 +40,16 @@ char *operand_address(const batch_t *batch, const operand_t *operand, const buff
     return local_address(batch, operand);
 }
 
-static int count_parts(const batch_t *batch, int slot) {
+static int count_operands(const batch_t *batch, int slot) {
     return batch->jobs[0]->operands[slot].is_shared ? 1 : batch->num_jobs;
 }
 
 void *operands_in_place(const batch_t *batch, int slot, const buffers_t *buffers, size_t *bytes) {
-    int parts = count_parts(batch, slot);
+    int count = count_operands(batch, slot);
     *bytes = 0;
-    for (int j = 0; j < parts; j++)
+    for (int j = 0; j < count; j++)
         *bytes += batch->jobs[j]->operands[slot].bytes;
-    if (parts > 1)
+    if (count > 1)
         return NULL;
     /* A decode kernel can write a small result straight into the reply, which saves a launch. */
     const operand_t *operand = &batch->jobs[0]->operands[slot];
@@ -80,30 +71,30 @@ static attnd_status_t write_region(void *context, void *host, size_t offset, siz
 }
 
 attnd_status_t operands_gather(const batch_t *batch, int slot, const buffers_t *buffers,
-                               mover_t *mover) {
+                               copy_batch_t *copies) {
     char *to = batch->data[slot];
-    for (int j = 0, parts = count_parts(batch, slot); j < parts; j++) {
+    for (int j = 0, count = count_operands(batch, slot); j < count; j++) {
         operand_t *operand = &batch->jobs[j]->operands[slot];
         const char *from = operand_address(batch, operand, buffers);
         if (from)
-            TRY(mover_copy(mover, to, from, operand->bytes));
+            TRY(copy_batch_add(copies, to, from, operand->bytes));
         else if (operand->place == PLACE_HOST)
-            TRY(mover_upload(mover, to, operand->host, operand->bytes));
+            TRY(copy_batch_upload(copies, to, operand->host, operand->bytes));
         else
-            TRY(transfer_in(&mover->transfer, to, operand->bytes, read_region, operand));
+            TRY(transfer_in(&copies->transfer, to, operand->bytes, read_region, operand));
         to += operand->bytes;
     }
     return ATTND_OK;
 }
 
 attnd_status_t operands_scatter(const batch_t *batch, int slot, const buffers_t *buffers,
-                                mover_t *mover) {
+                                copy_batch_t *copies) {
     const char *from = batch->data[slot];
     for (int j = 0; j < batch->num_jobs; j++) {
         const operand_t *operand = &batch->jobs[j]->operands[slot];
         char *to = operand_address(batch, operand, buffers);
         if (to)
-            TRY(mover_copy(mover, to, from, operand->bytes));
+            TRY(copy_batch_add(copies, to, from, operand->bytes));
         from += operand->bytes;
     }
     return ATTND_OK;
@@ -119,11 +110,12 @@ static attnd_status_t collect(const batch_t *batch, operand_t *operand, const ch
                      : transfer_download(transfer, operand->host, from, operand->bytes);
 }
 
-void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers, mover_t *mover) {
+void operands_collect(const batch_t *batch, int slot, const buffers_t *buffers,
+                      copy_batch_t *copies) {
     const char *from = batch->data[slot];
     for (int j = 0; j < batch->num_jobs; j++) {
         operand_t *operand = &batch->jobs[j]->operands[slot];
-        job_fail(batch->jobs[j], collect(batch, operand, from, buffers, &mover->transfer));
+        job_fail(batch->jobs[j], collect(batch, operand, from, buffers, &copies->transfer));
         from += operand->bytes;
     }
 }

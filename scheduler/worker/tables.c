@@ -1,7 +1,7 @@
-#include "scheduler/tables.h"
+#include "scheduler/worker/tables.h"
 
-attnd_status_t tables_init(tables_t *tables, memory_t *memory, int mirror, size_t bytes) {
-    *tables = (tables_t){.memory = memory, .mirror = mirror, .generation = 1};
+attnd_status_t tables_init(tables_t *tables, memory_t *memory, int worker, size_t bytes) {
+    *tables = (tables_t){.memory = memory, .worker = worker, .generation = 1};
     return memory_alloc(memory, "a worker's page table", bytes, &tables->block);
 }
 
@@ -24,8 +24,8 @@ static int64_t room_for(const kv_entry_t *entry) {
 }
 
 static bool has_place(const tables_t *tables, const kv_entry_t *entry) {
-    const kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
-    return mirror->generation == tables->generation && mirror->capacity >= entry->num_pages;
+    const kv_device_copy_t *copy = &entry->sequence->device_copies[tables->worker];
+    return copy->generation == tables->generation && copy->capacity >= entry->num_pages;
 }
 
 static int64_t room_wanted(const tables_t *tables, kv_entry_t *const *entries, int32_t count) {
@@ -62,31 +62,31 @@ attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_
         starts[i] = 0;
         if (!is_read(entry))
             continue;
-        kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
+        kv_device_copy_t *copy = &entry->sequence->device_copies[tables->worker];
         if (!has_place(tables, entry)) {
-            *mirror = (kv_mirror_t){tables->generation, (int32_t)tables->used,
-                                    (int32_t)room_for(entry), .num_current = 0};
-            tables->used += mirror->capacity;
+            *copy = (kv_device_copy_t){tables->generation, (int32_t)tables->used,
+                                       (int32_t)room_for(entry), .num_current = 0};
+            tables->used += copy->capacity;
         }
-        starts[i] = mirror->start;
+        starts[i] = copy->start;
     }
     return ATTND_OK;
 }
 
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                             mover_t *mover) {
+                             copy_batch_t *copies) {
     for (int32_t i = 0; i < count; i++) {
         const kv_entry_t *entry = entries[i];
         if (!is_read(entry))
             continue;
-        kv_mirror_t *mirror = &entry->sequence->mirrors[tables->mirror];
-        int32_t first = mirror->num_current;
+        kv_device_copy_t *copy = &entry->sequence->device_copies[tables->worker];
+        int32_t first = copy->num_current;
         if (first >= entry->num_pages)
             continue;
-        TRY(mover_upload(mover, (int32_t *)tables->block.data + mirror->start + first,
-                         entry->sequence->pages + first,
-                         (size_t)(entry->num_pages - first) * sizeof(int32_t)));
-        mirror->num_current = entry->num_pages;
+        TRY(copy_batch_upload(copies, (int32_t *)tables->block.data + copy->start + first,
+                              entry->sequence->pages + first,
+                              (size_t)(entry->num_pages - first) * sizeof(int32_t)));
+        copy->num_current = entry->num_pages;
     }
     return ATTND_OK;
 }

@@ -1,7 +1,6 @@
-#include "kvcache/kv.h"
+#include "kvcache/pages/kv.h"
 
 #include "core/alloc.h"
-#include "kvcache/sequence.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -22,7 +21,7 @@ sequence_t *sequence_create(const kv_t *kv) {
 }
 
 attnd_status_t sequence_make_room(kv_t *kv) {
-    return map_reserve(&kv->sequences, kv->sequences.count + kv->num_unborn + 1);
+    return map_reserve(&kv->sequences, kv->sequences.count + kv->num_pending + 1);
 }
 
 void sequence_enter(kv_t *kv, sequence_t *sequence, int64_t id) {
@@ -33,9 +32,17 @@ void sequence_enter(kv_t *kv, sequence_t *sequence, int64_t id) {
 }
 
 void sequence_changed_from(sequence_t *sequence, int32_t index) {
-    for (int i = 0; i < KV_MAX_MIRRORS; i++)
-        if (sequence->mirrors[i].num_current > index)
-            sequence->mirrors[i].num_current = index;
+    for (int i = 0; i < KV_MAX_DEVICE_COPIES; i++)
+        if (sequence->device_copies[i].num_current > index)
+            sequence->device_copies[i].num_current = index;
+}
+
+attnd_status_t sequence_check_cut(const kv_t *kv, int64_t id, int32_t length, int64_t to) {
+    if (to < 0 || to >= length - kv->max_cut_tokens)
+        return ATTND_OK;
+    return FAIL(ATTND_CONFLICT,
+                "sequence %" PRId64 " cannot be cut to %" PRId64 " tokens; it can go back to %d",
+                id, to, length - kv->max_cut_tokens);
 }
 
 /* Dropping the last page first hands the pages out again in their old order. */
@@ -64,7 +71,7 @@ static void erase(kv_t *kv, sequence_t *sequence) {
 }
 
 attnd_status_t kv_init(kv_t *kv, int32_t num_pages, int32_t page_size, int32_t num_layers) {
-    *kv = (kv_t){.page_size = page_size, .num_layers = num_layers};
+    *kv = (kv_t){.page_size = page_size, .num_layers = num_layers, .max_cut_tokens = KV_MAX_LENGTH};
     return page_pool_init(&kv->pool, num_pages);
 }
 
@@ -140,7 +147,7 @@ static attnd_status_t create_with(const kv_t *kv, const kv_layer_t *layers, sequ
     return ATTND_OK;
 }
 
-/* Finds a sequence that is at least `length` long, and counts that as a use. */
+/* Finds a sequence that can be cut to `length`, and counts that as a use. */
 static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, sequence_t **sequence) {
     TRY(kv_find(kv, id, sequence));
     int32_t longest = longest_layer(kv, (*sequence)->layers);
@@ -148,6 +155,7 @@ static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, sequen
         return FAIL(ATTND_CONTEXT_GAP,
                     "length is %" PRId64 ", but sequence %" PRId64 " has %d tokens; use 0 to %d",
                     length, id, longest, longest);
+    TRY(sequence_check_cut(kv, id, longest, length));
     kv_touch(kv, *sequence);
     return ATTND_OK;
 }
@@ -200,7 +208,7 @@ attnd_status_t kv_delete(kv_t *kv, int64_t id) {
 
 attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot) {
     sequence_t *source;
-    TRY(find_reaching(kv, id, 0, &source));
+    TRY(find_reaching(kv, id, -1, &source));
     return share(kv, source, snapshot);
 }
 
@@ -217,7 +225,7 @@ attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft) 
     return ATTND_OK;
 }
 
-attnd_status_t kv_publish(kv_t *kv, sequence_t *draft, int64_t id) {
+attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id) {
     TRY(sequence_make_room(kv));
     sequence_t *old = map_get(&kv->sequences, id);
     if (old)
@@ -236,7 +244,7 @@ attnd_status_t kv_restore(kv_t *kv, int64_t id, const kv_layer_t *layers, const 
     int32_t next_new = kv->pool.num_touched;
     for (int64_t i = 0; i < num_pages; i++) {
         if (pages[i] < 0 || pages[i] > next_new || pages[i] >= kv->pool.num_pages)
-            return INVALID("sequence %" PRId64 " lists page %d out of turn", id, pages[i]);
+            return INVALID("sequence %" PRId64 " lists page %d out of order", id, pages[i]);
         next_new += pages[i] == next_new;
     }
 

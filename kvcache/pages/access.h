@@ -5,7 +5,7 @@
  * while no row has been written, leaves no trace. */
 #pragma once
 
-#include "kvcache/kv.h"
+#include "kvcache/pages/kv.h"
 
 typedef struct {
     /* Set by the caller. */

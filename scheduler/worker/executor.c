@@ -1,18 +1,7 @@
-#include "scheduler/executor.h"
+#include "scheduler/worker/executor.h"
 
-#include "scheduler/append.h"
-#include "scheduler/operands.h"
-
-#include <assert.h>
-
-/* One part of a batch's device memory. */
-typedef struct {
-    bool is_used;
-    size_t offset, bytes;
-    const void *contents; /* host memory to fill it from, or NULL */
-} piece_t;
-
-enum { PIECE_TABLE = MAX_OPERANDS, PIECE_SLOTS, PIECE_WORKSPACE, NUM_PIECES };
+#include "scheduler/worker/append.h"
+#include "scheduler/worker/operands.h"
 
 /* A batch in progress. */
 typedef struct {
@@ -23,7 +12,6 @@ typedef struct {
     int32_t num_entries, num_rows;
     append_method_t append;
     bool has_uploaded_tables;
-    piece_t pieces[NUM_PIECES];
     block_t borrowed;
     char *base;
 } run_t;
@@ -31,7 +19,7 @@ typedef struct {
 attnd_status_t executor_init(executor_t *executor, const executor_config_t *config) {
     const attnd_device_t *device = memory_device(config->memory);
     *executor = (executor_t){.config = *config};
-    TRY(mover_init(&executor->mover, device, config->is_urgent));
+    TRY(copy_batch_init(&executor->copies, device, config->is_urgent));
     TRY(tables_init(&executor->tables, config->memory, config->index, config->table_bytes));
     TRY(memory_alloc(config->memory, "a worker's workspace", config->workspace_bytes,
                      &executor->workspace));
@@ -45,22 +33,7 @@ void executor_destroy(executor_t *executor) {
     attnd_plan_destroy(executor->plan);
     memory_free(executor->config.memory, &executor->workspace);
     tables_destroy(&executor->tables);
-    mover_destroy(&executor->mover);
-}
-
-void *batch_scratch(batch_t *batch, size_t bytes) {
-    return arena_alloc(&CONTAINER_OF(batch, run_t, batch)->executor->scratch, bytes ? bytes : 1);
-}
-
-static void *stage(run_t *run, int which, size_t bytes) {
-    void *contents = batch_scratch(&run->batch, bytes);
-    run->pieces[which] = (piece_t){.is_used = true, .bytes = bytes, .contents = contents};
-    return contents;
-}
-
-void *batch_stage(batch_t *batch, int slot, size_t bytes) {
-    assert(slot >= 0 && slot < MAX_OPERANDS);
-    return stage(CONTAINER_OF(batch, run_t, batch), slot, bytes);
+    copy_batch_destroy(&executor->copies);
 }
 
 /* ---- Preparing: nothing here changes a sequence's rows ---- */
@@ -92,7 +65,7 @@ static attnd_status_t describe_sequences(run_t *run) {
         (attnd_paged_batch_t){run->num_entries, cache->kv.page_size, qo_indptr, kv_starts, kv_lens};
     batch->num_pages = cache->config.num_pages;
     batch->kv_indices = (const int32_t *)run->executor->tables.block.data;
-    for (int part = 0; part < NUM_PARTS; part++) {
+    for (int part = 0; part < cache->config.kind->num_parts; part++) {
         batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
         batch->scales[part] = cache->config.scales[part][run->first->access.layer];
     }
@@ -100,7 +73,7 @@ static attnd_status_t describe_sequences(run_t *run) {
 }
 
 static attnd_status_t stage_slots(run_t *run) {
-    int64_t *slots = stage(run, PIECE_SLOTS, (size_t)run->num_rows * sizeof *slots);
+    int64_t *slots = batch_stage(&run->batch, SECTION_SLOTS, (size_t)run->num_rows * sizeof *slots);
     if (!slots)
         return ATTND_OUT_OF_MEMORY;
     append_list_slots(&run->batch, slots);
@@ -115,8 +88,9 @@ static attnd_status_t plan(run_t *run, int32_t slice_us) {
     if (run->first->op->plan)
         TRY(run->first->op->plan(batch));
     const attnd_plan_info_t *info = attnd_plan_info(batch->plan);
-    run->pieces[PIECE_TABLE] = (piece_t){true, .bytes = info->table_bytes, .contents = info->table};
-    run->pieces[PIECE_WORKSPACE] = (piece_t){true, .bytes = info->workspace_bytes};
+    run->batch.sections[SECTION_TABLE] =
+        (section_t){true, .bytes = info->table_bytes, .contents = info->table};
+    run->batch.sections[SECTION_WORKSPACE] = (section_t){true, .bytes = info->workspace_bytes};
     if (!batch->kernel)
         batch->kernel = info->kernel;
     return ATTND_OK;
@@ -125,21 +99,22 @@ static attnd_status_t plan(run_t *run, int32_t slice_us) {
 static attnd_status_t lay_out(run_t *run) {
     batch_t *batch = &run->batch;
     for (int slot = 0; slot < MAX_OPERANDS; slot++) {
-        piece_t *piece = &run->pieces[slot];
+        section_t *section = &run->batch.sections[slot];
         const int *new_rows = run->first->new_rows;
         if (run->append == APPEND_BY_COPY && (slot == new_rows[PART_K] || slot == new_rows[PART_V]))
             continue;
-        if (!piece->is_used && run->first->operands[slot].place != PLACE_NONE) {
+        if (!section->is_used && run->first->operands[slot].place != PLACE_NONE) {
             batch->data[slot] =
-                operands_in_place(batch, slot, run->executor->config.buffers, &piece->bytes);
-            piece->is_used = !batch->data[slot];
+                operands_in_place(batch, slot, run->executor->config.buffers, &section->bytes);
+            section->is_used = !batch->data[slot];
         }
     }
     size_t total = 0;
-    for (piece_t *piece = run->pieces; piece < run->pieces + NUM_PIECES; piece++) {
-        piece->offset = total;
-        size_t bytes = (size_t)min64((int64_t)piece->bytes, (int64_t)1 << 56);
-        total += piece->is_used ? (size_t)round_up((int64_t)bytes, 256) : 0;
+    for (section_t *section = run->batch.sections; section < run->batch.sections + NUM_SECTIONS;
+         section++) {
+        section->offset = total;
+        size_t bytes = (size_t)min64((int64_t)section->bytes, (int64_t)1 << 56);
+        total += section->is_used ? (size_t)round_up((int64_t)bytes, 256) : 0;
     }
     run->base = run->executor->workspace.data;
     if (total > run->executor->workspace.bytes) {
@@ -147,25 +122,26 @@ static attnd_status_t lay_out(run_t *run) {
         run->base = run->borrowed.data;
     }
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
-        if (run->pieces[slot].is_used)
-            batch->data[slot] = run->base + run->pieces[slot].offset;
+        if (run->batch.sections[slot].is_used)
+            batch->data[slot] = run->base + run->batch.sections[slot].offset;
     return ATTND_OK;
 }
 
 static attnd_status_t copy_in(run_t *run) {
     executor_t *executor = run->executor;
-    mover_t *mover = &executor->mover;
-    for (int i = 0; i < NUM_PIECES; i++) {
-        const piece_t *piece = &run->pieces[i];
-        if (piece->contents)
-            TRY(mover_upload(mover, run->base + piece->offset, piece->contents, piece->bytes));
-        else if (i < MAX_OPERANDS && piece->is_used && !run->first->operands[i].is_output)
-            TRY(operands_gather(&run->batch, i, executor->config.buffers, mover));
+    copy_batch_t *copies = &executor->copies;
+    for (int i = 0; i < NUM_SECTIONS; i++) {
+        const section_t *section = &run->batch.sections[i];
+        if (section->contents)
+            TRY(copy_batch_upload(copies, run->base + section->offset, section->contents,
+                                  section->bytes));
+        else if (i < MAX_OPERANDS && section->is_used && !run->first->operands[i].is_output)
+            TRY(operands_gather(&run->batch, i, executor->config.buffers, copies));
     }
     if (!run->first->op->run)
         return ATTND_OK;
     run->has_uploaded_tables = true;
-    return tables_upload(&executor->tables, run->entries, run->num_entries, mover);
+    return tables_upload(&executor->tables, run->entries, run->num_entries, copies);
 }
 
 static attnd_status_t prepare(run_t *run, int32_t slice_us) {
@@ -185,16 +161,16 @@ static attnd_status_t prepare(run_t *run, int32_t slice_us) {
 static attnd_status_t launch_slices(run_t *run) {
     executor_t *executor = run->executor;
     attnd_launch_t launch = {
-        .stream = executor->mover.transfer.stream,
-        .table = run->base + run->pieces[PIECE_TABLE].offset,
-        .workspace = run->base + run->pieces[PIECE_WORKSPACE].offset,
+        .stream = executor->copies.transfer.stream,
+        .table = run->base + run->batch.sections[SECTION_TABLE].offset,
+        .workspace = run->base + run->batch.sections[SECTION_WORKSPACE].offset,
     };
     int32_t num_slices = attnd_plan_info(run->batch.plan)->num_slices;
     if (num_slices == 1)
         return run->first->op->run(&run->batch, &launch);
     for (launch.slice = 1; launch.slice <= num_slices; launch.slice++) {
         if (launch.slice > 1) {
-            TRY(mover_wait(&executor->mover));
+            TRY(copy_batch_wait(&executor->copies));
             executor->config.between_slices(executor->config.context);
         }
         TRY(run->first->op->run(&run->batch, &launch));
@@ -204,23 +180,23 @@ static attnd_status_t launch_slices(run_t *run) {
 
 static bool is_copied_out(const run_t *run, int slot) {
     const operand_t *operand = &run->first->operands[slot];
-    return run->pieces[slot].is_used && operand->place != PLACE_NONE && operand->is_output;
+    return run->batch.sections[slot].is_used && operand->place != PLACE_NONE && operand->is_output;
 }
 
 static attnd_status_t compute(run_t *run) {
     executor_t *executor = run->executor;
-    const int64_t *slots = (const int64_t *)(run->base + run->pieces[PIECE_SLOTS].offset);
-    TRY(append_rows(&run->batch, run->append, slots, executor->config.buffers, &executor->mover));
-    TRY(mover_launch(&executor->mover));
+    const int64_t *slots = (const int64_t *)(run->base + run->batch.sections[SECTION_SLOTS].offset);
+    TRY(append_rows(&run->batch, run->append, slots, executor->config.buffers, &executor->copies));
+    TRY(copy_batch_launch(&executor->copies));
     for (int j = 0; j < run->batch.num_jobs; j++)
         run->batch.jobs[j]->took_effect = true;
     if (run->first->op->run)
         TRY(launch_slices(run));
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
-            TRY(operands_scatter(&run->batch, slot, executor->config.buffers, &executor->mover));
-    TRY(mover_launch(&executor->mover));
-    return mover_wait(&executor->mover);
+            TRY(operands_scatter(&run->batch, slot, executor->config.buffers, &executor->copies));
+    TRY(copy_batch_launch(&executor->copies));
+    return copy_batch_wait(&executor->copies);
 }
 
 static void finish(run_t *run, int64_t launched_ns) {
@@ -228,7 +204,7 @@ static void finish(run_t *run, int64_t launched_ns) {
     int64_t computed_ns = now_ns();
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
-            operands_collect(batch, slot, run->executor->config.buffers, &run->executor->mover);
+            operands_collect(batch, slot, run->executor->config.buffers, &run->executor->copies);
     for (int j = 0; j < batch->num_jobs; j++) {
         job_t *job = batch->jobs[j];
         job->kernel = batch->kernel;
@@ -239,13 +215,14 @@ static void finish(run_t *run, int64_t launched_ns) {
     }
 }
 
-/* Returns false if several jobs failed with no effect, so that each can have a try of its own. */
+/* Returns false if several jobs failed with no effect, so that each can be tried alone. */
 static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
     run_t run = {
         .batch = {.jobs = jobs,
                   .num_jobs = num_jobs,
                   .device = memory_device(executor->config.memory),
-                  .plan = executor->plan},
+                  .plan = executor->plan,
+                  .scratch = &executor->scratch},
         .executor = executor,
         .first = jobs[0],
     };
@@ -259,7 +236,7 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
     } else {
         for (int j = 0; is_settled && j < num_jobs; j++)
             job_fail(jobs[j], status);
-        mover_wait(&executor->mover);
+        copy_batch_wait(&executor->copies);
         if (run.has_uploaded_tables)
             tables_forget(&executor->tables);
     }

@@ -1,0 +1,146 @@
+#include "kvcache/cache.h"
+
+#include "core/alloc.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+
+char *cache_page(const cache_t *cache, int32_t layer, int32_t page) {
+    return cache->block.data + (size_t)(layer * cache->config.num_pages + page) * cache->page_bytes;
+}
+
+char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, int part,
+                int32_t token) {
+    int32_t page_size = (int32_t)cache->config.page_size;
+    return cache_page(cache, layer, sequence->pages[token / page_size]) +
+           cache->parts[part].offset + (size_t)(token % page_size) * cache->parts[part].stride;
+}
+
+attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part) {
+    size_t element = dtype_size(cache->parts[part].type.dtype);
+    return (attnd_pool_t){
+        .data = cache_page(cache, layer, 0) + cache->parts[part].offset,
+        .page_stride = (int64_t)(cache->page_bytes / element),
+        .token_stride = (int64_t)(cache->parts[part].stride / element),
+        .head_stride = cache->parts[part].type.dim,
+    };
+}
+
+static void destroy(deferred_free_t *deferred) {
+    cache_t *cache = CONTAINER_OF(deferred, cache_t, deferred);
+    memory_free(cache->memory, &cache->block);
+    kv_destroy(&cache->kv);
+    map_destroy(&cache->queues);
+    mem_free(cache);
+}
+
+static void defer_free(named_t *named) {
+    cache_t *cache = (cache_t *)named;
+    memory_defer_free(cache->memory, &cache->deferred, destroy);
+}
+
+static attnd_status_t lay_out_page(cache_t *cache) {
+    const cache_kind_t *kind = cache->config.kind;
+    size_t page_size = (size_t)cache->config.page_size, token_bytes = 0;
+    part_type_t types[MAX_PARTS];
+    TRY(kind->describe_parts(&cache->config, types));
+    for (int i = 0; i < kind->num_parts; i++) {
+        size_t row_bytes =
+            (size_t)types[i].heads * (size_t)types[i].dim * dtype_size(types[i].dtype);
+        size_t offset = kind->interleaves_parts ? token_bytes : token_bytes * page_size;
+        cache->parts[i] = (cache_part_t){types[i], row_bytes, offset, .stride = row_bytes};
+        token_bytes += row_bytes;
+    }
+    for (int i = 0; kind->interleaves_parts && i < kind->num_parts; i++)
+        cache->parts[i].stride = token_bytes;
+    cache->page_bytes = page_size * token_bytes;
+    return ATTND_OK;
+}
+
+static attnd_status_t allocate(cache_t *cache) {
+    const cache_config_t *config = &cache->config;
+    TRY(lay_out_page(cache));
+    size_t bytes;
+    if (!checked_mul(cache->page_bytes, (size_t)(config->num_pages * config->num_layers), &bytes))
+        bytes = SIZE_MAX;
+    char what[NAME_MAX_LENGTH + 16];
+    snprintf(what, sizeof what, "cache %s", cache->named.name);
+    TRY(memory_alloc(cache->memory, what, bytes, &cache->block));
+    TRY(kv_init(&cache->kv, (int32_t)config->num_pages, (int32_t)config->page_size,
+                (int32_t)config->num_layers));
+    cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
+    cache->kv.now_ns = now_ns();
+    return ATTND_OK;
+}
+
+attnd_status_t cache_create(memory_t *memory, const char *name, const cache_config_t *config,
+                            cache_t **result) {
+    TRY(check_name("cache", name));
+    TRY(cache_check_config(config));
+    cache_t *cache = mem_zalloc(1, sizeof *cache);
+    if (!cache)
+        return ATTND_OUT_OF_MEMORY;
+    named_init(&cache->named, name, defer_free);
+    cache->config = *config;
+    cache->memory = memory;
+    attnd_status_t status = allocate(cache);
+    if (status == ATTND_OK)
+        *result = cache;
+    else
+        destroy(&cache->deferred);
+    return status;
+}
+
+/* ---- Rows in token order ---- */
+
+/* Moves rows through one half of the ring with one launch. The other half holds the spans. */
+static attnd_status_t move_some_rows(const cache_t *cache, transfer_t *transfer,
+                                     const cache_rows_t *rows, char *host, bool writes) {
+    size_t row_bytes = cache->parts[rows->part].row_bytes, bytes = (size_t)rows->count * row_bytes;
+    span_t *spans = (span_t *)(transfer->ring + TRANSFER_CHUNK_BYTES);
+    for (int32_t i = 0; i < rows->count; i++) {
+        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, rows->first + i);
+        char *packed = transfer->ring + (size_t)i * row_bytes;
+        spans[i] = writes ? (span_t){paged, packed, row_bytes} : (span_t){packed, paged, row_bytes};
+    }
+    if (writes)
+        memcpy(transfer->ring, host, bytes);
+    TRY(device_copy_spans(transfer->device, spans, (size_t)rows->count, row_bytes,
+                          transfer->stream));
+    TRY(transfer_wait(transfer));
+    if (!writes)
+        memcpy(host, transfer->ring, bytes);
+    return ATTND_OK;
+}
+
+static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
+                                const cache_rows_t *rows, char *host, bool writes) {
+    size_t row_bytes = cache->parts[rows->part].row_bytes;
+    static_assert(sizeof(span_t) <= 32, "a span is no larger than the smallest row");
+    int64_t most = transfer->ring ? (int64_t)(TRANSFER_CHUNK_BYTES / row_bytes) : 1;
+    cache_rows_t some = *rows;
+    for (int32_t done = 0; done < rows->count; done += some.count) {
+        some.first = rows->first + done;
+        some.count = (int32_t)min64(rows->count - done, most);
+        char *packed = host + (size_t)done * row_bytes;
+        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, some.first);
+        if (transfer->ring)
+            TRY(move_some_rows(cache, transfer, &some, packed, writes));
+        else if (writes)
+            memcpy(paged, packed, row_bytes);
+        else
+            memcpy(packed, paged, row_bytes);
+    }
+    return ATTND_OK;
+}
+
+attnd_status_t cache_read_rows(const cache_t *cache, transfer_t *transfer, const cache_rows_t *rows,
+                               void *to) {
+    return move_rows(cache, transfer, rows, to, false);
+}
+
+attnd_status_t cache_write_rows(const cache_t *cache, transfer_t *transfer,
+                                const cache_rows_t *rows, const void *from) {
+    return move_rows(cache, transfer, rows, (char *)from, true);
+}

@@ -1,0 +1,52 @@
+/* A named KV cache: its page table, its device memory and its sequences' queues. Hold and release
+ * it as core/registry.h says. Its memory is [layer][page], and its kind lays out each page. */
+#pragma once
+
+#include "core/registry.h"
+#include "kvcache/kinds.h"
+#include "tensors/memory.h"
+#include "tensors/transfer.h"
+
+typedef struct {
+    part_type_t type;
+    size_t row_bytes;      /* of one token */
+    size_t offset, stride; /* in bytes: of the first row in a page, and between rows */
+} cache_part_t;
+
+typedef struct cache {
+    named_t named;
+    cache_config_t config;
+    kv_t kv;
+    cache_part_t parts[MAX_PARTS];
+    size_t page_bytes; /* in one layer */
+    block_t block;
+    map_t queues; /* the scheduler's: id -> the last job that waits for that sequence */
+    memory_t *memory;
+    deferred_free_t deferred;
+} cache_t;
+
+/* Not on the loop thread. Checks the name and the configuration. */
+attnd_status_t cache_create(memory_t *memory, const char *name, const cache_config_t *config,
+                            cache_t **cache);
+
+/* ---- Device addresses. Any thread. ---- */
+
+char *cache_page(const cache_t *cache, int32_t layer, int32_t page);
+char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, int part,
+                int32_t token);
+attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part);
+
+/* ---- Not on the loop thread ---- */
+
+typedef struct {
+    const sequence_t *sequence; /* a snapshot or a draft */
+    int32_t layer;
+    int part;
+    int32_t first, count; /* tokens */
+} cache_rows_t;
+
+/* Move rows between pages and packed host memory, in token order. */
+attnd_status_t cache_read_rows(const cache_t *cache, transfer_t *transfer, const cache_rows_t *rows,
+                               void *to);
+attnd_status_t cache_write_rows(const cache_t *cache, transfer_t *transfer,
+                                const cache_rows_t *rows, const void *from);

@@ -1,0 +1,78 @@
+#include "kvcache/kinds.h"
+
+#include "kernels/common/check.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { MAX_KV_HEADS = 1024 };
+
+static attnd_status_t describe_mla(const cache_config_t *config, part_type_t *parts) {
+    parts[PART_K] = (part_type_t){config->dtype, 1, ATTND_MLA_LATENT_DIM};
+    parts[PART_V] = (part_type_t){config->dtype, 1, ATTND_MLA_ROPE_DIM};
+    return ATTND_OK;
+}
+
+static attnd_status_t describe_gqa(const cache_config_t *config, part_type_t *parts) {
+    int64_t dim = config->head_dim;
+    TRY(check_range("num_kv_heads", config->num_kv_heads, 1, MAX_KV_HEADS));
+    if (dim != 32 && dim != 64 && dim != 80 && dim != 96 && dim != 128 && dim != 256)
+        return INVALID("head_dim is %" PRId64 "; use 32, 64, 80, 96, 128 or 256", dim);
+    parts[PART_K] = parts[PART_V] =
+        (part_type_t){config->dtype, (int32_t)config->num_kv_heads, (int32_t)dim};
+    return ATTND_OK;
+}
+
+/* clang-format off */
+#define FIELD(name) {#name, offsetof(cache_config_t, name)}
+
+const cache_kind_t cache_kinds[NUM_CACHE_KINDS] = {
+    {"mla", DT_HALF, .num_parts = 2, .part_names = {"ckv", "kpe"}, .interleaves_parts = true,
+     .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_mla},
+    {"gqa", DT_HALF | DT(FP8_E4M3), .fields = {FIELD(num_kv_heads), FIELD(head_dim)},
+     .num_parts = 2, .num_scales = 2, .part_names = {"k", "v"}, .has_heads = true,
+     .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_gqa},
+};
+/* clang-format on */
+
+const char *const cache_scale_names[MAX_PARTS] = {"k_scale", "v_scale"};
+
+const cache_kind_t *cache_kind_find(const char *name) {
+    for (int i = 0; i < NUM_CACHE_KINDS; i++)
+        if (strcmp(cache_kinds[i].name, name) == 0)
+            return &cache_kinds[i];
+    return NULL;
+}
+
+attnd_status_t cache_check_config(const cache_config_t *config) {
+    TRY(check_dtype("datatype", config->dtype, config->kind->dtypes));
+    TRY(config->kind->describe_parts(config, (part_type_t[MAX_PARTS]){0}));
+    TRY(check_range("num_pages", config->num_pages, 1, INT32_MAX));
+    TRY(check_page_size(config->page_size));
+    TRY(check_range("num_layers", config->num_layers, 1, KV_MAX_LAYERS));
+    if (!(config->ttl_s >= 0 && config->ttl_s <= 1e9))
+        return INVALID("ttl_s is %g; use 0 for never, or up to 1e9 seconds", config->ttl_s);
+    for (int part = 0; part < MAX_PARTS; part++)
+        for (int layer = 0; layer < config->num_layers; layer++) {
+            const char *name = cache_scale_names[part];
+            float scale = config->scales[part][layer];
+            if (!isnormal(scale) || scale < 0)
+                return INVALID("%s is %g; use a positive, finite number", name, scale);
+            if (scale != 1 && config->dtype != ATTND_FP8_E4M3)
+                return INVALID("%s is %g; only an FP8_E4M3 cache has scales", name, scale);
+        }
+    return ATTND_OK;
+}
+
+bool cache_same_config(const cache_config_t *a, const cache_config_t *b) {
+    bool same = a->kind == b->kind && a->dtype == b->dtype && a->num_pages == b->num_pages &&
+                a->page_size == b->page_size && a->num_layers == b->num_layers &&
+                a->ttl_s == b->ttl_s;
+    for (const kind_field_t *field = a->kind->fields; field->name; field++)
+        same &= *config_field(a, field) == *config_field(b, field);
+    for (int part = 0; part < MAX_PARTS; part++)
+        for (int layer = 0; same && layer < a->num_layers; layer++)
+            same = a->scales[part][layer] == b->scales[part][layer];
+    return same;
+}

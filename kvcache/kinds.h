@@ -1,0 +1,66 @@
+/* The kinds of cache, and a cache's configuration. Routes, files and workers learn all that differs
+ * between kinds from the table, so a new kind is a new row. */
+#pragma once
+
+#include "core/dtype.h"
+#include "kvcache/pages/kv.h"
+
+/* A token's entry in a layer has parts. Attention's are k and v, or ckv and kpe. */
+enum { PART_K, PART_V, MAX_PARTS };
+enum { MAX_KIND_FIELDS = 4 };
+
+typedef struct cache_kind cache_kind_t;
+
+typedef struct {
+    const cache_kind_t *kind;
+    attnd_dtype_t dtype;
+    int64_t num_pages, page_size, num_layers;
+    int64_t num_kv_heads, head_dim;         /* 0 unless among the kind's fields */
+    double ttl_s;                           /* 0 for never */
+    float scales[MAX_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
+} cache_config_t;
+
+/* One token's part: [heads][dim]. */
+typedef struct {
+    attnd_dtype_t dtype;
+    int32_t heads, dim;
+} part_type_t;
+
+/* An int64_t of the configuration that only some kinds have. */
+typedef struct {
+    const char *name;
+    size_t offset;
+} kind_field_t;
+
+struct cache_kind {
+    const char *name;
+    uint32_t dtypes;
+    kind_field_t fields[MAX_KIND_FIELDS + 1]; /* ends at the first with no name */
+    int num_parts, num_scales;
+    const char *part_names[MAX_PARTS];
+    bool has_heads; /* otherwise a part's shape has no side for them */
+    /* A page is [slot][part] if set, and otherwise [part][slot]. */
+    bool interleaves_parts;
+    int32_t max_cut_tokens; /* how far back from its end a sequence can be cut */
+    /* Checks the kind's fields, and gives the type of each part. */
+    attnd_status_t (*describe_parts)(const cache_config_t *config, part_type_t *parts);
+};
+
+enum { NUM_CACHE_KINDS = 2 };
+extern const cache_kind_t cache_kinds[NUM_CACHE_KINDS];
+#define CACHE_KIND_NAMES "\"mla\" or \"gqa\""
+#define CACHE_MLA (&cache_kinds[0])
+#define CACHE_GQA (&cache_kinds[1])
+
+extern const char *const cache_scale_names[MAX_PARTS];
+
+/* NULL if there is no such kind. */
+const cache_kind_t *cache_kind_find(const char *name);
+
+static inline int64_t *config_field(const cache_config_t *config, const kind_field_t *field) {
+    return (int64_t *)((char *)config + field->offset);
+}
+
+/* Checks every field, and names the one at fault. */
+attnd_status_t cache_check_config(const cache_config_t *config);
+bool cache_same_config(const cache_config_t *a, const cache_config_t *b);
