@@ -12,15 +12,15 @@ attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
     int64_t most_strips =
         min64(problem->m, problem->num_segments + (problem->m - 1) / shape->tokens);
     int64_t most_items =
-        most_strips * gemm_columns(problem, shape) * tiling->token_parts * tiling->k_parts;
-    job->num_teams =
-        (int32_t)min64(most_items, gemm_resident_teams(plan->device, job->family, shape));
+        most_strips * gemm_columns(problem, shape) * tiling->token_splits * tiling->k_splits;
+    job->num_clusters =
+        (int32_t)min64(most_items, gemm_resident_clusters(plan->device, job->family, shape));
     double weights = (double)min64(min64(problem->num_segments, problem->num_weights), problem->m);
     job->evict_first = l2_evicts_stream_first(plan->device, weights * problem->n * problem->k *
                                                                 (double)dtype_size(problem->dtype));
-    if (tiling->k_parts == 1)
+    if (tiling->k_splits == 1)
         return ATTND_OK;
-    size_t rows = (size_t)job->num_teams * (size_t)(shape->cluster * shape->weight_rows);
+    size_t rows = (size_t)job->num_clusters * (size_t)(shape->cluster_size * shape->weight_rows);
     job->partials_at = plan_workspace_add(plan, rows * (size_t)shape->tokens * sizeof(float));
     return plan_table_add(plan, rows / GEMM_GROUP_ROWS * sizeof(uint32_t), &job->counters_at);
 }

@@ -14,7 +14,7 @@ typedef struct {
 
     /* Filled in by planning. */
     gemm_tiling_t tiling;
-    int32_t num_teams;
+    int32_t num_clusters;
     bool evict_first;                /* the weights, from L2 */
     size_t counters_at, partials_at; /* in the table and the workspace, if k may be cut */
 } gemm_job_t;

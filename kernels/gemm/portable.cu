@@ -49,7 +49,7 @@ __device__ int warp_weight_row() {
 
 /* ---- Loading ---- */
 
-/* A thread's part in copying a tile's operands, step by step. What lies outside becomes zero. */
+/* A thread's share of copying a tile's operands, step by step. What lies outside becomes zero. */
 template <typename V>
 struct loader {
     const params &p;
@@ -237,8 +237,8 @@ __device__ __forceinline__ void store_pair(const params &p, int64_t index, float
         ((uint32_t *)p.y)[index / 2] = pack_output(p.out_dtype, first, second);
 }
 
-/* Stores this thread's part of one token's 16 weight rows from `row` on. Inlined, it would make the
- * caller's loop too long to unroll, which puts the sums in local memory. */
+/* Stores this thread's share of one token's 16 weight rows from `row` on. Inlined, it would make
+ * the caller's loop too long to unroll, which puts the sums in local memory. */
 template <typename V>
 __device__ __noinline__ void store_block(const params &p, int weight, int token, int row,
                                          float4 sums) {
@@ -315,5 +315,5 @@ attnd_status_t gemm_portable_launch(const gemm_job_t *job,
                 .out_dtype = problem.out_dtype,
                 .gated = job->gated,
                 .scales = gemm_scales(problem, *tensors)};
-    return cuda_launch(kernel, {dim3(job->num_teams), THREADS, SHARED_BYTES}, launch->stream, p);
+    return cuda_launch(kernel, {dim3(job->num_clusters), THREADS, SHARED_BYTES}, launch->stream, p);
 }

@@ -1,8 +1,9 @@
-/* Turns the segments in device memory into each team's tiles.
+/* Turns the segments in device memory into each cluster's tiles.
  *
  * A segment is cut evenly into strips of at most a tile's tokens, and a strip into `columns` tiles.
  * Tiles are numbered segment by segment, in bands of a few strips with the strip running fastest,
- * so that the tiles of one wave share both operands in L2. Teams take them in turn. */
+ * so that the tiles of one wave share both operands in L2. Of C clusters, cluster c
+ * takes tiles c, c + C, c + 2C and so on. */
 #pragma once
 
 #include "kernels/gemm/job.h"
@@ -12,34 +13,34 @@ struct tile_schedule {
     const int32_t *seg_indptr, *weight_indices;
     uint32_t num_segments, m;
     uint32_t tokens, columns, k_steps;
-    uint32_t num_teams, token_parts, k_parts;
+    uint32_t num_clusters, token_splits, k_splits;
 
     tile_schedule() = default;
     tile_schedule(const gemm_job_t &job, const attnd_grouped_gemm_tensors_t &tensors)
         : seg_indptr(tensors.seg_indptr), weight_indices(tensors.weight_indices),
           num_segments(job.problem.num_segments), m(job.problem.m), tokens(job.tiling.shape.tokens),
           columns(gemm_columns(&job.problem, &job.tiling.shape)),
-          k_steps(gemm_k_steps(&job.problem)), num_teams(job.num_teams),
-          token_parts(job.tiling.token_parts), k_parts(job.tiling.k_parts) {
+          k_steps(gemm_k_steps(&job.problem)), num_clusters(job.num_clusters),
+          token_splits(job.tiling.token_splits), k_splits(job.tiling.k_splits) {
     }
 };
 
 struct alignas(16) gemm_tile {
-    int first_token, tokens; /* no tokens: the team has finished */
+    int first_token, tokens; /* no tokens: the cluster has finished */
     int weight, column;
     int first_step, steps;
-    uint16_t k_part, k_parts; /* the parts belong to consecutive teams */
+    uint16_t k_split, k_splits; /* the splits belong to consecutive clusters */
 
-    __device__ int pieces() const {
-        return (uint32_t)(tokens + GEMM_PIECE - 1) / GEMM_PIECE;
+    __device__ int subtiles() const {
+        return (uint32_t)(tokens + GEMM_SUBTILE - 1) / GEMM_SUBTILE;
     }
 };
 
 /* A whole warp calls each method, and all its lanes get the same answers. */
 class tile_walker {
   public:
-    __device__ tile_walker(const tile_schedule &schedule, uint32_t team)
-        : s(schedule), item(team), stride(schedule.num_teams) {
+    __device__ tile_walker(const tile_schedule &schedule, uint32_t cluster)
+        : s(schedule), item(cluster), stride(schedule.num_clusters) {
         load_window();
         uint32_t strips = window_end();
         for (uint32_t first = 32; first < s.num_segments; first += 32)
@@ -50,11 +51,11 @@ class tile_walker {
     __device__ gemm_tile next() {
         if (item >= num_items)
             return {};
-        bool is_part = item >= num_whole;
+        bool is_split = item >= num_whole;
         gemm_tile tile =
-            locate(is_part ? num_whole + (item - num_whole) / (token_parts * k_parts) : item);
-        if (is_part)
-            narrow_to_part(tile, item - num_whole);
+            locate(is_split ? num_whole + (item - num_whole) / (token_splits * k_splits) : item);
+        if (is_split)
+            narrow_to_split(tile, item - num_whole);
         item += stride;
         return tile;
     }
@@ -67,8 +68,8 @@ class tile_walker {
     };
 
     const tile_schedule &s;
-    /* Items are whole tiles, then the parts of those in the last wave. */
-    uint32_t item, stride, num_whole, num_items, token_parts = 1, k_parts = 1;
+    /* Items are whole tiles, then the splits of those in the last wave. */
+    uint32_t item, stride, num_whole, num_items, token_splits = 1, k_splits = 1;
     /* A window of 32 segments, one in each lane. `strips_end` counts from segment 0. */
     uint32_t window = 0, strips_end = 0, weight;
     range rows;
@@ -77,11 +78,11 @@ class tile_walker {
         return (a + b - 1) / b;
     }
 
-    /* Part `index` of `parts` near-equal parts, cut at multiples of a piece. */
-    __device__ static range cut(range whole, uint32_t index, uint32_t parts) {
-        if (parts == 1)
+    /* Split `index` of `splits` near-equal splits, cut at multiples of a subtile. */
+    __device__ static range cut(range whole, uint32_t index, uint32_t splits) {
+        if (splits == 1)
             return whole;
-        uint32_t size = divide_up(whole.count, parts * GEMM_PIECE) * GEMM_PIECE;
+        uint32_t size = divide_up(whole.count, splits * GEMM_SUBTILE) * GEMM_SUBTILE;
         uint32_t skipped = min(index * size, whole.count);
         return {whole.first + skipped, min(size, whole.count - skipped)};
     }
@@ -115,12 +116,12 @@ class tile_walker {
         num_whole = num_items = tiles;
         if (last_wave == 0)
             return;
-        if (s.token_parts * s.k_parts > 1 && 2 * last_wave <= stride) {
+        if (s.token_splits * s.k_splits > 1 && 2 * last_wave <= stride) {
             uint32_t room = stride / last_wave;
-            token_parts = min(room, s.token_parts);
-            k_parts = min(room / token_parts, s.k_parts);
+            token_splits = min(room, s.token_splits);
+            k_splits = min(room / token_splits, s.k_splits);
             num_whole = tiles - last_wave;
-            num_items = num_whole + last_wave * token_parts * k_parts;
+            num_items = num_whole + last_wave * token_splits * k_splits;
         } else if (waves >
                    0) { /* as many waves, but equal ones, so none is too thin to fill DRAM */
             stride = divide_up(tiles, waves + 1);
@@ -151,19 +152,19 @@ class tile_walker {
                 .column = (int)column,
                 .first_step = 0,
                 .steps = (int)s.k_steps,
-                .k_part = 0,
-                .k_parts = 1};
+                .k_split = 0,
+                .k_splits = 1};
     }
 
-    __device__ void narrow_to_part(gemm_tile &tile, uint32_t index) const {
-        uint32_t k_part = index % k_parts;
+    __device__ void narrow_to_split(gemm_tile &tile, uint32_t index) const {
+        uint32_t k_split = index % k_splits;
         range tokens = {(uint32_t)tile.first_token, (uint32_t)tile.tokens};
-        tokens = cut(tokens, index / k_parts % token_parts, token_parts);
+        tokens = cut(tokens, index / k_splits % token_splits, token_splits);
         tile.first_token = tokens.first;
         tile.tokens = tokens.count;
-        tile.first_step = k_part * s.k_steps / k_parts;
-        tile.steps = (k_part + 1) * s.k_steps / k_parts - tile.first_step;
-        tile.k_part = k_part;
-        tile.k_parts = k_parts;
+        tile.first_step = k_split * s.k_steps / k_splits;
+        tile.steps = (k_split + 1) * s.k_steps / k_splits - tile.first_step;
+        tile.k_split = k_split;
+        tile.k_splits = k_splits;
     }
 };

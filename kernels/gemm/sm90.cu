@@ -53,8 +53,8 @@ static attnd_status_t map_tensors(params &p, const gemm_job_t &job,
     const gemm_shape_t &shape = job.tiling.shape;
     int bytes = (int)dtype_size(problem.dtype);
     TRY(map_weights(&p.w, job, tensors.w));
-    for (int i = 0; i < shape.tokens / GEMM_PIECE; i++) {
-        tensor_axis tokens = {problem.m, problem.k, (i + 1) * GEMM_PIECE / shape.cluster};
+    for (int i = 0; i < shape.tokens / GEMM_SUBTILE; i++) {
+        tensor_axis tokens = {problem.m, problem.k, (i + 1) * GEMM_SUBTILE / shape.cluster_size};
         TRY(tensor_map_encode(&p.x[i], tensors.x, bytes,
                               {{problem.k, 1, GEMM_STEP_BYTES / bytes}, tokens}, 128, TWO_STEPS));
     }
@@ -101,13 +101,13 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
     p.likely = guess_first_rows(*job, *tensors);
     p.schedule = tile_schedule(*job, *tensors);
     p.groups = shape.weight_rows / GEMM_GROUP_ROWS;
-    p.cluster = shape.cluster;
+    p.cluster_size = shape.cluster_size;
     p.gated = job->gated;
     p.out_dtype = problem.out_dtype;
     p.n = problem.n;
     p.y_fp32 = (float *)tensors->y;
     p.scales = gemm_scales(problem, *tensors);
-    if (job->tiling.k_parts > 1) {
+    if (job->tiling.k_splits > 1) {
         p.counters = (uint32_t *)((char *)launch->table + job->counters_at);
         p.partials = (float4 *)((char *)launch->workspace + job->partials_at);
     }
@@ -115,10 +115,10 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
     lay_out_shared(p, *job);
     choose_caching(p, *job);
     TRY(map_tensors(p, *job, *tensors));
-    launch_shape grid = {.grid = dim3(job->num_teams * shape.cluster),
+    launch_shape grid = {.grid = dim3(job->num_clusters * shape.cluster_size),
                          .threads = THREADS,
                          .shared_bytes = GEMM_SHARED_BYTES,
-                         .cluster = shape.cluster,
+                         .cluster = shape.cluster_size,
                          .dependent = !launch->profile}; /* the recorder writes at once */
     return cuda_launch(choose_instance(problem, p.groups, launch->profile), grid, launch->stream,
                        p);

@@ -5,11 +5,10 @@
  * Tile    64 or 128 weight rows x up to 256 tokens; a stage holds 128 bytes of k.
  * Warps   0 finds the tiles and loads them. 4-7 and 8-11 are the groups that multiply and store; a
  *         tile of 64 rows needs only the first.
- * Cluster The two blocks of a team take neighbouring weight rows, and each multicasts half of the
- *         tokens.
+ * Cluster Its two blocks take neighbouring weight rows, and each multicasts half of the tokens.
  * Shared  The control block, each group's staging for y, then as many stages as fit.
  * Sync    The loader signals full[s], and puts each tile's description beside its first stage.
- *         Every multiplying warp signals empty[s] in every block of the team. */
+ *         Every multiplying warp signals empty[s] in every block of the cluster. */
 #pragma once
 
 #include "kernels/device/clipped_rows.cuh"
@@ -23,9 +22,9 @@
 namespace gemm90 {
 
 constexpr int THREADS = (1 + GEMM_MAX_GROUPS) * GROUP_THREADS;
-constexpr int MAX_PIECES = GEMM_MAX_TOKENS / GEMM_PIECE;
+constexpr int MAX_SUBTILES = GEMM_MAX_TOKENS / GEMM_SUBTILE;
 constexpr int GROUP_BYTES = GEMM_GROUP_ROWS * GEMM_STEP_BYTES; /* of w in a stage */
-constexpr int PIECE_BYTES = GEMM_PIECE * GEMM_STEP_BYTES;      /* of x in a stage, and of y */
+constexpr int SUBTILE_BYTES = GEMM_SUBTILE * GEMM_STEP_BYTES;  /* of x in a stage, and of y */
 constexpr int SLICES = GEMM_STEP_BYTES / 32;                   /* of k in a stage: one wgmma each */
 
 /* The rows of [G N, K] weights that the first wave starts on, if the segments are alike. */
@@ -36,10 +35,10 @@ struct likely_rows {
 
 struct params {
     CUtensorMap w, y;
-    CUtensorMap x[MAX_PIECES]; /* x[i] moves a block's share of i + 1 pieces */
+    CUtensorMap x[MAX_SUBTILES]; /* x[i] moves a block's share of i + 1 subtiles */
     likely_rows likely;
     tile_schedule schedule;
-    int groups, cluster;
+    int groups, cluster_size;
     uint32_t stages, staging_bytes, stages_at, stage_bytes;
     l2_policy w_policy;
     bool paired_steps; /* load two stages at a time */
@@ -114,7 +113,7 @@ struct cursor {
 };
 
 __device__ __forceinline__ int first_weight_row(const params &p, const gemm_tile &tile) {
-    return (tile.column * p.cluster + cluster_rank()) * p.groups * GEMM_GROUP_ROWS;
+    return (tile.column * p.cluster_size + cluster_rank()) * p.groups * GEMM_GROUP_ROWS;
 }
 
 /* ---- Loading ---- */
@@ -135,10 +134,10 @@ __device__ __forceinline__ void prefetch_likely_rows(const params &p, uint32_t w
 template <typename Multiplier, bool Multicast>
 __device__ __forceinline__ void load_tile(const params &p, const gemm_tile &tile, cursor at) {
     constexpr int STEP = GEMM_STEP_BYTES / sizeof(typename Multiplier::type);
-    int row = first_weight_row(p, tile), tokens = tile.pieces() * GEMM_PIECE;
+    int row = first_weight_row(p, tile), tokens = tile.subtiles() * GEMM_SUBTILE;
     int skipped = Multicast ? cluster_rank() * tokens / 2 : 0;
     uint32_t weight_bytes = p.groups * GROUP_BYTES;
-    const CUtensorMap *x = &p.x[tile.pieces() - 1];
+    const CUtensorMap *x = &p.x[tile.subtiles() - 1];
     at.wait_empty();
     at.tile() = tile;
 #pragma unroll 1
@@ -177,7 +176,7 @@ __device__ __forceinline__ void load_tiles(const params &p, recorder<Profile> &t
         trace.begin(EVENT_ISSUE_LOAD_TILE);
         Multiplier::prefetch(p, tile);
         if (elect_one()) {
-            if (p.cluster > 1)
+            if (p.cluster_size > 1)
                 load_tile<Multiplier, true>(p, tile, at);
             else
                 load_tile<Multiplier, false>(p, tile, at);
@@ -193,7 +192,7 @@ __device__ __forceinline__ void load_tiles(const params &p, recorder<Profile> &t
     }
     /* The block must outlive the last signals from its peer. */
 #pragma unroll 1
-    for (uint32_t i = 1; i < p.stages && p.cluster > 1; i++) {
+    for (uint32_t i = 1; i < p.stages && p.cluster_size > 1; i++) {
         at.advance();
         at.wait_empty();
     }
@@ -205,7 +204,7 @@ using sums_t = float[GEMM_MAX_TOKENS / 2]; /* a thread's share of a tile */
 
 /* Frees a stage. Each warp calls once it has read all that it needs. */
 __device__ __forceinline__ void release(const params &p, mbarrier_t *empty) {
-    if (lane_id() < p.cluster)
+    if (lane_id() < p.cluster_size)
         mbarrier_arrive_remote(empty, lane_id());
 }
 
@@ -254,22 +253,22 @@ __device__ __forceinline__ void store_box(const params &p, const gemm_tile &tile
 
 /* ---- Multiplying ---- */
 
-/* Every part of a tile that is cut along k publishes its first `count` sums. The last to do so adds
- * them all in order, and returns true. */
-__device__ __forceinline__ bool add_k_parts(const params &p, int group, const gemm_tile &tile,
-                                            int count, sums_t &sums) {
+/* Every split of a tile that is cut along k publishes its first `count` sums. The last to do so
+ * adds them all in order, and returns true. */
+__device__ __forceinline__ bool add_k_splits(const params &p, int group, const gemm_tile &tile,
+                                             int count, sums_t &sums) {
     constexpr int VECTORS = sizeof sums / sizeof(float4);
-    int slot_size = p.schedule.tokens / 8 * GROUP_THREADS, part_slots = p.cluster * p.groups;
-    int first_slot = blockIdx.x * p.groups + group - tile.k_part * part_slots;
-    float4 *part = p.partials + first_slot * slot_size + group_thread();
-    float4 *own = part + tile.k_part * part_slots * slot_size;
+    int slot_size = p.schedule.tokens / 8 * GROUP_THREADS, split_slots = p.cluster_size * p.groups;
+    int first_slot = blockIdx.x * p.groups + group - tile.k_split * split_slots;
+    float4 *split = p.partials + first_slot * slot_size + group_thread();
+    float4 *own = split + tile.k_split * split_slots * slot_size;
 #pragma unroll
     for (int i = 0; i < VECTORS; i++)
         if (i / 4 * 16 < count)
             __stcg(own + i * GROUP_THREADS,
                    {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
     group_sync(group);
-    bool last = group_thread() == 0 && arrives_last(p.counters + first_slot, tile.k_parts);
+    bool last = group_thread() == 0 && arrives_last(p.counters + first_slot, tile.k_splits);
     if (!uniform(named_barrier_any(1 + group, GROUP_THREADS, last)))
         return false;
 
@@ -277,10 +276,10 @@ __device__ __forceinline__ bool add_k_parts(const params &p, int group, const ge
     for (float &sum : sums)
         sum = 0;
 #pragma unroll 1
-    for (int left = uniform(tile.k_parts); left > 0; left--, part += part_slots * slot_size) {
+    for (int left = uniform(tile.k_splits); left > 0; left--, split += split_slots * slot_size) {
 #pragma unroll
         for (int i = 0; i < VECTORS; i++) {
-            float4 four = i / 4 * 16 < count ? __ldcg(part + i * GROUP_THREADS) : float4{};
+            float4 four = i / 4 * 16 < count ? __ldcg(split + i * GROUP_THREADS) : float4{};
             sums[4 * i] += four.x, sums[4 * i + 1] += four.y;
             sums[4 * i + 2] += four.z, sums[4 * i + 3] += four.w;
         }
@@ -307,9 +306,9 @@ __device__ __forceinline__ void multiply_tiles(const params &p, int group,
         multiplier.multiply(at, sums);
         trace.end(EVENT_GEMM);
 
-        if (uniform(tile.k_parts) > 1) {
+        if (uniform(tile.k_splits) > 1) {
             trace.begin(EVENT_SPLIT_K);
-            bool last = add_k_parts(p, group, tile, multiplier.num_sums(), sums);
+            bool last = add_k_splits(p, group, tile, multiplier.num_sums(), sums);
             trace.end(EVENT_SPLIT_K);
             if (!last)
                 continue;
@@ -329,12 +328,12 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
     if (warp >= 4)
         prefetch_likely_rows(p, warp - 4);
     if (warp == 3 && elect_one())
-        for (const CUtensorMap *map : {&p.w, &p.x[p.schedule.tokens / GEMM_PIECE - 1], &p.y})
+        for (const CUtensorMap *map : {&p.w, &p.x[p.schedule.tokens / GEMM_SUBTILE - 1], &p.y})
             tma_prefetch_map(map);
     if (warp >= 4 && elect_one()) {
         for (int stage = warp - 4; stage < GEMM_MAX_STAGES; stage += 8) {
             mbarrier_init(&shared_control().full[stage], 1);
-            mbarrier_init(&shared_control().empty[stage], p.cluster * p.groups * 4);
+            mbarrier_init(&shared_control().empty[stage], p.cluster_size * p.groups * 4);
         }
         mbarrier_fence_init();
     }

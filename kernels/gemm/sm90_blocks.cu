@@ -4,7 +4,7 @@
  * Each step's sum is multiplied by a scale for each token and added to an FP32 total. With tokens
  * as wgmma's M a thread needs two of those scales; swapped it would need 32, and reading them would
  * take the shared memory's time from the tensor cores. So a tile is cut into slabs of 64 tokens,
- * which the groups take in turn. */
+ * and the groups take alternate slabs. */
 #include "kernels/gemm/sm90.cuh"
 
 namespace gemm90 {
@@ -14,16 +14,16 @@ constexpr int MAX_SLABS = 2;                            /* of one group */
 constexpr int SLAB_BYTES = GEMM_SLAB * GEMM_STEP_BYTES; /* of x in a stage, and of a box of y */
 
 /* Reads the block scales of a thread's two tokens in each of its slabs, four steps ahead. They lie
- * along k, so the four lanes that share the tokens read one step each, and take turns to hand it to
- * the others. */
+ * along k, so the four lanes that share the tokens read one step each, and in each step one hands
+ * its value to the others. */
 template <int Tokens>
 class scale_reader {
   public:
     __device__ scale_reader(const params &p, const gemm_tile &tile, int row, int first_token,
                             int slab_stride)
-        : w_steps(p.scales.w.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_turn() : 0),
-          x_steps(p.scales.x.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_turn() : 0) {
-        int step = tile.first_step + own_turn();
+        : w_steps(p.scales.w.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_step() : 0),
+          x_steps(p.scales.x.scaling == ATTND_SCALE_BLOCK ? tile.steps - own_step() : 0) {
+        int step = tile.first_step + own_step();
         w_from = p.scales.w.of_block<GEMM_SCALE_BLOCK>(tile.weight, row, step);
 #pragma unroll
         for (int i = 0; i < Tokens; i++) {
@@ -36,27 +36,27 @@ class scale_reader {
 
     /* For each token, its scale times the weights'. Steps must come in order, from 0. */
     __device__ void get(int step, float (&scales)[Tokens]) {
-        if (step % TURNS == 0) {
+        if (step % LANES == 0) {
 #pragma unroll
             for (int i = 0; i < Tokens; i++)
                 products[i] = x[i] * w;
             wgmma_pin(products);
-            read(step + TURNS);
+            read(step + LANES);
         }
 #pragma unroll
         for (int i = 0; i < Tokens; i++)
-            scales[i] = __shfl_sync(ALL_LANES, products[i], step, TURNS);
+            scales[i] = __shfl_sync(ALL_LANES, products[i], step, LANES);
     }
 
   private:
-    static constexpr int TURNS = 4;
+    static constexpr int LANES = 4;
 
     int w_steps, x_steps; /* how far this lane may read from its pointers */
     const float *w_from, *x_from[Tokens];
     float w = 1, x[Tokens], products[Tokens];
 
-    __device__ static int own_turn() {
-        return group_thread() % TURNS;
+    __device__ static int own_step() {
+        return group_thread() % LANES;
     }
 
     __device__ void read(int step) {

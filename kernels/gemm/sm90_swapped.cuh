@@ -2,7 +2,7 @@
  * k]^T.
  *
  * With the operands swapped, weight rows are wgmma's fixed M and tokens its N. So a tile costs what
- * its tokens need, in pieces of 32, however ragged the segments are. Each group takes 64 weight
+ * its tokens need, in subtiles of 32, however ragged the segments are. Each group takes 64 weight
  * rows and all the tokens, and transposes its result on the way out. */
 #pragma once
 
@@ -10,14 +10,14 @@
 
 namespace gemm90 {
 
-constexpr int PIECE_SUMS = GEMM_PIECE / 2; /* in each thread */
-constexpr int ROUND_PIECES = GEMM_STAGED_TOKENS / GEMM_PIECE,
-              ROUND_SUMS = ROUND_PIECES * PIECE_SUMS;
+constexpr int SUBTILE_SUMS = GEMM_SUBTILE / 2; /* in each thread */
+constexpr int ROUND_SUBTILES = GEMM_STAGED_TOKENS / GEMM_SUBTILE,
+              ROUND_SUMS = ROUND_SUBTILES * SUBTILE_SUMS;
 
-/* A piece of 16-bit output, which stmatrix transposes into [32 tokens][64 columns] with the
+/* A subtile of 16-bit output, which stmatrix transposes into [32 tokens][64 columns] with the
  * 128-byte swizzle. */
 template <typename T>
-struct plain_piece {
+struct plain_subtile {
     static constexpr int ROWS_PER_COLUMN = 1;
     uint32_t pairs[8];
 
@@ -28,16 +28,16 @@ struct plain_piece {
     }
     __device__ void stage(uint32_t to) const {
         uint32_t lane = lane_id(), chunk = group_thread() / 32 * 2 + lane / 8 % 2;
-        to += swizzle_128b(lane / 16 * 8 + lane % 8, chunk, GEMM_PIECE);
+        to += swizzle_128b(lane / 16 * 8 + lane % 8, chunk, GEMM_SUBTILE);
         stmatrix_x4_trans(to, pairs);
-        stmatrix_x4_trans(to + PIECE_BYTES / 2, pairs + 4);
+        stmatrix_x4_trans(to + SUBTILE_BYTES / 2, pairs + 4);
     }
 };
 
 /* The same into [32 tokens][32 columns] with the 64-byte swizzle. The weights' map alternates eight
  * gate rows with their eight up rows, so a thread holds both. */
 template <typename T>
-struct gated_piece {
+struct gated_subtile {
     static constexpr int ROWS_PER_COLUMN = 2;
     uint32_t pairs[4];
 
@@ -107,24 +107,24 @@ class swapped_multiplier {
     }
 
     __device__ int num_sums() const {
-        return tile.pieces() * PIECE_SUMS;
+        return tile.subtiles() * SUBTILE_SUMS;
     }
 
     /* Runs the loop whose N fits the tile. Each has sums of its own, since the assembler serialises
      * wgmma of different widths that share them. */
-    template <int Pieces = MAX_PIECES>
+    template <int Subtiles = MAX_SUBTILES>
     __device__ __forceinline__ void multiply(cursor &at, sums_t &sums) const {
-        if constexpr (Pieces > 1)
-            if (tile.pieces() < Pieces)
-                return multiply<Pieces - 1>(at, sums);
-        constexpr int N = Pieces * GEMM_PIECE;
+        if constexpr (Subtiles > 1)
+            if (tile.subtiles() < Subtiles)
+                return multiply<Subtiles - 1>(at, sums);
+        constexpr int N = Subtiles * GEMM_SUBTILE;
         float totals[N / 2] = {};
         if constexpr (Promoted)
             sum_promoting<N>(at, totals);
         else
             sum_directly<N>(at, totals);
 #pragma unroll
-        for (int i = 0; i < MAX_PIECES * PIECE_SUMS; i++)
+        for (int i = 0; i < MAX_SUBTILES * SUBTILE_SUMS; i++)
             sums[i] = i < N / 2 ? totals[i] : 0;
     }
 
@@ -141,11 +141,11 @@ class swapped_multiplier {
             if (scaled)
                 scales.apply_to_round(group, token, round);
             if (!is_fp8 && Weights == major::k && p.gated)
-                store_round<gated_piece<T>>(token, round);
+                store_round<gated_subtile<T>>(token, round);
             else if (p.out_dtype == ATTND_BF16)
-                store_round<plain_piece<bfloat16>>(token, round);
+                store_round<plain_subtile<bfloat16>>(token, round);
             else if (p.out_dtype == ATTND_FP16)
-                store_round<plain_piece<half>>(token, round);
+                store_round<plain_subtile<half>>(token, round);
             else
                 store_fp32_round(token, round);
             __syncwarp();
@@ -230,22 +230,22 @@ class swapped_multiplier {
     }
 
     /* Packs first, while TMA may still be reading the round before. */
-    template <typename Piece>
+    template <typename Subtile>
     __device__ __forceinline__ void store_round(int token, const float *sums) const {
-        Piece pieces[ROUND_PIECES];
+        Subtile subtiles[ROUND_SUBTILES];
 #pragma unroll
-        for (int i = 0; i < ROUND_PIECES; i++) {
-            pieces[i].pack(sums + i * PIECE_SUMS);
-            wgmma_pin(pieces[i].pairs);
+        for (int i = 0; i < ROUND_SUBTILES; i++) {
+            subtiles[i].pack(sums + i * SUBTILE_SUMS);
+            wgmma_pin(subtiles[i].pairs);
         }
         auto stage = [&](uint32_t to) {
 #pragma unroll
-            for (int i = 0; i < ROUND_PIECES; i++)
-                if (token + i * GEMM_PIECE < tile.tokens)
-                    pieces[i].stage(to + i * PIECE_BYTES / Piece::ROWS_PER_COLUMN);
+            for (int i = 0; i < ROUND_SUBTILES; i++)
+                if (token + i * GEMM_SUBTILE < tile.tokens)
+                    subtiles[i].stage(to + i * SUBTILE_BYTES / Subtile::ROWS_PER_COLUMN);
         };
         through_staging(p, group, stage, [&](const char *box) {
-            store_box(p, tile, token, first_row / Piece::ROWS_PER_COLUMN, box);
+            store_box(p, tile, token, first_row / Subtile::ROWS_PER_COLUMN, box);
         });
     }
 

@@ -10,7 +10,7 @@ BEGIN_C
 
 enum {
     GEMM_STEP_BYTES = 128, /* of k, in one stage of the pipeline */
-    GEMM_PIECE = 32,       /* a tile's tokens are loaded and multiplied in multiples of this */
+    GEMM_SUBTILE = 32,     /* a tile's tokens are loaded and multiplied in multiples of this */
     GEMM_GROUP_ROWS = 64,  /* weight rows of one multiplying warp group */
     GEMM_MAX_GROUPS = 2,
     GEMM_MAX_TOKENS = 256,
@@ -28,16 +28,16 @@ enum {
 
 typedef struct {
     const char *name;
-    int32_t weight_rows; /* of one block */
-    int32_t tokens;      /* at most */
-    int32_t cluster;     /* blocks in a team, which share tokens and take neighbouring rows */
+    int32_t weight_rows;  /* of one block */
+    int32_t tokens;       /* at most */
+    int32_t cluster_size; /* blocks in a cluster, which share tokens and take neighbouring rows */
 } gemm_shape_t;
 
 typedef struct {
     gemm_shape_t shape;
-    /* Where the last wave leaves teams idle, its tiles are cut into at most this many parts along
-     * the tokens, and then along k. */
-    int32_t token_parts, k_parts;
+    /* Where the last wave leaves clusters idle, its tiles are cut into at most this many splits
+     * along the tokens, and then along k. */
+    int32_t token_splits, k_splits;
 } gemm_tiling_t;
 
 static inline int32_t gemm_k_steps(const attnd_grouped_gemm_problem_t *problem) {
@@ -49,10 +49,10 @@ static inline bool gemm_has_block_scales(const attnd_grouped_gemm_problem_t *pro
     return problem->x_scaling == ATTND_SCALE_BLOCK || problem->w_scaling == ATTND_SCALE_BLOCK;
 }
 
-/* How many teams it takes to cover n. */
+/* How many clusters it takes to cover n. */
 static inline int32_t gemm_columns(const attnd_grouped_gemm_problem_t *problem,
                                    const gemm_shape_t *shape) {
-    return (int32_t)ceil_div(problem->n, (int64_t)shape->weight_rows * shape->cluster);
+    return (int32_t)ceil_div(problem->n, (int64_t)shape->weight_rows * shape->cluster_size);
 }
 
 static inline int32_t gemm_sm90_stages(const gemm_shape_t *shape) {
@@ -69,9 +69,9 @@ size_t gemm_shapes(family_t family, const gemm_shape_t **shapes);
 bool gemm_shape_suits(family_t family, const attnd_grouped_gemm_problem_t *problem,
                       const gemm_shape_t *shape);
 
-/* How many teams the device runs at once. */
-int32_t gemm_resident_teams(const attnd_device_t *device, family_t family,
-                            const gemm_shape_t *shape);
+/* How many clusters the device runs at once. */
+int32_t gemm_resident_clusters(const attnd_device_t *device, family_t family,
+                               const gemm_shape_t *shape);
 
 /* The tiling that should be fastest for the expected segments. Without any, it expects each row to
  * have chosen its segment at random. */

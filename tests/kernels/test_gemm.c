@@ -7,11 +7,11 @@
 static void describe(const gemm_case_t *c, const gemm_tiling_t *tiling) {
     const attnd_grouped_gemm_problem_t *p = &c->problem;
     test_case("%s to %s, m %d, n %d, k %d, %d segments, kn %d, fast %d, scalings %d and %d, %s, "
-              "parts %d x %d",
+              "splits %d x %d",
               attnd_dtype_name(p->dtype), attnd_dtype_name(p->out_dtype), p->m, p->n, p->k,
               p->num_segments, p->w_is_kn, p->fast_accum, p->x_scaling, p->w_scaling,
-              tiling ? tiling->shape.name : "planned", tiling ? tiling->token_parts : 0,
-              tiling ? tiling->k_parts : 0);
+              tiling ? tiling->shape.name : "planned", tiling ? tiling->token_splits : 0,
+              tiling ? tiling->k_splits : 0);
 }
 
 /* Plans the case; `tiling`, if given, then replaces the planner's choice. */
@@ -137,7 +137,7 @@ static bool is_sm90(void) {
 }
 
 /* Strips of every width, and an odd number of blocks along n, so that under multicast one block of
- * the last team has no rows. */
+ * the last cluster has no rows. */
 TEST(every_tile_shape_handles_ragged_edges) {
     const gemm_shape_t *shapes;
     size_t count = family_shapes(&shapes);
@@ -146,17 +146,17 @@ TEST(every_tile_shape_handles_ragged_edges) {
         attnd_grouped_gemm_problem_t types = random_types((int)(i % NUM_VARIANTS));
         if (!gemm_shape_suits(test_fixture->device->family, &types, &tiling.shape))
             continue;
-        int32_t pieces = tiling.shape.tokens / GEMM_PIECE;
+        int32_t subtiles = tiling.shape.tokens / GEMM_SUBTILE;
         int32_t n = TEST_ONE_OF(1, 3) * tiling.shape.weight_rows - 16 * test_between(0, 3);
         gemm_case_t c =
-            random_case(types, pieces + 2, 3 * tiling.shape.tokens, n, 16 * test_between(1, 40));
-        for (int32_t j = 0; j < pieces; j++)
-            ((int32_t *)c.lengths)[j] = (j + 1) * GEMM_PIECE - test_between(0, GEMM_PIECE - 1);
+            random_case(types, subtiles + 2, 3 * tiling.shape.tokens, n, 16 * test_between(1, 40));
+        for (int32_t j = 0; j < subtiles; j++)
+            ((int32_t *)c.lengths)[j] = (j + 1) * GEMM_SUBTILE - test_between(0, GEMM_SUBTILE - 1);
         check_case(&c, &tiling);
     }
 }
 
-/* With few teams, small problems have several waves and a last one of any size. */
+/* With few clusters, small problems have several waves and a last one of any size. */
 TEST(every_tile_shape_shares_out_its_last_wave) {
     const gemm_shape_t *shapes;
     size_t count = family_shapes(&shapes);

@@ -24,12 +24,12 @@ TEST(few_rows_get_narrow_tiles_and_many_get_multicast) {
     CHECK_EQ(choose_for_even(64, 8, 4096, 4096).shape.tokens, 32);
     gemm_tiling_t wide = choose_for_even(8, 4096, 4096, 4096);
     CHECK_EQ(wide.shape.tokens, 256);
-    CHECK_EQ(wide.shape.cluster, 2);
+    CHECK_EQ(wide.shape.cluster_size, 2);
 }
 
 TEST(k_is_cut_only_where_tiles_are_few) {
-    CHECK(choose_for_even(1, 16, 256, 16384).k_parts >= 4);
-    CHECK_EQ(choose_for_even(16, 16, 4096, 16384).k_parts, 1);
+    CHECK(choose_for_even(1, 16, 256, 16384).k_splits >= 4);
+    CHECK_EQ(choose_for_even(16, 16, 4096, 16384).k_splits, 1);
 }
 
 static attnd_grouped_gemm_problem_t random_problem(int32_t *indptr) {
@@ -62,10 +62,10 @@ TEST(every_choice_is_one_that_the_kernel_can_run) {
         CHECK_OK(gemm_job_plan(plan, &job));
         const gemm_shape_t *shape = &job.tiling.shape;
         CHECK(shape->name && gemm_shape_suits(job.family, &job.problem, shape));
-        CHECK(job.tiling.k_parts >= 1 && job.tiling.k_parts <= gemm_k_steps(&job.problem));
-        CHECK(job.num_teams >= 1 &&
-              job.num_teams <= gemm_resident_teams(&device, job.family, shape));
-        CHECK_EQ(plan->info.workspace_bytes > 0, job.tiling.k_parts > 1);
+        CHECK(job.tiling.k_splits >= 1 && job.tiling.k_splits <= gemm_k_steps(&job.problem));
+        CHECK(job.num_clusters >= 1 &&
+              job.num_clusters <= gemm_resident_clusters(&device, job.family, shape));
+        CHECK_EQ(plan->info.workspace_bytes > 0, job.tiling.k_splits > 1);
         attnd_plan_destroy(plan);
     }
 }
