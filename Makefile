@@ -60,7 +60,7 @@ test-models: all $(VENV)/models.installed
 
 test-install: all $(VENV)/install.installed
 	@scripts/packages dist deploy
-	$(PYTEST) tests/install
+	$(PYTEST) tests/install tests/abi
 
 lint: configure $(VENV)/lint.installed
 	@scripts/packages lint

@@ -29,11 +29,13 @@ static attnd_status_t check_append(attnd_kv_append_t *a) {
                       a->v_dim);
 }
 
-attnd_status_t attnd_kv_append(const attnd_device_t *device, const attnd_kv_append_t *append,
-                               void *stream) {
-    if (!device || !append)
-        return INVALID("%s is NULL", device ? "append" : "device");
-    attnd_kv_append_t checked = *append;
+attnd_status_t attnd_kv_append_sized(const attnd_device_t *device,
+                                     const attnd_kv_append_t *arguments, size_t size,
+                                     void *stream) {
+    if (!device)
+        return INVALID("device is NULL");
+    attnd_kv_append_t checked;
+    TRY(read_struct("append", &checked, sizeof checked, arguments, size));
     TRY(check_append(&checked));
     if (checked.num_tokens == 0)
         return ATTND_OK;

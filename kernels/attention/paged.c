@@ -144,11 +144,12 @@ static int64_t num_tokens(const attnd_paged_batch_t *batch) {
     return batch->qo_indptr[batch->batch_size];
 }
 
-attnd_status_t attnd_paged_attention_plan(attnd_plan_t *plan,
-                                          const attnd_paged_attention_problem_t *problem) {
+attnd_status_t attnd_paged_attention_plan_sized(attnd_plan_t *plan,
+                                                const attnd_paged_attention_problem_t *problem,
+                                                size_t size) {
     TRY(plan_begin(plan, "paged_attention", problem));
     attnd_paged_attention_problem_t *kept = &plan->problem.paged;
-    *kept = *problem;
+    TRY(READ_STRUCT(kept, problem, size));
     TRY(check_attention(&kept->attention, true));
     TRY(check_kv_dtype(&kept->kv_dtype, kept->attention.dtype));
     TRY(check_paged_batch(plan, &kept->batch));
@@ -173,11 +174,14 @@ static attnd_status_t check_tensors(const attnd_paged_attention_problem_t *probl
     return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
 }
 
-attnd_status_t attnd_paged_attention_run(const attnd_plan_t *plan,
-                                         const attnd_paged_attention_tensors_t *tensors,
-                                         const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "paged_attention", tensors, launch));
-    attnd_paged_attention_tensors_t checked = *tensors;
+attnd_status_t attnd_paged_attention_run_sized(const attnd_plan_t *plan,
+                                               const attnd_paged_attention_tensors_t *tensors,
+                                               size_t size, const attnd_launch_t *launch,
+                                               size_t launch_size) {
+    attnd_paged_attention_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "paged_attention", &where, launch, launch_size));
     TRY(check_tensors(&plan->problem.paged, &checked));
-    return plan->kernel->run(plan, &checked, launch);
+    return plan->kernel->run(plan, &checked, &where);
 }

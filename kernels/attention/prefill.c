@@ -66,10 +66,11 @@ static attnd_status_t check_lengths(const attnd_prefill_problem_t *problem) {
                        INT32_MAX);
 }
 
-attnd_status_t attnd_prefill_plan(attnd_plan_t *plan, const attnd_prefill_problem_t *problem) {
+attnd_status_t attnd_prefill_plan_sized(attnd_plan_t *plan, const attnd_prefill_problem_t *problem,
+                                        size_t size) {
     TRY(plan_begin(plan, "prefill", problem));
     attnd_prefill_problem_t *kept = &plan->problem.prefill;
-    *kept = *problem;
+    TRY(READ_STRUCT(kept, problem, size));
     TRY(check_attention(&kept->attention, false));
     TRY(check_lengths(kept));
     TRY(plan_keep(plan, &kept->qo_indptr, (int64_t)kept->batch_size + 1));
@@ -90,10 +91,13 @@ static attnd_status_t check_tensors(const attnd_prefill_problem_t *problem,
     return check_pointer("lse", t->lse, sizeof *t->lse, true);
 }
 
-attnd_status_t attnd_prefill_run(const attnd_plan_t *plan, const attnd_prefill_tensors_t *tensors,
-                                 const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "prefill", tensors, launch));
-    attnd_prefill_tensors_t checked = *tensors;
+attnd_status_t attnd_prefill_run_sized(const attnd_plan_t *plan,
+                                       const attnd_prefill_tensors_t *tensors, size_t size,
+                                       const attnd_launch_t *launch, size_t launch_size) {
+    attnd_prefill_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "prefill", &where, launch, launch_size));
     TRY(check_tensors(&plan->problem.prefill, &checked));
-    return plan->kernel->run(plan, &checked, launch);
+    return plan->kernel->run(plan, &checked, &where);
 }

@@ -26,14 +26,29 @@ void attnd_plan_destroy(attnd_plan_t *plan) {
     mem_free(plan);
 }
 
+attnd_status_t read_struct(const char *name, void *ours, size_t our_size, const void *theirs,
+                           size_t size) {
+    if (!theirs)
+        return INVALID("%s is NULL", name);
+    for (size_t i = our_size; i < size; i++)
+        if (((const char *)theirs)[i])
+            return INVALID("%s sets a field, at byte %zu, that attnd %s lacks; use a later library",
+                           name, i, attnd_version());
+    memset(ours, 0, our_size);
+    memcpy(ours, theirs, size < our_size ? size : our_size);
+    return ATTND_OK;
+}
+
 static void empty(attnd_plan_t *plan) {
     plan->kernel = NULL;
     plan->info = (attnd_plan_info_t){.num_slices = 1};
 }
 
-void attnd_plan_configure(attnd_plan_t *plan, const attnd_plan_options_t *options) {
+void attnd_plan_configure_sized(attnd_plan_t *plan, const attnd_plan_options_t *options,
+                                size_t size) {
     empty(plan);
-    plan->options = options ? *options : (attnd_plan_options_t){0};
+    plan->options = (attnd_plan_options_t){0};
+    plan->unknown_option = options && READ_STRUCT(&plan->options, options, size) != ATTND_OK;
 }
 
 const attnd_plan_info_t *attnd_plan_info(const attnd_plan_t *plan) {
@@ -47,6 +62,9 @@ attnd_status_t plan_begin(attnd_plan_t *plan, const char *op, const void *proble
     plan->op = op;
     plan->num_arrays = 0;
     memset(plan->state, 0, sizeof plan->state);
+    if (plan->unknown_option)
+        return INVALID("the plan has an option that attnd %s lacks; use a later library",
+                       attnd_version());
     if (plan->options.slice_us < 0)
         return INVALID("slice_us is %d; use 0 or more", plan->options.slice_us);
     return ATTND_OK;
@@ -94,17 +112,18 @@ static attnd_status_t check_buffer(const char *name, const void *buffer, size_t 
     return ATTND_OK;
 }
 
-attnd_status_t plan_check_launch(const attnd_plan_t *plan, const char *op, const void *tensors,
-                                 const attnd_launch_t *launch) {
-    if (!plan || !tensors || !launch)
-        return INVALID("%s is NULL", !plan ? "plan" : !tensors ? "tensors" : "launch");
+attnd_status_t plan_read_launch(const attnd_plan_t *plan, const char *op, attnd_launch_t *ours,
+                                const attnd_launch_t *launch, size_t size) {
+    if (!plan)
+        return INVALID("plan is NULL");
+    TRY(READ_STRUCT(ours, launch, size));
     if (!plan->kernel || strcmp(plan->op, op) != 0)
         return INVALID("the plan holds no %s problem; call attnd_%s_plan first", op, op);
-    if (launch->slice < 0 || launch->slice > plan->info.num_slices)
-        return INVALID("launch.slice is %d; use 0 for all, or 1 to %d", launch->slice,
+    if (ours->slice < 0 || ours->slice > plan->info.num_slices)
+        return INVALID("launch.slice is %d; use 0 for all, or 1 to %d", ours->slice,
                        plan->info.num_slices);
-    TRY(check_buffer("table", launch->table, plan->info.table_bytes));
-    return check_buffer("workspace", launch->workspace, plan->info.workspace_bytes);
+    TRY(check_buffer("table", ours->table, plan->info.table_bytes));
+    return check_buffer("workspace", ours->workspace, plan->info.workspace_bytes);
 }
 
 attnd_status_t plan_table_add(attnd_plan_t *plan, size_t bytes, size_t *offset) {

@@ -30,7 +30,9 @@ enum { PLAN_ARRAYS = 4, PLAN_SCRATCHES = 4, PLAN_STATE_BYTES = 1024 };
 struct attnd_plan {
     const attnd_device_t *device;
     attnd_plan_options_t options;
+    bool unknown_option; /* a newer caller set one, so planning fails */
     attnd_plan_info_t info;
+    char later_info[128]; /* stays zero, for the fields that a newer caller reads past `info` */
     const char *op;
     const kernel_t *kernel; /* NULL until planning succeeds */
     /* With defaults filled in, and arrays that point into `arrays`. */
@@ -57,6 +59,11 @@ static inline void *plan_state(const attnd_plan_t *plan) {
 
 /* ---- For an op's public functions ---- */
 
+/* Copies a caller's struct of `size` bytes into ours, which may be larger or smaller. */
+attnd_status_t read_struct(const char *name, void *ours, size_t our_size, const void *theirs,
+                           size_t size);
+#define READ_STRUCT(ours, theirs, size) read_struct(#theirs, ours, sizeof *(ours), theirs, size)
+
 /* Forgets the previous problem. `op` is a string constant. */
 attnd_status_t plan_begin(attnd_plan_t *plan, const char *op, const void *problem);
 
@@ -66,9 +73,9 @@ attnd_status_t plan_keep(attnd_plan_t *plan, const int32_t **array, int64_t coun
 /* Plans with the first of `kernels` that the device runs and that covers the problem. */
 attnd_status_t plan_choose(attnd_plan_t *plan, const kernel_t *const *kernels, size_t count);
 
-/* Checks that the plan is `op`'s and that `launch` has what the plan asked for. */
-attnd_status_t plan_check_launch(const attnd_plan_t *plan, const char *op, const void *tensors,
-                                 const attnd_launch_t *launch);
+/* Checks that the plan is `op`'s and that `launch` has what the plan asked for, and copies it. */
+attnd_status_t plan_read_launch(const attnd_plan_t *plan, const char *op, attnd_launch_t *ours,
+                                const attnd_launch_t *launch, size_t size);
 
 /* ---- For planners ---- */
 

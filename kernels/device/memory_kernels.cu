@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(THREADS) copy_spans(const span_t *spans) {
     copy_span(spans[blockIdx.x]);
 }
 
-// A few spans travel with the launch, which saves the kernel one round trip over PCIe.
+// A few spans are passed as kernel arguments, which saves the kernel one round trip over PCIe.
 struct few_spans {
     span_t spans[32];
 };

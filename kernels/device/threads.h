@@ -11,7 +11,7 @@ enum { THREAD_SCRATCH_BYTES = 4 << 20 };
 typedef void (*task_t)(void *context, int64_t index, void *scratch);
 
 /* Runs task(context, i, ...) for each i below `count`, handing indices out in order to the
- * device's threads and the caller, and returns when all are done. Callers take turns. */
+ * device's threads and the caller, and returns when all are done. Calls never overlap. */
 void parallel_for(const attnd_device_t *device, int64_t count, task_t task, void *context);
 
 attnd_status_t thread_pool_create(int num_threads, struct thread_pool **pool);

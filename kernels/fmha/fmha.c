@@ -28,9 +28,10 @@ static const kernel_t *const backward_kernels[] = {
     &fmha_bwd_cpu,
 };
 
-static attnd_status_t keep_problem(attnd_plan_t *plan, const attnd_fmha_problem_t *given) {
+static attnd_status_t keep_problem(attnd_plan_t *plan, const attnd_fmha_problem_t *given,
+                                   size_t size) {
     attnd_fmha_problem_t *problem = &plan->problem.fmha;
-    *problem = *given;
+    TRY(read_struct("problem", problem, sizeof *problem, given, size));
     TRY(check_dtype("dtype", problem->dtype, DT_HALF));
     TRY(check_range("num_heads", problem->num_heads, 1, MAX_HEADS));
     if (problem->head_dim != 32 && problem->head_dim != 64 && problem->head_dim != 128)
@@ -51,39 +52,49 @@ static bool nothing_to_run(const attnd_plan_t *plan) {
     return fmha_tokens(&plan->problem.fmha) == 0 && !replayed;
 }
 
-attnd_status_t attnd_fmha_fwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
+attnd_status_t attnd_fmha_fwd_plan_sized(attnd_plan_t *plan, const attnd_fmha_problem_t *problem,
+                                         size_t size) {
     TRY(plan_begin(plan, "fmha_fwd", problem));
-    TRY(keep_problem(plan, problem));
+    TRY(keep_problem(plan, problem, size));
     return plan_choose(plan, forward_kernels, COUNT_OF(forward_kernels));
 }
 
-attnd_status_t attnd_fmha_fwd_run(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
-                                  const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "fmha_fwd", tensors, launch));
+attnd_status_t attnd_fmha_fwd_run_sized(const attnd_plan_t *plan,
+                                        const attnd_fmha_fwd_tensors_t *tensors, size_t size,
+                                        const attnd_launch_t *launch, size_t launch_size) {
+    attnd_fmha_fwd_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "fmha_fwd", &where, launch, launch_size));
     if (nothing_to_run(plan))
         return ATTND_OK;
-    TRY(check_pointer("qkv", tensors->qkv, 16, false));
-    TRY(check_pointer("o", tensors->o, 16, false));
-    TRY(check_pointer("lse", tensors->lse, sizeof(float), false));
-    TRY(check_pointer("probs", tensors->probs, 16, true));
-    return plan->kernel->run(plan, tensors, launch);
+    TRY(check_pointer("qkv", checked.qkv, 16, false));
+    TRY(check_pointer("o", checked.o, 16, false));
+    TRY(check_pointer("lse", checked.lse, sizeof(float), false));
+    TRY(check_pointer("probs", checked.probs, 16, true));
+    return plan->kernel->run(plan, &checked, &where);
 }
 
-attnd_status_t attnd_fmha_bwd_plan(attnd_plan_t *plan, const attnd_fmha_problem_t *problem) {
+attnd_status_t attnd_fmha_bwd_plan_sized(attnd_plan_t *plan, const attnd_fmha_problem_t *problem,
+                                         size_t size) {
     TRY(plan_begin(plan, "fmha_bwd", problem));
-    TRY(keep_problem(plan, problem));
+    TRY(keep_problem(plan, problem, size));
     return plan_choose(plan, backward_kernels, COUNT_OF(backward_kernels));
 }
 
-attnd_status_t attnd_fmha_bwd_run(const attnd_plan_t *plan, const attnd_fmha_bwd_tensors_t *tensors,
-                                  const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "fmha_bwd", tensors, launch));
+attnd_status_t attnd_fmha_bwd_run_sized(const attnd_plan_t *plan,
+                                        const attnd_fmha_bwd_tensors_t *tensors, size_t size,
+                                        const attnd_launch_t *launch, size_t launch_size) {
+    attnd_fmha_bwd_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "fmha_bwd", &where, launch, launch_size));
     if (nothing_to_run(plan))
         return ATTND_OK;
-    TRY(check_pointer("qkv", tensors->qkv, 16, false));
-    TRY(check_pointer("o", tensors->o, 16, false));
-    TRY(check_pointer("lse", tensors->lse, sizeof(float), false));
-    TRY(check_pointer("d_o", tensors->d_o, 16, false));
-    TRY(check_pointer("d_qkv", tensors->d_qkv, 16, false));
-    return plan->kernel->run(plan, tensors, launch);
+    TRY(check_pointer("qkv", checked.qkv, 16, false));
+    TRY(check_pointer("o", checked.o, 16, false));
+    TRY(check_pointer("lse", checked.lse, sizeof(float), false));
+    TRY(check_pointer("d_o", checked.d_o, 16, false));
+    TRY(check_pointer("d_qkv", checked.d_qkv, 16, false));
+    return plan->kernel->run(plan, &checked, &where);
 }

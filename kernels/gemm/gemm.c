@@ -56,11 +56,12 @@ static attnd_status_t keep_expected(attnd_plan_t *plan, attnd_grouped_gemm_probl
     return plan_keep(plan, &problem->expected_indptr, count + 1);
 }
 
-attnd_status_t attnd_grouped_gemm_plan(attnd_plan_t *plan,
-                                       const attnd_grouped_gemm_problem_t *problem) {
+attnd_status_t attnd_grouped_gemm_plan_sized(attnd_plan_t *plan,
+                                             const attnd_grouped_gemm_problem_t *problem,
+                                             size_t size) {
     TRY(plan_begin(plan, "grouped_gemm", problem));
     attnd_grouped_gemm_problem_t *kept = &plan->problem.gemm;
-    *kept = *problem;
+    TRY(READ_STRUCT(kept, problem, size));
     TRY(check_types(kept));
     TRY(check_sizes(kept));
     TRY(keep_expected(plan, kept));
@@ -87,12 +88,16 @@ static attnd_status_t check_tensors(const attnd_grouped_gemm_problem_t *problem,
     return check_scales("w_scale", t->w_scale, problem->w_scaling);
 }
 
-attnd_status_t attnd_grouped_gemm_run(const attnd_plan_t *plan,
-                                      const attnd_grouped_gemm_tensors_t *tensors,
-                                      const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "grouped_gemm", tensors, launch));
+attnd_status_t attnd_grouped_gemm_run_sized(const attnd_plan_t *plan,
+                                            const attnd_grouped_gemm_tensors_t *tensors,
+                                            size_t size, const attnd_launch_t *launch,
+                                            size_t launch_size) {
+    attnd_grouped_gemm_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "grouped_gemm", &where, launch, launch_size));
     if (plan->problem.gemm.m == 0)
         return ATTND_OK;
-    TRY(check_tensors(&plan->problem.gemm, tensors));
-    return plan->kernel->run(plan, tensors, launch);
+    TRY(check_tensors(&plan->problem.gemm, &checked));
+    return plan->kernel->run(plan, &checked, &where);
 }

@@ -18,17 +18,20 @@ static attnd_status_t check_merge(const attnd_merge_states_t *m) {
     return check_pointer("lse", m->lse, sizeof *m->lse, true);
 }
 
-attnd_status_t attnd_merge_states(const attnd_device_t *device, const attnd_merge_states_t *merge,
-                                  void *stream) {
-    if (!device || !merge)
-        return INVALID("%s is NULL", device ? "merge" : "device");
-    TRY(check_merge(merge));
-    if (merge->num_rows == 0)
+attnd_status_t attnd_merge_states_sized(const attnd_device_t *device,
+                                        const attnd_merge_states_t *arguments, size_t size,
+                                        void *stream) {
+    if (!device)
+        return INVALID("device is NULL");
+    attnd_merge_states_t checked;
+    TRY(read_struct("merge", &checked, sizeof checked, arguments, size));
+    TRY(check_merge(&checked));
+    if (checked.num_rows == 0)
         return ATTND_OK;
 #if ATTND_HAVE_CUDA
     if (device_is_gpu(device))
-        return merge_portable(merge, stream);
+        return merge_portable(&checked, stream);
 #endif
     (void)stream;
-    return merge_cpu(device, merge);
+    return merge_cpu(device, &checked);
 }

@@ -13,10 +13,11 @@ static const kernel_t *const kernels[] = {
     &mla_cpu,
 };
 
-attnd_status_t attnd_mla_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem) {
+attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_t *problem,
+                                    size_t size) {
     TRY(plan_begin(plan, "mla", problem));
     attnd_mla_problem_t *kept = &plan->problem.mla;
-    *kept = *problem;
+    TRY(READ_STRUCT(kept, problem, size));
     TRY(check_dtype("dtype", kept->dtype, DT_HALF));
     TRY(check_range("num_heads", kept->num_heads, 1, ATTND_MLA_MAX_HEADS));
     TRY(check_sm_scale(&kept->sm_scale, 0));
@@ -39,10 +40,12 @@ static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_ml
     return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
 }
 
-attnd_status_t attnd_mla_run(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
-                             const attnd_launch_t *launch) {
-    TRY(plan_check_launch(plan, "mla", tensors, launch));
-    attnd_mla_tensors_t checked = *tensors;
+attnd_status_t attnd_mla_run_sized(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
+                                   size_t size, const attnd_launch_t *launch, size_t launch_size) {
+    attnd_mla_tensors_t checked;
+    attnd_launch_t where;
+    TRY(READ_STRUCT(&checked, tensors, size));
+    TRY(plan_read_launch(plan, "mla", &where, launch, launch_size));
     TRY(check_tensors(&plan->problem.mla, &checked));
-    return plan->kernel->run(plan, &checked, launch);
+    return plan->kernel->run(plan, &checked, &where);
 }

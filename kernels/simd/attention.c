@@ -3,8 +3,8 @@
  * Tile    Up to 128 rows of one sequence and KV head; a row is one token's query head.
  * Block   96 keys, widened to FP32 as they lie. The scores are K Q^T, so only Q is transposed, once
  *         a tile, and the softmax runs down columns with no sums across lanes.
- * Parts   A tile's keys form up to 32 parts, which start afresh and are then joined in order. Where
- *         a tile is a large share of the batch, each part is a task with its result in the
+ * Splits  A tile's keys form up to 32 splits, which start afresh and are then merged in order.
+ *         Where a tile is a large share of the batch, each split is a task with its result in the
  *         workspace; otherwise one task does them all. The bits are the same either way. */
 #include "kernels/simd/attention.h"
 
@@ -18,8 +18,8 @@
 enum {
     TILE_ROWS = 128,
     BLOCK_KEYS = 96,
-    LEAST_PART_KEYS = 6 * BLOCK_KEYS,
-    MOST_PARTS = 32,
+    LEAST_SPLIT_KEYS = 6 * BLOCK_KEYS,
+    MOST_SPLITS = 32,
     MOST_PARTIAL_BYTES = 16 << 20,
     MOST_V_DIM = ATTND_MLA_LATENT_DIM,
     MOST_QK_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM,
@@ -32,16 +32,16 @@ enum {
 typedef struct {
     int64_t first_task;
     int32_t q_len, kv_len;
-    int32_t num_parts;
-    bool split;
-    size_t partials; /* if split: where in the workspace its tasks' results start */
+    int32_t num_splits;
+    bool parallel;   /* each split is a task */
+    size_t partials; /* if parallel: where in the workspace its tasks' results start */
 } sequence_t;
 
 typedef struct {
     cpu_attention_problem_t problem;
     int32_t group;               /* query heads for each KV head */
     const sequence_t *sequences; /* and one more, whose first_task is the number of tasks */
-    int64_t num_split_tiles;
+    int64_t num_parallel_tiles;
 } state_t;
 
 static int64_t tiles_per_head(const state_t *state, const sequence_t *sequence) {
@@ -69,7 +69,7 @@ static double tile_cost(const state_t *state, const sequence_t *sequence) {
            (a->head_dim + state->problem.rope_dim + a->head_dim_v);
 }
 
-/* A part's result: see partial_t. */
+/* A split's result: see partial_t. */
 static size_t partial_bytes(const state_t *state, const sequence_t *sequence) {
     size_t row_floats = 2 + (size_t)state->problem.attention.head_dim_v;
     return (size_t)tile_width(state, sequence) * row_floats * sizeof(float);
@@ -82,8 +82,8 @@ static sequence_t describe_sequence(const state_t *state, int32_t b) {
         .kv_len =
             batch->page_size ? batch->kv_lens[b] : batch->kv_starts[b + 1] - batch->kv_starts[b],
     };
-    int64_t parts = tile_keys(state, &sequence) / LEAST_PART_KEYS;
-    sequence.num_parts = (int32_t)max64(1, min64(parts, MOST_PARTS));
+    int64_t splits = tile_keys(state, &sequence) / LEAST_SPLIT_KEYS;
+    sequence.num_splits = (int32_t)max64(1, min64(splits, MOST_SPLITS));
     return sequence;
 }
 
@@ -105,16 +105,16 @@ attnd_status_t cpu_attention_plan(attnd_plan_t *plan, const cpu_attention_proble
     int64_t num_tasks = 0;
     for (sequence_t *sequence = sequences; sequence < sequences + batch_size; sequence++) {
         int64_t tiles = count_tiles(state, sequence);
-        size_t bytes = (size_t)(tiles * sequence->num_parts) * partial_bytes(state, sequence);
-        sequence->split = sequence->num_parts > 1 &&
-                          tile_cost(state, sequence) * 4 * plan->device->num_units > cost &&
-                          plan->info.workspace_bytes + bytes <= MOST_PARTIAL_BYTES;
-        if (sequence->split) {
+        size_t bytes = (size_t)(tiles * sequence->num_splits) * partial_bytes(state, sequence);
+        sequence->parallel = sequence->num_splits > 1 &&
+                             tile_cost(state, sequence) * 4 * plan->device->num_units > cost &&
+                             plan->info.workspace_bytes + bytes <= MOST_PARTIAL_BYTES;
+        if (sequence->parallel) {
             sequence->partials = plan_workspace_add(plan, bytes);
-            state->num_split_tiles += tiles;
+            state->num_parallel_tiles += tiles;
         }
         sequence->first_task = num_tasks;
-        num_tasks += sequence->split ? tiles * sequence->num_parts : tiles;
+        num_tasks += sequence->parallel ? tiles * sequence->num_splits : tiles;
     }
     sequences[batch_size] = (sequence_t){.first_task = num_tasks};
     cpu_plan_slices(plan, num_tasks, cost);
@@ -311,7 +311,7 @@ static void add_values(const tile_t *tile, int64_t first_key, int keys, float *o
                                   .accumulate = true});
 }
 
-static void attend_part(const tile_t *tile, int part, partial_t result) {
+static void attend_split(const tile_t *tile, int split, partial_t result) {
     const attnd_attention_t *a = tile->attention;
     scratch_t *s = tile->scratch;
     for (int row = 0; row < tile->width; row++) {
@@ -322,8 +322,9 @@ static void attend_part(const tile_t *tile, int part, partial_t result) {
 
     int64_t begin = a->window ? max64(0, position_of(tile, 0) - a->window + 1) : 0;
     int64_t end = a->causal ? position_of(tile, tile->rows - 1) + 1 : tile->sequence->kv_len;
-    int64_t blocks = ceil_div(max64(0, end - begin), BLOCK_KEYS), parts = tile->sequence->num_parts;
-    for (int64_t block = blocks * part / parts; block < blocks * (part + 1) / parts; block++) {
+    int64_t blocks = ceil_div(max64(0, end - begin), BLOCK_KEYS),
+            splits = tile->sequence->num_splits;
+    for (int64_t block = blocks * split / splits; block < blocks * (split + 1) / splits; block++) {
         int64_t first_key = begin + block * BLOCK_KEYS;
         int keys = (int)min64(BLOCK_KEYS, end - first_key);
         compute_scores(tile, first_key, keys);
@@ -382,7 +383,7 @@ static const sequence_t *sequence_of_task(const state_t *state, int64_t task) {
     return &state->sequences[low];
 }
 
-/* The result of a split sequence's task. */
+/* The result of a parallel sequence's task. */
 static partial_t stored_partial(const tile_t *tile, int64_t task) {
     size_t offset = (size_t)task * partial_bytes(tile->run.state, tile->sequence);
     return partial_at(tile, (float *)(tile->run.workspace + tile->sequence->partials + offset));
@@ -391,34 +392,34 @@ static partial_t stored_partial(const tile_t *tile, int64_t task) {
 static void attend_task(void *context, int64_t task, void *scratch) {
     const run_t *run = context;
     const sequence_t *sequence = sequence_of_task(run->state, task);
-    int64_t index = task - sequence->first_task, parts = sequence->num_parts;
-    tile_t tile = locate_tile(run, sequence, sequence->split ? index / parts : index, scratch);
+    int64_t index = task - sequence->first_task, splits = sequence->num_splits;
+    tile_t tile = locate_tile(run, sequence, sequence->parallel ? index / splits : index, scratch);
     load_queries(&tile);
-    if (sequence->split) {
-        attend_part(&tile, (int)(index % parts), stored_partial(&tile, index));
+    if (sequence->parallel) {
+        attend_split(&tile, (int)(index % splits), stored_partial(&tile, index));
         return;
     }
     partial_t total = partial_at(&tile, tile.scratch->partials[0]);
     partial_t next = partial_at(&tile, tile.scratch->partials[1]);
-    attend_part(&tile, 0, total);
-    for (int part = 1; part < parts; part++) {
-        attend_part(&tile, part, next);
+    attend_split(&tile, 0, total);
+    for (int split = 1; split < splits; split++) {
+        attend_split(&tile, split, next);
         join_partials(&tile, total, next);
     }
     write_results(&tile, total);
 }
 
-/* Finishes tile `index` of those that were split. */
+/* Finishes tile `index` of those whose splits ran as separate tasks. */
 static void join_task(void *context, int64_t index, void *scratch) {
     const run_t *run = context;
     const sequence_t *sequence = run->state->sequences;
-    for (; !sequence->split || index >= count_tiles(run->state, sequence); sequence++)
-        if (sequence->split)
+    for (; !sequence->parallel || index >= count_tiles(run->state, sequence); sequence++)
+        if (sequence->parallel)
             index -= count_tiles(run->state, sequence);
     tile_t tile = locate_tile(run, sequence, index, scratch);
-    partial_t total = stored_partial(&tile, index * sequence->num_parts);
-    for (int part = 1; part < sequence->num_parts; part++)
-        join_partials(&tile, total, stored_partial(&tile, index * sequence->num_parts + part));
+    partial_t total = stored_partial(&tile, index * sequence->num_splits);
+    for (int split = 1; split < sequence->num_splits; split++)
+        join_partials(&tile, total, stored_partial(&tile, index * sequence->num_splits + split));
     write_results(&tile, total);
 }
 
@@ -428,5 +429,5 @@ void cpu_attention_run(const attnd_plan_t *plan, const cpu_attention_tensors_t *
     run_t run = {plan, state, tensors, launch->workspace, simd_best()};
     int64_t num_tasks = state->sequences[state->problem.batch.batch_size].first_task;
     if (cpu_run_slice(plan, launch, num_tasks, attend_task, &run))
-        parallel_for(plan->device, state->num_split_tiles, join_task, &run);
+        parallel_for(plan->device, state->num_parallel_tiles, join_task, &run);
 }

@@ -20,18 +20,21 @@ static attnd_status_t check_sizes(attnd_qkv_split_t *split) {
     return check_range("column_stride", split->column_stride, -most, most);
 }
 
-attnd_status_t attnd_qkv_split(const attnd_device_t *device, const attnd_qkv_split_t *split,
-                               void *stream) {
-    if (!device || !split)
-        return INVALID("%s is NULL", device ? "split" : "device");
-    attnd_qkv_split_t checked = *split;
+attnd_status_t attnd_qkv_split_sized(const attnd_device_t *device,
+                                     const attnd_qkv_split_t *arguments, size_t size,
+                                     void *stream) {
+    if (!device)
+        return INVALID("device is NULL");
+    attnd_qkv_split_t checked;
+    TRY(read_struct("split", &checked, sizeof checked, arguments, size));
     TRY(check_sizes(&checked));
-    size_t size = dtype_size(split->dtype);
-    bool empty = split->num_tokens == 0 || split->q_width + split->k_width + split->v_width == 0;
-    TRY(check_pointer("mixed_qkv", split->mixed_qkv, size, empty));
-    TRY(check_pointer("q", split->q, size, empty || split->q_width == 0));
-    TRY(check_pointer("k", split->k, size, empty || split->k_width == 0));
-    TRY(check_pointer("v", split->v, size, empty || split->v_width == 0));
+    size_t element = dtype_size(checked.dtype);
+    bool empty =
+        checked.num_tokens == 0 || checked.q_width + checked.k_width + checked.v_width == 0;
+    TRY(check_pointer("mixed_qkv", checked.mixed_qkv, element, empty));
+    TRY(check_pointer("q", checked.q, element, empty || checked.q_width == 0));
+    TRY(check_pointer("k", checked.k, element, empty || checked.k_width == 0));
+    TRY(check_pointer("v", checked.v, element, empty || checked.v_width == 0));
     if (empty)
         return ATTND_OK;
 #if ATTND_HAVE_CUDA

@@ -22,7 +22,7 @@
 #include <unistd.h>
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-__typeof__(attnd_mla_run) __real_attnd_mla_run, __wrap_attnd_mla_run;
+__typeof__(attnd_mla_run_sized) __real_attnd_mla_run_sized, __wrap_attnd_mla_run_sized;
 __typeof__(attnd_synchronize) __real_attnd_synchronize, __wrap_attnd_synchronize;
 
 static atomic_bool is_holding, is_broken;
@@ -32,13 +32,15 @@ static attnd_status_t broken_device(void) {
     return FAIL(ATTND_DEVICE_ERROR, "an injected fault");
 }
 
-attnd_status_t __wrap_attnd_mla_run(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
-                                    const attnd_launch_t *launch) {
+attnd_status_t __wrap_attnd_mla_run_sized(const attnd_plan_t *plan,
+                                          const attnd_mla_tensors_t *tensors, size_t size,
+                                          const attnd_launch_t *launch, size_t launch_size) {
     num_held++;
     while (is_holding && !is_broken)
         usleep(500);
     num_held--;
-    return is_broken ? broken_device() : __real_attnd_mla_run(plan, tensors, launch);
+    return is_broken ? broken_device()
+                     : __real_attnd_mla_run_sized(plan, tensors, size, launch, launch_size);
 }
 
 attnd_status_t __wrap_attnd_synchronize(const attnd_device_t *device, void *stream) {

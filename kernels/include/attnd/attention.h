@@ -42,9 +42,8 @@ typedef struct attnd_mla_tensors {
     float *lse;     /* optional */
 } attnd_mla_tensors_t;
 
-ATTND_API attnd_status_t attnd_mla_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem);
-ATTND_API attnd_status_t attnd_mla_run(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
-                                       const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_mla_plan, attnd_mla_problem_t);
+ATTND_RUN_FUNCTION(attnd_mla_run, attnd_mla_tensors_t);
 
 /* ---- Prefill and paged attention ---- */
 
@@ -72,11 +71,8 @@ typedef struct attnd_prefill_tensors {
     float *lse; /* optional */
 } attnd_prefill_tensors_t;
 
-ATTND_API attnd_status_t attnd_prefill_plan(attnd_plan_t *plan,
-                                            const attnd_prefill_problem_t *problem);
-ATTND_API attnd_status_t attnd_prefill_run(const attnd_plan_t *plan,
-                                           const attnd_prefill_tensors_t *tensors,
-                                           const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_prefill_plan, attnd_prefill_problem_t);
+ATTND_RUN_FUNCTION(attnd_prefill_run, attnd_prefill_tensors_t);
 
 typedef struct attnd_paged_attention_problem {
     attnd_attention_t attention;
@@ -95,11 +91,8 @@ typedef struct attnd_paged_attention_tensors {
     float *lse; /* optional */
 } attnd_paged_attention_tensors_t;
 
-ATTND_API attnd_status_t attnd_paged_attention_plan(attnd_plan_t *plan,
-                                                    const attnd_paged_attention_problem_t *problem);
-ATTND_API attnd_status_t attnd_paged_attention_run(const attnd_plan_t *plan,
-                                                   const attnd_paged_attention_tensors_t *tensors,
-                                                   const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_paged_attention_plan, attnd_paged_attention_problem_t);
+ATTND_RUN_FUNCTION(attnd_paged_attention_run, attnd_paged_attention_tensors_t);
 
 /* ---- Merging attention over parts of a context. Needs no plan. ---- */
 
@@ -115,7 +108,6 @@ typedef struct attnd_merge_states {
     float *lse; /* optional */
 } attnd_merge_states_t;
 
-ATTND_API attnd_status_t attnd_merge_states(const attnd_device_t *device,
-                                            const attnd_merge_states_t *merge, void *stream);
+ATTND_DIRECT_FUNCTION(attnd_merge_states, attnd_merge_states_t);
 
 #endif

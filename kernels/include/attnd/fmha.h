@@ -35,16 +35,10 @@ typedef struct attnd_fmha_bwd_tensors {
     void *d_qkv;     /* [T, 3, H, D] */
 } attnd_fmha_bwd_tensors_t;
 
-ATTND_API attnd_status_t attnd_fmha_fwd_plan(attnd_plan_t *plan,
-                                             const attnd_fmha_problem_t *problem);
-ATTND_API attnd_status_t attnd_fmha_fwd_run(const attnd_plan_t *plan,
-                                            const attnd_fmha_fwd_tensors_t *tensors,
-                                            const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_fmha_fwd_plan, attnd_fmha_problem_t);
+ATTND_RUN_FUNCTION(attnd_fmha_fwd_run, attnd_fmha_fwd_tensors_t);
 
-ATTND_API attnd_status_t attnd_fmha_bwd_plan(attnd_plan_t *plan,
-                                             const attnd_fmha_problem_t *problem);
-ATTND_API attnd_status_t attnd_fmha_bwd_run(const attnd_plan_t *plan,
-                                            const attnd_fmha_bwd_tensors_t *tensors,
-                                            const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_fmha_bwd_plan, attnd_fmha_problem_t);
+ATTND_RUN_FUNCTION(attnd_fmha_bwd_run, attnd_fmha_bwd_tensors_t);
 
 #endif

@@ -34,11 +34,8 @@ typedef struct attnd_grouped_gemm_tensors {
     void *y; /* [M, N] */
 } attnd_grouped_gemm_tensors_t;
 
-ATTND_API attnd_status_t attnd_grouped_gemm_plan(attnd_plan_t *plan,
-                                                 const attnd_grouped_gemm_problem_t *problem);
-ATTND_API attnd_status_t attnd_grouped_gemm_run(const attnd_plan_t *plan,
-                                                const attnd_grouped_gemm_tensors_t *tensors,
-                                                const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_grouped_gemm_plan, attnd_grouped_gemm_problem_t);
+ATTND_RUN_FUNCTION(attnd_grouped_gemm_run, attnd_grouped_gemm_tensors_t);
 
 /* y = sum over a token's experts of weight (silu(x gate^T) * (x up^T)) down^T */
 typedef struct attnd_moe_problem {
@@ -56,8 +53,7 @@ typedef struct attnd_moe_tensors {
     void *y;                   /* [T, K] */
 } attnd_moe_tensors_t;
 
-ATTND_API attnd_status_t attnd_moe_plan(attnd_plan_t *plan, const attnd_moe_problem_t *problem);
-ATTND_API attnd_status_t attnd_moe_run(const attnd_plan_t *plan, const attnd_moe_tensors_t *tensors,
-                                       const attnd_launch_t *launch);
+ATTND_PLAN_FUNCTION(attnd_moe_plan, attnd_moe_problem_t);
+ATTND_RUN_FUNCTION(attnd_moe_run, attnd_moe_tensors_t);
 
 #endif

@@ -18,8 +18,7 @@ typedef struct attnd_kv_append {
     attnd_pool_t k_pool, v_pool;
 } attnd_kv_append_t;
 
-ATTND_API attnd_status_t attnd_kv_append(const attnd_device_t *device,
-                                         const attnd_kv_append_t *append, void *stream);
+ATTND_DIRECT_FUNCTION(attnd_kv_append, attnd_kv_append_t);
 
 /* Splits [tokens, q_width + k_width + v_width] into three packed tensors, bit for bit. The input
  * may have any strides, and pointers need only their element's alignment. */
@@ -32,7 +31,6 @@ typedef struct attnd_qkv_split {
     void *q, *k, *v;
 } attnd_qkv_split_t;
 
-ATTND_API attnd_status_t attnd_qkv_split(const attnd_device_t *device,
-                                         const attnd_qkv_split_t *split, void *stream);
+ATTND_DIRECT_FUNCTION(attnd_qkv_split, attnd_qkv_split_t);
 
 #endif

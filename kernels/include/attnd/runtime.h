@@ -10,10 +10,10 @@
  * Between them the caller copies the plan's table to the device. One plan serves any number of
  * runs, such as the layers of a model.
  *
- * A zeroed field of any struct means its default, and later releases only append fields. Strides
- * count elements, and 0 means packed. The last dimension of a tensor is always packed. Pointers
- * and strides must be multiples of 16 bytes unless an op says otherwise. Indices that live in
- * device memory are trusted. */
+ * Initialise every struct: a zeroed field means its default, and later releases append fields.
+ * Strides count elements, and 0 means packed. The last dimension of a tensor is always packed.
+ * Pointers and strides must be multiples of 16 bytes unless an op says otherwise. Indices that live
+ * in device memory are trusted. */
 #ifndef ATTND_RUNTIME_H
 #define ATTND_RUNTIME_H
 
@@ -68,7 +68,11 @@ ATTND_API attnd_status_t attnd_plan_create(const attnd_device_t *device, attnd_p
 ATTND_API void attnd_plan_destroy(attnd_plan_t *plan);
 
 /* Empties the plan, and applies to every later planning call. */
-ATTND_API void attnd_plan_configure(attnd_plan_t *plan, const attnd_plan_options_t *options);
+ATTND_API void attnd_plan_configure_sized(attnd_plan_t *plan, const attnd_plan_options_t *options,
+                                          size_t size);
+static inline void attnd_plan_configure(attnd_plan_t *plan, const attnd_plan_options_t *options) {
+    attnd_plan_configure_sized(plan, options, sizeof *options);
+}
 
 /* Describes the latest successful planning call. The plan owns the result. */
 ATTND_API const attnd_plan_info_t *attnd_plan_info(const attnd_plan_t *plan);
@@ -101,5 +105,38 @@ typedef struct attnd_pool {
     void *data;
     int64_t page_stride, token_stride, head_stride;
 } attnd_pool_t;
+
+/* ---- The three signatures of ops. ----
+ *
+ * Each is an inline function over an exported <name>_sized, which it tells how large the caller's
+ * structs are. The library takes fields that the caller lacks as zero, and refuses a call that sets
+ * one that the library lacks. A struct that is nested in another never grows. */
+
+#define ATTND_PLAN_FUNCTION(name, type)                                                            \
+    ATTND_API attnd_status_t name##_sized(attnd_plan_t *plan, const type *problem, size_t size);   \
+    static inline attnd_status_t name(attnd_plan_t *plan, const type *problem) {                   \
+        return name##_sized(plan, problem, sizeof *problem);                                       \
+    }                                                                                              \
+    struct attnd_plan /* takes the semicolon */
+
+#define ATTND_RUN_FUNCTION(name, type)                                                             \
+    ATTND_API attnd_status_t name##_sized(const attnd_plan_t *plan, const type *tensors,           \
+                                          size_t size, const attnd_launch_t *launch,               \
+                                          size_t launch_size);                                     \
+    static inline attnd_status_t name(const attnd_plan_t *plan, const type *tensors,               \
+                                      const attnd_launch_t *launch) {                              \
+        return name##_sized(plan, tensors, sizeof *tensors, launch, sizeof *launch);               \
+    }                                                                                              \
+    struct attnd_plan
+
+/* For an op with no plan. */
+#define ATTND_DIRECT_FUNCTION(name, type)                                                          \
+    ATTND_API attnd_status_t name##_sized(const attnd_device_t *device, const type *arguments,     \
+                                          size_t size, void *stream);                              \
+    static inline attnd_status_t name(const attnd_device_t *device, const type *arguments,         \
+                                      void *stream) {                                              \
+        return name##_sized(device, arguments, sizeof *arguments, stream);                         \
+    }                                                                                              \
+    struct attnd_plan
 
 #endif

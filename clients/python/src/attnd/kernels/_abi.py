@@ -238,14 +238,19 @@ def library() -> ctypes.CDLL:
             f"cannot load attnd's kernels ({error}); install attnd, or set ATTND_LIBRARY to its {SONAME}"
         ) from error
     loaded.attnd_last_error.restype = loaded.attnd_device_family.restype = c_char_p
+    loaded.attnd_plan_configure_sized.restype = None
     loaded.attnd_plan_info.restype = ctypes.POINTER(PlanInfo)
     return loaded
 
 
 def call(function: str, *arguments: Any) -> None:
-    """Calls attnd_<function>, passing structs by address, and raises if it fails."""
-    passed = [ctypes.byref(value) if isinstance(value, Struct) else value for value in arguments]
-    if status := getattr(library(), f"attnd_{function}")(*passed):
+    """Calls attnd_<function>, passing each struct by address and size, and raises if it fails."""
+    passed: list[Any] = []
+    for value in arguments:
+        passed += (
+            [ctypes.byref(value), c_size_t(ctypes.sizeof(value))] if isinstance(value, Struct) else [value]
+        )
+    if status := getattr(library(), f"attnd_{function}" + "_sized" * (len(passed) > len(arguments)))(*passed):
         kinds: dict[int, type[Exception]] = {
             STATUS_INVALID_ARGUMENT: ValueError,
             STATUS_OUT_OF_MEMORY: MemoryError,

@@ -94,7 +94,7 @@ class Plan:
         _abi.call("plan_create", _handle(self.device, kernels), ctypes.byref(self._handle))
         weakref.finalize(self, _abi.library().attnd_plan_destroy, self._handle)
         options = _abi.PlanOptions(batch_invariant=batch_invariant, replayable=replayable)
-        _abi.library().attnd_plan_configure(self._handle, ctypes.byref(options))
+        _abi.call("plan_configure", self._handle, options)
         self._info = _abi.library().attnd_plan_info(self._handle).contents
         self._table = self._allocate(replayable * _REPLAY_TABLE_BYTES)
         self._workspace = self._allocate(
