@@ -1,6 +1,7 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_reference)
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+attnd_module(attnd_test_support FOLDERS support PUBLIC attnd_reference ${CMOCKA_LIBRARY})
 
 # unit/test_<module>[_<topic>].c tests the host code of the library attnd_<module>.
 file(GLOB sources CONFIGURE_DEPENDS unit/test_*.c)

@@ -76,6 +76,8 @@ void compare_row(comparison_t *comparison, const buffer_t *got, int64_t first, c
 }
 
 attnd_status_t compare_verdict(const comparison_t *comparison) {
+    if (comparison->rows == 0)
+        return FAIL(ATTND_DEVICE_ERROR, "no row of %s was compared", comparison->name);
     if (comparison->wrong == 0)
         return ATTND_OK;
     return FAIL(ATTND_DEVICE_ERROR,

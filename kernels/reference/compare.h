@@ -41,7 +41,7 @@ static inline comparison_t compare_lse(void) {
 void compare_row(comparison_t *comparison, const buffer_t *got, int64_t first, const double *want,
                  int64_t dim, const char *format, ...) PRINTF_LIKE(6, 7);
 
-/* ATTND_DEVICE_ERROR, with a summary, if any row was wrong. */
+/* ATTND_DEVICE_ERROR, with a summary, if any row was wrong or if none was compared. */
 attnd_status_t compare_verdict(const comparison_t *comparison);
 
 /* Fails unless two buffers hold the same bits on the device. Fetches both. */

@@ -188,9 +188,12 @@ static attnd_status_t check_gradients(head_t *h) {
 }
 
 static attnd_status_t forward_verdict(const head_t *h) {
-    TRY(compare_verdict(&h->o));
-    TRY(compare_verdict(&h->lse));
-    return compare_verdict(&h->probs);
+    if (h->length > 0) {
+        TRY(compare_verdict(&h->o));
+        TRY(compare_verdict(&h->lse));
+    }
+    bool has_probs = h->c->probs.data && h->c->probs.count > 0;
+    return has_probs ? compare_verdict(&h->probs) : ATTND_OK;
 }
 
 static attnd_status_t check_head(head_t *h, bool backward) {
@@ -204,7 +207,7 @@ static attnd_status_t check_head(head_t *h, bool backward) {
             check_probs_row(h, row, rows);
     }
     TRY(forward_verdict(h));
-    return backward ? check_gradients(h) : ATTND_OK;
+    return backward && h->length > 0 ? check_gradients(h) : ATTND_OK;
 }
 
 attnd_status_t fmha_case_check(fmha_case_t *c, bool backward, int64_t samples) {

@@ -135,7 +135,7 @@ attnd_status_t gemm_case_check(gemm_case_t *c, int64_t row_samples, int64_t bloc
                         column);
         }
     }
-    return compare_verdict(&y);
+    return p->m == 0 ? ATTND_OK : compare_verdict(&y);
 }
 
 void zipf_lengths(uint64_t *rng, int32_t total, int32_t count, int32_t *lengths) {

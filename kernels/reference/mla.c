@@ -122,6 +122,8 @@ attnd_status_t mla_case_check(const mla_case_t *c, int64_t num_tokens, int num_h
             compare_head(c, b, &heads[h], &o, &lse);
     }
     mem_free(heads);
+    if (all_tokens == 0)
+        return ATTND_OK;
     TRY(compare_verdict(&o));
-    return compare_verdict(&lse);
+    return c->tensors.lse ? compare_verdict(&lse) : ATTND_OK;
 }

@@ -72,5 +72,5 @@ attnd_status_t moe_case_check(moe_case_t *c, int64_t token_samples, int64_t colu
         }
         compare_row(&y, &c->y, token * k + first, want, columns, "token %" PRId64, token);
     }
-    return compare_verdict(&y);
+    return p->num_tokens == 0 ? ATTND_OK : compare_verdict(&y);
 }

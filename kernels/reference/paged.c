@@ -100,6 +100,8 @@ attnd_status_t paged_case_check(paged_case_t *c, int64_t samples) {
                     q_head);
         compare_row(&lse, &c->lse, row, &want_lse, 1, "token %d, head %d", token, q_head);
     }
+    if (rows == 0)
+        return ATTND_OK;
     TRY(compare_verdict(&o));
     return compare_verdict(&lse);
 }

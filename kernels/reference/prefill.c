@@ -125,6 +125,8 @@ attnd_status_t prefill_case_check(const prefill_case_t *c, int64_t samples) {
             compare_row(&lse, &c->lse, row, &want_lse, 1, "sequence %d, token %d, head %d", b,
                         token, head);
     }
+    if (rows == 0)
+        return ATTND_OK;
     TRY(compare_verdict(&o));
-    return compare_verdict(&lse);
+    return c->with_lse ? compare_verdict(&lse) : ATTND_OK;
 }

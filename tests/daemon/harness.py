@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpu
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -197,6 +198,10 @@ class Daemon:
     def has_gpu(self):
         return "cpu kernels" not in self.log()
 
+    def needs_gpu(self):
+        if not self.has_gpu():
+            skip_on_cpu(self.log(), "took the CPU")
+
     def connect(self, timeout_s=60):
         return Link(("127.0.0.1", self.port), timeout_s)
 
@@ -278,6 +283,12 @@ class FaultyDaemon(Daemon):
             leaked, self.is_unreached = self.last_words()
             assert leaked == 0
         return code
+
+
+def skip_on_cpu(output, marker):
+    """For a command that ran on the CPU. `marker` starts its explanation of why it found no GPU."""
+    why = output.partition(marker)[2].partition("\n")[0].strip(": ")
+    gpu.skip_without_gpu(f"this test needs a GPU ({why})", bool(why) and "no CUDA kernels" not in why)
 
 
 def eventually(condition, timeout_s=20):

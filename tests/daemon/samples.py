@@ -69,11 +69,10 @@ def assert_close(got, want, roundings=2):
     """No element is further off than `roundings` last places of its row's largest, or a typical one.
 
     Kernels round weights or activations to 16 bits once on the way, and the result once more."""
-    assert got.bits.shape == want.shape
-    if want.size:
-        last_place = {"BF16": 2.0**-7, "FP16": 2.0**-10, "FP32": 2.0**-12}[got.datatype]
-        size = np.maximum(np.abs(want).max(axis=-1, keepdims=True), np.abs(want).mean())
-        np.testing.assert_array_less(np.abs(got.values - want) / (size * last_place + 1e-30), roundings)
+    assert got.bits.shape == want.shape and want.size > 0
+    last_place = {"BF16": 2.0**-7, "FP16": 2.0**-10, "FP32": 2.0**-12}[got.datatype]
+    size = np.maximum(np.abs(want).max(axis=-1, keepdims=True), np.abs(want).mean())
+    np.testing.assert_array_less(np.abs(got.values - want) / (size * last_place + 1e-30), roundings)
 
 
 def assert_attention(reply, want):

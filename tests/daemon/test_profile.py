@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from harness import BINARY
+from harness import BINARY, skip_on_cpu
 from traces import Slice, read_trace
 
 MLA_EVENTS = {
@@ -28,7 +28,9 @@ def profile(folder, command):
 def recorded(folder, command, name):
     done = profile(folder, command)
     if "only sm90 kernels" in done.stderr:
-        pytest.skip("no Hopper GPU")
+        if "runs the cpu family" in done.stderr:
+            skip_on_cpu(subprocess.run([BINARY, "info"], capture_output=True, text=True).stdout, "no GPU")
+        pytest.skip("the GPU is not a Hopper")
     assert done.returncode == 0, done.stderr
     return done.stdout, read_trace((folder / name).read_bytes())
 

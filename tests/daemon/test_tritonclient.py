@@ -134,8 +134,7 @@ def test_system_shared_memory(client):
 
 
 def test_cuda_shared_memory(daemon, client):
-    if not daemon.has_gpu():
-        pytest.skip("needs a GPU")
+    daemon.needs_gpu()
     cuda = pytest.importorskip("tritonclient.utils.cuda_shared_memory", exc_type=(ImportError, RuntimeError))
     region = cuda.create_shared_memory_region("r", 8192, 0)
     client.register_cuda_shared_memory("r", cuda.get_raw_handle(region), 0, 8192)

@@ -148,8 +148,7 @@ def resident_mib(daemon):
 
 
 def test_host_memory_stays_small_however_large_the_weights(daemon, tmp_path):
-    if not daemon.has_gpu():
-        pytest.skip("without a GPU the weights themselves are in host memory")
+    daemon.needs_gpu()  # without one, the weights themselves are in host memory
     path, piece, count = tmp_path / "model.safetensors", bytes(8 << 20), 256
     size = count * len(piece)
     header = join({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})

@@ -43,8 +43,10 @@ static void check_case(case_t *c) {
         compare_row(&o, &c->o, row * dim, want, dim, "row %lld", (long long)row);
         compare_row(&lse, &c->lse, row, &want_lse, 1, "row %lld", (long long)row);
     }
-    CHECK_OK(compare_verdict(&o));
-    CHECK_OK(compare_verdict(&lse));
+    if (c->merge.num_rows > 0) {
+        CHECK_OK(compare_verdict(&o));
+        CHECK_OK(compare_verdict(&lse));
+    }
     CHECK_OK(fixture_clear(test_fixture));
 }
 

@@ -1,4 +1,4 @@
-/* Checks and named tests.
+/* Tests on cmocka that list themselves, have a seed, and can check a status with its message.
  *
  *     TEST(a_fork_shares_pages) {
  *         CHECK_OK(cache_fork(cache, "a", "b"));
@@ -6,17 +6,19 @@
  *     }
  *
  *     int main(int argc, char **argv) {
- *         return run_tests(argc, argv);
+ *         return run_unit_tests(argc, argv);
  *     }
  *
- * Tests run in the order written. A failed check, in the test or in a function that it calls on
- * the same thread, prints its place and values and ends that test. Every test program takes
- * --only NAME (a part of a name), --seed N, --small and --list. */
+ * Every test program takes --only NAME (a part of a name), --seed N, --small and --list. */
 #pragma once
 
 #include "core/status.h"
 
-BEGIN_C
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
 
 #define TEST(name)                                                                                 \
     static void name(void);                                                                        \
@@ -25,8 +27,10 @@ BEGIN_C
     }                                                                                              \
     static void name(void)
 
-/* Returns the program's exit status, after the line "N passed, N failed". */
-int run_tests(int argc, char **argv);
+void test_add(const char *name, void (*body)(void));
+
+/* Runs the tests in the order written, and returns the program's exit status. */
+int run_unit_tests(int argc, char **argv);
 
 /* The state of a core/random.h stream. Each test starts it from the printed seed and its own name,
  * so --only repeats what a whole run did. */
@@ -42,31 +46,41 @@ extern void (*test_around)(void (*body)(void));
 void test_case(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Ends the test, visibly, as neither passed nor failed. */
-__attribute__((noreturn)) void test_skip(const char *reason);
+void test_skip(const char *reason);
 
-#define CHECK_MSG(condition, ...) ((condition) ? (void)0 : test_fail(HERE, __VA_ARGS__))
+/* fail_msg never returns; abort() tells the static analyser so. */
+#define CHECK_MSG(condition, ...)                                                                  \
+    ({                                                                                             \
+        if (!(condition)) {                                                                        \
+            fail_msg(__VA_ARGS__);                                                                 \
+            abort();                                                                               \
+        }                                                                                          \
+    })
 #define CHECK(condition) CHECK_MSG(condition, "%s is false", #condition)
-#define CHECK_EQ(got, want) test_equal(HERE, #got, (int64_t)(got), (int64_t)(want))
-#define CHECK_NEAR(got, want, tolerance) test_near(HERE, #got, got, want, tolerance)
-#define CHECK_STR(got, want) test_text(HERE, #got, got, want, true)
-#define CHECK_CONTAINS(got, part) test_text(HERE, #got, got, part, false)
-#define CHECK_OK(call) test_status(HERE, #call, call, ATTND_OK, "")
+#define CHECK_EQ(got, want) assert_int_equal((int64_t)(got), (int64_t)(want))
+#define CHECK_STR(got, want) assert_string_equal(got, want)
+
+/* cmocka's assert_float_equal rounds to float, and accepts a NaN. */
+#define CHECK_NEAR(got, want, tolerance)                                                           \
+    ({                                                                                             \
+        double got_ = (got), want_ = (want), tolerance_ = (tolerance);                             \
+        CHECK_MSG(got_ == want_ || __builtin_fabs(got_ - want_) <= tolerance_,                     \
+                  "%s is %.9g, not within %g of %.9g", #got, got_, tolerance_, want_);             \
+    })
+
+#define CHECK_CONTAINS(text, part)                                                                 \
+    ({                                                                                             \
+        const char *text_ = (text), *part_ = (part);                                               \
+        CHECK_MSG(__builtin_strstr(text_, part_), "\"%s\" lacks \"%s\"", text_, part_);            \
+    })
+
 /* The call returns `status`, and attnd_last_error() contains `part`. */
-#define CHECK_FAILS(call, status, part) test_status(HERE, #call, call, status, part)
-#define CHECK_INVALID(call, part) test_status(HERE, #call, call, ATTND_INVALID_ARGUMENT, part)
-
-/* ---- Behind the macros ---- */
-
-#define HERE __FILE__, __LINE__
-void test_add(const char *name, void (*body)(void));
-__attribute__((noreturn)) void test_fail(const char *file, int line, const char *format, ...)
-    PRINTF_LIKE(3, 4);
-void test_equal(const char *file, int line, const char *what, int64_t got, int64_t want);
-void test_near(const char *file, int line, const char *what, double got, double want,
-               double tolerance);
-void test_text(const char *file, int line, const char *what, const char *got, const char *want,
-               bool whole);
-void test_status(const char *file, int line, const char *what, attnd_status_t got,
-                 attnd_status_t want, const char *part);
-
-END_C
+#define CHECK_FAILS(call, status, part)                                                            \
+    ({                                                                                             \
+        attnd_status_t status_ = (call);                                                           \
+        CHECK_MSG(status_ == (status), "%s gave %s; the last error is \"%s\"", #call,              \
+                  attnd_status_name(status_), attnd_last_error());                                 \
+        CHECK_CONTAINS(attnd_last_error(), part);                                                  \
+    })
+#define CHECK_INVALID(call, part) CHECK_FAILS(call, ATTND_INVALID_ARGUMENT, part)
+#define CHECK_OK(call) CHECK_MSG((call) == ATTND_OK, "%s failed: %s", #call, attnd_last_error())

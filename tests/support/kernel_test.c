@@ -1,5 +1,6 @@
 #include "tests/support/kernel_test.h"
 
+#include <glob.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -26,13 +27,36 @@ static void with_fixture(void (*body)(void)) {
     CHECK_OK(fixture_clear(test_fixture));
 }
 
-static attnd_status_t open_family(const char *family) {
-    TRY(fixture_open(test_fixture, strcmp(family, "cpu") == 0 ? "cpu" : "cuda",
-                     strcmp(family, "portable") == 0 ? "portable" : "auto"));
-    if (strcmp(attnd_device_family(test_fixture->device), family) != 0)
-        return FAIL(ATTND_DEVICE_ERROR, "%s does not run it in this build",
-                    test_fixture->device->name);
-    return ATTND_OK;
+static bool is_gpu_required(void) {
+    const char *value = getenv("ATTND_REQUIRE_GPU");
+    return value && *value && strcmp(value, "0") != 0;
+}
+
+/* Asks the system and not CUDA, so that a GPU that fails to open does not count as absent. */
+static bool has_gpu(void) {
+    glob_t found;
+    bool has_device_file = glob("/dev/nvidia[0-9]*", 0, NULL, &found) == 0;
+    globfree(&found);
+    return ATTND_HAVE_CUDA && has_device_file;
+}
+
+static int run_family(const char *family, int argc, char **argv) {
+    bool is_cpu = strcmp(family, "cpu") == 0;
+    const char *kernels = strcmp(family, "portable") == 0 ? "portable" : "auto";
+    if (fixture_open(test_fixture, is_cpu ? "cpu" : "cuda", kernels) != ATTND_OK) {
+        bool fails = is_cpu || is_gpu_required() || has_gpu();
+        printf("%s the %s family: %s\n", fails ? "FAILED to open" : "skipped", family,
+               attnd_last_error());
+        return fails ? EXIT_FAILURE : EXIT_SKIPPED;
+    }
+    const attnd_device_t *device = test_fixture->device;
+    if (strcmp(attnd_device_family(device), family) != 0) {
+        printf("skipped the %s family: %s does not run it\n", family, device->name);
+        return EXIT_SKIPPED;
+    }
+    printf("%s on %s, ", family, device->name);
+    test_around = with_fixture;
+    return run_unit_tests(argc, argv);
 }
 
 int run_kernel_tests(int argc, char **argv) {
@@ -43,14 +67,7 @@ int run_kernel_tests(int argc, char **argv) {
                 argv[0]);
         return 2;
     }
-    int status = EXIT_SKIPPED;
-    if (open_family(family) == ATTND_OK) {
-        printf("%s on %s, ", family, test_fixture->device->name);
-        test_around = with_fixture;
-        status = run_tests(argc - 1, argv + 1);
-    } else {
-        printf("skipped the %s family: %s\n", family, attnd_last_error());
-    }
+    int status = run_family(family, argc - 1, argv + 1);
     fixture_close(test_fixture);
     return status;
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpu import skip_without_gpu
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("ATTND_LIBRARY", str(ROOT / "build" / "libattnd_kernels.so"))
@@ -17,7 +18,7 @@ from attnd import kernels  # noqa: E402
 def use_family(family, monkeypatch):
     device = "cpu" if family == "cpu" else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
+        skip_without_gpu("PyTorch finds no GPU", tried_to_open=torch.version.cuda is not None)
     monkeypatch.setenv("ATTND_KERNELS", "portable" if family == "portable" else "auto")
     if kernels.family(device) != family:
         pytest.skip(f"this GPU does not run {family}")

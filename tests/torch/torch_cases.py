@@ -17,7 +17,7 @@ def indptr(lengths):
 
 
 def assert_close(got, want, roundings=4):
-    assert got.shape == want.shape
+    assert got.shape == want.shape and want.numel() > 0
     assert formulas.error(got, want) <= roundings * formulas.roundoff(got.dtype)
 
 

@@ -204,5 +204,5 @@ TEST(planning_survives_any_failed_allocation_and_needs_none_once_warm) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

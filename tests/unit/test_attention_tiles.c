@@ -192,5 +192,5 @@ TEST(planning_again_allocates_nothing) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -101,5 +101,5 @@ TEST(names_keep_to_their_alphabet) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -14,5 +14,5 @@ TEST(continues_from_any_split) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -98,5 +98,5 @@ TEST(each_failed_allocation_is_reported_and_leaks_nothing) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

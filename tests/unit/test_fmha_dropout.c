@@ -122,5 +122,5 @@ TEST(a_seed_gives_the_same_mask_in_every_release) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -77,5 +77,5 @@ TEST(every_hopper_shape_leaves_room_for_a_pipeline) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -203,7 +203,7 @@ TEST(planning_again_allocates_nothing) {
 int main(int argc, char **argv) {
     if (attnd_plan_create(&device, &plan) != ATTND_OK)
         return 1;
-    int status = run_tests(argc, argv);
+    int status = run_unit_tests(argc, argv);
     attnd_plan_destroy(plan);
     return status;
 }

@@ -132,5 +132,5 @@ TEST(listing_pages_through_every_id_in_order) {
 
 int main(int argc, char **argv) {
     test_around = with_page_table;
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -445,5 +445,5 @@ TEST(failed_allocations_leave_no_trace) {
 }
 
 int main(int argc, char **argv) {
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

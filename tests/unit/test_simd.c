@@ -184,5 +184,5 @@ SIMD_TEST(a_running_softmax_equals_a_whole_one_despite_masked_blocks) {
 int main(int argc, char **argv) {
     for (const simd_t *const *set = simd_sets; *set; set++)
         printf("%s: %s\n", (*set)->name, (*set)->supported() ? "tested" : "skipped on this CPU");
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }

@@ -108,5 +108,5 @@ TEST(a_key_is_one_path_component) {
 
 int main(int argc, char **argv) {
     test_around = with_memory;
-    return run_tests(argc, argv);
+    return run_unit_tests(argc, argv);
 }
