@@ -1,4 +1,5 @@
-attnd_module(attnd_bench FOLDERS bench PUBLIC attnd_reference)
+attnd_module(attnd_flags FOLDERS flags PUBLIC attnd_device PRIVATE attnd_scheduler)
+attnd_module(attnd_bench FOLDERS bench PUBLIC attnd_flags attnd_reference)
 
 # bench_<suite> is one suite with its op alone, for working on a kernel.
 set(op_of_prefill attention)

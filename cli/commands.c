@@ -1,22 +1,15 @@
 #include "cli/commands.h"
 
-#include "cli/serve.h"
 #include "kernels/device/device.h"
 #include "server/address.h"
 
 #include <cjson/cJSON.h>
 #include <llhttp.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <uv.h>
 
 enum { HEALTH_TIMEOUT_S = 5 };
-
-static int report(attnd_status_t status) {
-    fprintf(stderr, "attnd: %s\n", attnd_last_error());
-    return status == ATTND_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
-}
 
 static void print_device(const attnd_device_t *device) {
     printf("device     %s", device->name);
@@ -35,18 +28,16 @@ static void print_device(const attnd_device_t *device) {
            device->family == FAMILY_SM90 ? ", then portable" : "");
 }
 
-int print_info(const settings_t *settings) {
+attnd_status_t print_info(const settings_t *settings) {
     printf("attnd      %s\n", attnd_version());
     printf("built with %s\n", device_build_description());
     printf("libraries  libuv %s, llhttp %d.%d.%d, cJSON %s\n", uv_version_string(),
            LLHTTP_VERSION_MAJOR, LLHTTP_VERSION_MINOR, LLHTTP_VERSION_PATCH, cJSON_Version());
     attnd_device_t *device;
-    attnd_status_t status = settings_open_device(settings, &device);
-    if (status != ATTND_OK)
-        return report(status);
+    TRY(settings_open_device(settings, &device));
     print_device(device);
     attnd_device_close(device);
-    return EXIT_SUCCESS;
+    return ATTND_OK;
 }
 
 /* Reads the whole reply, or as much as fits. False, with errno set, if there was none. */
@@ -66,19 +57,17 @@ static bool ask_readiness(const address_t *address, char *reply, size_t capacity
     return bytes > 0;
 }
 
-int check_health(const settings_t *settings) {
+attnd_status_t check_health(const settings_t *settings) {
     address_t address;
-    attnd_status_t status = address_parse(settings->listen.items[0], &address);
-    if (status != ATTND_OK)
-        return report(status);
+    TRY(address_parse(settings->listen.items[0], &address));
     char name[ADDRESS_TEXT_BYTES], reply[1024];
     address_format(&address, name);
     if (!ask_readiness(&address, reply, sizeof reply))
-        return report(FAIL(ATTND_IO_ERROR, "no answer from %s: %s", name, strerror(errno)));
+        return FAIL(ATTND_IO_ERROR, "no answer from %s: %s", name, strerror(errno));
     if (strncmp(reply, "HTTP/1.1 200 ", strlen("HTTP/1.1 200 ")) != 0) {
         const char *body = strstr(reply, "\r\n\r\n");
-        return report(FAIL(ATTND_IO_ERROR, "%s is not ready: %s", name, body ? body + 4 : reply));
+        return FAIL(ATTND_IO_ERROR, "%s is not ready: %s", name, body ? body + 4 : reply);
     }
     puts("ready");
-    return EXIT_SUCCESS;
+    return ATTND_OK;
 }

@@ -1,4 +1,4 @@
-#include "cli/serve.h"
+#include "cli/commands.h"
 
 #include "api/access.h"
 #include "core/alloc.h"
@@ -15,15 +15,17 @@
 enum {
     TICK_MS = 100,
     STOPPING_TICK_MS = 2,
-    /* After a device fault, for the errors to leave and for probes to see one. */
+    /* How long to stay up after a device fault, so that clients and health probes learn of it. */
     FAULT_NOTICE_MS = 1000,
-    GPU_LAUNCH_TIMEOUT_MS = 60000, /* a CPU may be slow, but does not hang */
+    GPU_LAUNCH_TIMEOUT_MS =
+        60000, /* there is no default on a CPU, which is slow but does not hang */
     /* File descriptors kept for the device, regions and files. */
     RESERVED_FILES = 128,
 };
 
 typedef struct {
     const settings_t *settings;
+    loop_config_t loop_config;
     loop_t loop;
     bool has_loop;
     char api_key[MAX_KEY_BYTES + 1];
@@ -138,12 +140,12 @@ static attnd_status_t open_device(server_t *server, const settings_t *settings) 
 static attnd_status_t create_api(server_t *server, const settings_t *settings) {
     api_config_t config = {
         .device = server->device,
-        .num_workers = (int)settings->workers,
+        .num_workers = settings->workers,
         .memory_limit_bytes = settings->memory_limit,
         .max_body_bytes = settings->max_body,
         .max_inflight_bytes = settings->max_inflight,
         .max_queue = (size_t)settings->max_queue,
-        .poll_us = settings->loop.poll_us,
+        .poll_us = settings->poll_us,
         .launch_timeout_ms = settings->launch_timeout_ms,
         .api_key = settings->api_key_file ? server->api_key : NULL,
         .allowed_hosts = settings->allow_host.items,
@@ -173,7 +175,13 @@ static attnd_status_t start(server_t *server, const settings_t *settings) {
     server->settings = settings;
     TRY(check_settings(server, settings));
     loop->max_connections = affordable_connections(settings->max_connections);
-    TRY(loop_init(loop, &settings->loop));
+    server->loop_config = (loop_config_t){
+        .poll_us = settings->poll_us,
+        .header_timeout_ms = settings->header_timeout_ms,
+        .transfer_timeout_ms = settings->transfer_timeout_ms,
+        .idle_timeout_ms = settings->idle_timeout_ms,
+    };
+    TRY(loop_init(loop, &server->loop_config));
     server->has_loop = true;
     for (size_t i = 0; i < settings->listen.count; i++)
         TRY(listener_open(loop, &server->addresses[i]));
@@ -212,7 +220,7 @@ static void destroy(server_t *server) {
     mem_free(server);
 }
 
-int serve(const settings_t *settings) {
+attnd_status_t serve(const settings_t *settings) {
     int64_t began_ns = now_ns();
     log_configure(settings->log_level, settings->log_format);
     signal(SIGPIPE, SIG_IGN);
@@ -222,7 +230,6 @@ int serve(const settings_t *settings) {
 
     server_t *server = mem_zalloc(1, sizeof *server);
     attnd_status_t status = server ? start(server, settings) : ATTND_OUT_OF_MEMORY;
-    bool is_misuse = status == ATTND_INVALID_ARGUMENT;
     if (status == ATTND_OK) {
         listeners_announce(&server->loop);
         log_info("ready in %" PRId64 " ms", (now_ns() - began_ns) / 1000000);
@@ -232,5 +239,5 @@ int serve(const settings_t *settings) {
         log_error("%s", attnd_last_error());
     if (server)
         destroy(server);
-    return status == ATTND_OK ? EXIT_SUCCESS : is_misuse ? EXIT_USAGE : EXIT_FAILURE;
+    return status;
 }

@@ -18,8 +18,8 @@ attnd_status_t mem_reserve(void *items, size_t *capacity, size_t needed, size_t 
     mem_reserve(&(items), &(capacity), (needed), sizeof *(items))
 
 /* For tests: makes the nth allocation from now fail (0: none), tells whether that is still to
- * come, and counts the blocks that are live. Device and pinned allocations take their turn
- * through mem_may_allocate. */
+ * come, and counts the blocks that are live. Device and pinned allocations call
+ * mem_may_allocate, so that they can be made to fail too. */
 void mem_fail_nth(int64_t n);
 bool mem_failure_pending(void);
 int64_t mem_live_blocks(void);

@@ -56,7 +56,7 @@ void map_remove(map_t *map, int64_t key) {
     if (!map_get(map, key))
         return;
     size_t mask = map->capacity - 1, hole = (size_t)(slot_of(map, key) - map->slots);
-    /* Pull back each later entry of the run whose probe passes the hole. */
+    /* Later entries whose search would stop at the emptied slot move back into it. */
     for (size_t at = (hole + 1) & mask; map->slots[at].value; at = (at + 1) & mask)
         if (((at - home_of(map, map->slots[at].key)) & mask) >= ((at - hole) & mask)) {
             map->slots[hole] = map->slots[at];

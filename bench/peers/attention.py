@@ -147,7 +147,7 @@ def paged(
     )
 
     def dense(backend: SDPBackend, folded: bool, heads_first: bool) -> Work:
-        """Folded, the query heads of a KV head pose as its tokens."""
+        """If folded, the query heads that share a KV head are passed as tokens of one head."""
         rows, keys, values = _dense(on, batch, q, k.flatten(0, 1), v.flatten(0, 1))
         if heads_first:
             keys, values = (x.view(-1).view(batch, kv_heads, length, 128) for x in map(on.for_peer, (k, v)))

@@ -135,7 +135,7 @@ def _work(cases: list[Case], pipe: Connection) -> None:
 
 
 def _receive(pipe: Connection) -> Run | Result | str | None:
-    """A string says how the worker was lost."""
+    """The next result, or a string that says how the worker was lost."""
     try:
         return pipe.recv() if pipe.poll(CASE_LIMIT_S) else f"no result in {CASE_LIMIT_S} s"
     except EOFError:

@@ -5,63 +5,34 @@
 
 #include <string.h>
 
-enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
-
-static void print_suites(FILE *out) {
-    fprintf(out, "usage: attnd bench SUITE [FLAGS]\n\n"
-                 "Checks a kernel against its reference, then times it. The suites:\n");
-    for (size_t i = 0; bench_suites[i]; i++)
-        fprintf(out, "  %-10s %s\n", bench_suites[i]->name, bench_suites[i]->summary);
-    fprintf(out, "\nattnd bench SUITE --help lists a suite's flags.\n");
-}
-
-static void print_help(const suite_t *suite) {
-    printf("usage: attnd bench %s [FLAGS]\n\n%s\n\n"
-           "With none of the flags below, runs the standard cases (small ones on the CPU). With\n"
-           "any, runs the first of those changed as they say; a list such as 1,2,4 runs each.\n",
-           suite->name, suite->summary);
-    suite_print_flags(suite, stdout);
-    printf("\nFor every suite:\n"
-           "  --all                run the standard cases that match the flags above\n"
-           "  --device             auto, cpu or cuda[:N]\n"
-           "  --kernels            auto or portable\n"
-           "  --repeats            timings to take the median of (15)\n"
-           "  --cold-only          leave out the timing of ten runs in a row\n"
-           "  --json               print one JSON object\n");
-}
-
-static int complain(attnd_status_t status) {
-    fprintf(stderr, "attnd bench: %s\n", attnd_last_error());
-    return status == ATTND_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILED;
-}
-
 /* A wrong result is still timed, and reported as wrong. */
-static attnd_status_t measure_case(stopwatch_t *watch, const options_t *options, result_t *result) {
+static attnd_status_t measure_case(stopwatch_t *watch, const settings_t *settings,
+                                   result_t *result) {
     trial_t trial;
-    TRY(trial_prepare(&trial, watch, options->suite, result->shape));
+    TRY(trial_prepare(&trial, watch, settings->suite, result->shape));
     TRY(trial_run(&trial));
     result->kernel = trial.kernel;
     result->cost = trial.cost;
-    result->correct = options->suite->check(&watch->fixture, trial.state) == ATTND_OK;
+    result->correct = settings->suite->check(&watch->fixture, trial.state) == ATTND_OK;
     if (!result->correct)
-        complain(ATTND_DEVICE_ERROR);
-    TRY(measure_cold(&trial, options->repeats, &result->cold_us));
-    if (!options->cold_only)
-        TRY(measure_back_to_back(&trial, options->repeats, &result->back_to_back_us));
+        fprintf(stderr, "attnd bench: %s\n", attnd_last_error());
+    TRY(measure_cold(&trial, settings->repeats, &result->cold_us));
+    if (!settings->cold_only)
+        TRY(measure_back_to_back(&trial, settings->repeats, &result->back_to_back_us));
     TRY(measure_planning(&trial, &result->plan_us));
     return fixture_clear(&watch->fixture);
 }
 
-static attnd_status_t run_cases(stopwatch_t *watch, const options_t *options,
+static attnd_status_t run_cases(stopwatch_t *watch, const settings_t *settings,
                                 const shapes_t *shapes) {
-    report_t report = {.options = options, .device = watch->fixture.device};
+    report_t report = {.settings = settings, .device = watch->fixture.device};
     TRY(measure_bandwidth(watch, &report.bandwidth_gb_per_s));
     report_begin(&report);
     attnd_status_t status = ATTND_OK;
     int wrong = 0;
     for (size_t i = 0; i < shapes->count && status == ATTND_OK; i++) {
         result_t result = {.shape = shapes_at(shapes, i)};
-        status = measure_case(watch, options, &result);
+        status = measure_case(watch, settings, &result);
         if (status == ATTND_OK)
             report_result(&report, &result);
         wrong += !result.correct;
@@ -73,38 +44,38 @@ static attnd_status_t run_cases(stopwatch_t *watch, const options_t *options,
     return ATTND_OK;
 }
 
-static attnd_status_t run_suite(const options_t *options) {
+static attnd_status_t run_suite(const settings_t *settings) {
     stopwatch_t watch;
     shapes_t shapes = {0};
-    attnd_status_t status = stopwatch_open(&watch, options->device, options->kernels);
+    attnd_status_t status = stopwatch_open(&watch, settings->device, settings->kernels);
     if (status == ATTND_OK)
-        status = options_select(options, device_is_gpu(watch.fixture.device), &shapes);
+        status = shapes_select(settings, device_is_gpu(watch.fixture.device), &shapes);
     if (status == ATTND_OK)
-        status = run_cases(&watch, options, &shapes);
+        status = run_cases(&watch, settings, &shapes);
     shapes_free(&shapes);
     stopwatch_close(&watch);
     return status;
 }
 
-int bench_suite_main(const char *name, int argc, char **argv) {
-    const suite_t *suite = NULL;
-    options_t options;
-    if (suite_find(name, &suite) != ATTND_OK ||
-        options_parse(&options, suite, argc, argv) != ATTND_OK)
-        return complain(ATTND_INVALID_ARGUMENT);
-    if (options.help) {
-        print_help(suite);
-        return 0;
-    }
-    attnd_status_t status = run_suite(&options);
-    return status == ATTND_OK ? 0 : complain(status);
-}
+const command_t bench_command = {"bench", "Check a kernel against its reference, then time it",
+                                 BENCH, run_suite};
 
-int bench_main(int argc, char **argv) {
-    bool asked = argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
-    if (argc < 2 || asked) {
-        print_suites(asked ? stdout : stderr);
-        return asked ? 0 : EXIT_USAGE;
+int suite_main(const command_t *command, int argc, char **argv) {
+    for (const suite_t *const *suite = bench_suites; argc > 0 && *suite; suite++) {
+        settings_t settings = {.suite = *suite,
+                               .suite_flags = (*suite)->flags,
+                               .num_suite_flags = (*suite)->num_flags};
+        if (strcmp(argv[0], (*suite)->name) == 0)
+            return command_main(command, &settings, argc, argv);
     }
-    return bench_suite_main(argv[1], argc - 2, argv + 2);
+    bool asked = argc > 0 && asks_for_help(argv[0]);
+    FILE *out = asked ? stdout : stderr;
+    if (argc > 0 && !asked)
+        fprintf(out, "attnd %s: \"%s\" is no suite\n\n", command->name, argv[0]);
+    fprintf(out, "usage: attnd %s SUITE [FLAGS]\n\n%s. The suites:\n", command->name,
+            command->summary);
+    for (const suite_t *const *suite = bench_suites; *suite; suite++)
+        fprintf(out, "  %-10s %s\n", (*suite)->name, (*suite)->summary);
+    fprintf(out, "\nattnd %s SUITE --help lists the flags.\n", command->name);
+    return asked ? 0 : EXIT_USAGE;
 }

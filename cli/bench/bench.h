@@ -1,9 +1,10 @@
-/* `attnd bench`: checks a kernel against its reference, then times it. */
+/* The commands that run a suite's kernel: `attnd bench` and `attnd profile`. */
 #pragma once
 
-/* argv[0] is "bench" and argv[1] the suite. Returns the exit status: 1 if a case failed or gave a
- * wrong result, 2 for a bad command line. */
-int bench_main(int argc, char **argv);
+#include "cli/flags/settings.h"
 
-/* The same, given the suite and only the arguments that follow its name. */
-int bench_suite_main(const char *name, int argc, char **argv);
+extern const command_t bench_command, profile_command;
+
+/* Runs one of them on the suite that argv[0] names. Returns the exit status: 1 if a case failed or
+ * gave a wrong result, 2 for a bad command line. */
+int suite_main(const command_t *command, int argc, char **argv);

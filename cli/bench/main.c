@@ -3,5 +3,6 @@
 #include "cli/bench/suite.h"
 
 int main(int argc, char **argv) {
-    return bench_suite_main(bench_suites[0]->name, argc - 1, argv + 1);
+    argv[0] = (char *)bench_suites[0]->name;
+    return suite_main(&bench_command, argc, argv);
 }

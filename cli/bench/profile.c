@@ -1,19 +1,15 @@
-#include "cli/bench/profile.h"
-
+#include "cli/bench/bench.h"
+#include "cli/bench/cases.h"
 #include "cli/bench/measure.h"
-#include "cli/bench/options.h"
 #include "kernels/profile/decode.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
-enum { EXIT_USAGE = 2, DEFAULT_BUFFER_BYTES = 8 << 20, PATH_BYTES = 4096 };
-
 typedef struct {
-    options_t options;
+    const settings_t *settings;
     size_t buffer_bytes;
-    char path[PATH_BYTES];
+    const char *path;
     stopwatch_t watch;
     shapes_t shapes;
     const char *kernel;
@@ -22,62 +18,10 @@ typedef struct {
     profile_summary_t summary;
 } profiler_t;
 
-/* ---- The command line ---- */
-
-static void print_help(const suite_t *suite, FILE *out) {
-    fprintf(
-        out,
-        "usage: attnd profile %s [FLAGS]\n\n"
-        "Records what every warp group of one sm90 launch does, as a trace for ui.perfetto.dev,\n"
-        "and prints where the time went.\n\n"
-        "  --profiler-buffer-size SIZE  for the records, which take 8 bytes each (8MiB)\n"
-        "  --output PATH                the trace (SUITE.perfetto-trace)\n"
-        "  --device cuda[:N]\n\n",
-        suite ? suite->name : "mla|prefill|gemm");
-    if (!suite) {
-        fprintf(out, "attnd profile SUITE --help lists the flags that choose its case.\n");
-        return;
-    }
-    fprintf(out, "The case is the suite's first in attnd bench, changed by:\n");
-    suite_print_flags(suite, out);
-}
-
-/* If `*argument` is the flag `name`, gives its value and steps past it. */
-static bool take_flag(char ***argument, const char *name, const char **value) {
-    const char *text = **argument;
-    size_t length = strlen(name);
-    if (strncmp(text, name, length) != 0 || (text[length] && text[length] != '='))
-        return false;
-    *value = text[length] ? text + length + 1 : (*argument)[1] ? *++*argument : "";
-    return true;
-}
-
-/* `flags` ends in NULL. Those that the suite reads are moved to its front. */
-static attnd_status_t parse_flags(profiler_t *p, const suite_t *suite, char **flags) {
-    const char *size = NULL, *path = NULL;
-    int count = 0;
-    for (char **flag = flags; *flag; flag++)
-        if (!take_flag(&flag, "--profiler-buffer-size", &size) &&
-            !take_flag(&flag, "--output", &path))
-            flags[count++] = *flag;
-    p->buffer_bytes = DEFAULT_BUFFER_BYTES;
-    if (size && !parse_size(size, &p->buffer_bytes))
-        return INVALID("--profiler-buffer-size is \"%s\"; use a size above 0, such as 64K or 8MiB",
-                       size);
-    if (path && (!*path || strlen(path) >= sizeof p->path))
-        return INVALID("--output is %s; give a file's path", *path ? "too long" : "empty");
-    snprintf(p->path, sizeof p->path, "%s%s", path ? path : suite->name,
-             path ? "" : ".perfetto-trace");
-    TRY(options_parse(&p->options, suite, count, flags));
-    if (p->options.all || p->options.json || p->options.cold_only)
-        return INVALID("--all, --json and --cold-only are flags of attnd bench alone");
-    return ATTND_OK;
-}
-
 static attnd_status_t select_case(profiler_t *p) {
-    TRY(options_select(&p->options, true, &p->shapes));
-    for (size_t f = 0; f < p->options.suite->num_flags; f++)
-        if (p->options.values[f] && p->shapes.count > 1)
+    TRY(shapes_select(p->settings, true, &p->shapes));
+    for (size_t f = 0; f < p->settings->suite->num_flags; f++)
+        if (p->settings->suite_values[f] && p->shapes.count > 1)
             return INVALID("the flags select %zu cases; give one value to each", p->shapes.count);
     return ATTND_OK;
 }
@@ -86,7 +30,7 @@ static attnd_status_t select_case(profiler_t *p) {
 
 /* Every replay overwrites the records, so the trace is that of the last cold run. */
 static attnd_status_t record(profiler_t *p) {
-    TRY(stopwatch_open(&p->watch, p->options.device, p->options.kernels));
+    TRY(stopwatch_open(&p->watch, p->settings->device, p->settings->kernels));
     fixture_t *fixture = &p->watch.fixture;
     if (fixture->device->family != FAMILY_SM90)
         return FAIL(
@@ -95,7 +39,7 @@ static attnd_status_t record(profiler_t *p) {
             fixture->device->name, attnd_device_family(fixture->device));
     trial_t trial;
     buffer_t buffer;
-    TRY(trial_prepare(&trial, &p->watch, p->options.suite, shapes_at(&p->shapes, 0)));
+    TRY(trial_prepare(&trial, &p->watch, p->settings->suite, shapes_at(&p->shapes, 0)));
     p->kernel = trial.kernel;
     TRY(buffer_poisoned(fixture, &buffer, ATTND_UINT8, (int64_t)p->buffer_bytes));
     TRY(device_memset(fixture->device, buffer.data, 0, p->buffer_bytes, fixture->launch.stream));
@@ -103,14 +47,14 @@ static attnd_status_t record(profiler_t *p) {
     fixture->launch.profile = buffer.data;
     fixture->launch.profile_bytes = p->buffer_bytes;
     TRY(trial_run(&trial));
-    TRY(p->options.suite->check(fixture, trial.state));
-    TRY(measure_cold(&trial, p->options.repeats, &p->profiled_us));
+    TRY(p->settings->suite->check(fixture, trial.state));
+    TRY(measure_cold(&trial, p->settings->repeats, &p->profiled_us));
     TRY(buffer_fetch(&buffer));
 
     fixture->launch.profile = NULL;
     fixture->launch.profile_bytes = 0;
     TRY(trial_run(&trial));
-    TRY(measure_cold(&trial, p->options.repeats, &p->plain_us));
+    TRY(measure_cold(&trial, p->settings->repeats, &p->plain_us));
 
     TRY(profile_decode(buffer.host, p->buffer_bytes, p->kernel, &p->trace, &p->summary));
     if (p->summary.num_blocks == 0)
@@ -132,12 +76,12 @@ static attnd_status_t write_trace(const profiler_t *p) {
 /* ---- The summary ---- */
 
 static void print_case(const profiler_t *p) {
-    const suite_t *suite = p->options.suite;
+    const suite_t *suite = p->settings->suite;
     printf("%s on %s:", p->kernel, p->watch.fixture.device->name);
     for (size_t f = 0; f < suite->num_flags; f++) {
         char value[FLAG_TEXT_BYTES];
         flag_format(&suite->flags[f], shapes_at(&p->shapes, 0), value);
-        printf("%s %s %s", f ? "," : "", suite->flags[f].field, value);
+        printf("%s %s %s", f ? "," : "", suite->flags[f].name, value);
     }
     printf("\n");
 }
@@ -176,16 +120,10 @@ static void print_summary(const profiler_t *p) {
            (long long)summary->num_records, p->path);
 }
 
-static attnd_status_t profile(profiler_t *p, const char *name, char **flags) {
+static attnd_status_t profile(profiler_t *p) {
+    const char *name = p->settings->suite->name;
     if (strcmp(name, "mla") != 0 && strcmp(name, "prefill") != 0 && strcmp(name, "gemm") != 0)
         return INVALID("\"%s\" cannot be profiled; use mla, prefill or gemm", name);
-    const suite_t *suite;
-    TRY(suite_find(name, &suite));
-    TRY(parse_flags(p, suite, flags));
-    if (p->options.help) {
-        print_help(suite, stdout);
-        return ATTND_OK;
-    }
     TRY(select_case(p));
     TRY(record(p));
     TRY(write_trace(p));
@@ -193,18 +131,19 @@ static attnd_status_t profile(profiler_t *p, const char *name, char **flags) {
     return ATTND_OK;
 }
 
-int profile_main(int argc, char **argv) {
-    bool asked = argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
-    if (argc < 2 || asked) {
-        print_help(NULL, asked ? stdout : stderr);
-        return asked ? EXIT_SUCCESS : EXIT_USAGE;
-    }
-    profiler_t p = {0};
-    attnd_status_t status = profile(&p, argv[1], argv + 2);
-    if (status != ATTND_OK)
-        fprintf(stderr, "attnd profile: %s\n", attnd_last_error());
+static attnd_status_t run_profile(const settings_t *settings) {
+    char usual_path[FLAG_TEXT_BYTES];
+    snprintf(usual_path, sizeof usual_path, "%s.perfetto-trace", settings->suite->name);
+    profiler_t p = {.settings = settings,
+                    .buffer_bytes = settings->profiler_buffer_size,
+                    .path = settings->output ? settings->output : usual_path};
+    attnd_status_t status = profile(&p);
     text_free(&p.trace);
     shapes_free(&p.shapes);
     stopwatch_close(&p.watch);
-    return status == ATTND_INVALID_ARGUMENT ? EXIT_USAGE : status != ATTND_OK;
+    return status;
 }
+
+const command_t profile_command = {
+    "profile", "Record an sm90 launch of mla, prefill or gemm as a timeline for ui.perfetto.dev",
+    PROFILE, run_profile};

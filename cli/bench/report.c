@@ -1,6 +1,6 @@
 #include "cli/bench/report.h"
 
-#include <string.h>
+#include "core/text.h"
 
 enum { LEAST_COLUMN_WIDTH = 8 };
 
@@ -16,20 +16,20 @@ static rates_t rates_of(const report_t *report, const result_t *result) {
 }
 
 static int column_width(const flag_t *flag) {
-    return (int)max64((int64_t)strlen(flag->field), LEAST_COLUMN_WIDTH);
+    return (int)max64((int64_t)strlen(flag->name), LEAST_COLUMN_WIDTH);
 }
 
 static void table_begin(const report_t *report) {
-    const suite_t *suite = report->options->suite;
+    const suite_t *suite = report->settings->suite;
     printf("%s on %s, which reads %.0f GB/s. Medians of %d; rates are cold.\n", suite->name,
-           report->device->name, report->bandwidth_gb_per_s, report->options->repeats);
+           report->device->name, report->bandwidth_gb_per_s, report->settings->repeats);
     for (size_t f = 0; f < suite->num_flags; f++)
-        printf("%*s ", column_width(&suite->flags[f]), suite->flags[f].field);
+        printf("%*s ", column_width(&suite->flags[f]), suite->flags[f].name);
     printf("   cold µs  in a row µs  TFLOP/s    GB/s  of peak  plan µs  kernel\n");
 }
 
 static void table_row(const report_t *report, const result_t *result) {
-    const suite_t *suite = report->options->suite;
+    const suite_t *suite = report->settings->suite;
     for (size_t f = 0; f < suite->num_flags; f++) {
         char text[FLAG_TEXT_BYTES];
         flag_format(&suite->flags[f], result->shape, text);
@@ -46,35 +46,26 @@ static void table_row(const report_t *report, const result_t *result) {
            result->plan_us, result->kernel, result->correct ? "" : "  WRONG");
 }
 
-static void json_string(const char *text) {
-    putchar('"');
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\')
-            printf("\\u%04x", *c);
-        else
-            putchar(*c);
-    }
-    putchar('"');
-}
-
 static void json_begin(const report_t *report) {
-    printf("{\"suite\": \"%s\", \"version\": \"%s\", \"device\": ", report->options->suite->name,
-           attnd_version());
-    json_string(report->device->name);
+    char storage[6 * sizeof report->device->name + 3];
+    text_t device = text_within(storage, sizeof storage);
+    text_add_quoted(&device, report->device->name);
+    printf("{\"suite\": \"%s\", \"version\": \"%s\", \"device\": %s", report->settings->suite->name,
+           attnd_version(), storage);
     printf(", \"family\": \"%s\", \"bandwidth_gb_per_s\": %.1f, \"repeats\": %d, \"cases\": [",
            attnd_device_family(report->device), report->bandwidth_gb_per_s,
-           report->options->repeats);
+           report->settings->repeats);
 }
 
 static void json_row(const report_t *report, const result_t *result) {
-    const suite_t *suite = report->options->suite;
+    const suite_t *suite = report->settings->suite;
     printf("%s\n {\"shape\": {", report->rows ? "," : "");
     for (size_t f = 0; f < suite->num_flags; f++) {
         const flag_t *flag = &suite->flags[f];
         char text[FLAG_TEXT_BYTES];
         flag_format(flag, result->shape, text);
         const char *quote = flag->kind == FLAG_INT || flag->kind == FLAG_REAL ? "" : "\"";
-        printf("%s\"%s\": %s%s%s", f ? ", " : "", flag->field, quote, text, quote);
+        printf("%s\"%s\": %s%s%s", f ? ", " : "", flag->name, quote, text, quote);
     }
     printf("}, \"kernel\": \"%s\", \"correct\": %s, \"cold_us\": %.2f, ", result->kernel,
            result->correct ? "true" : "false", result->cold_us);
@@ -88,7 +79,7 @@ static void json_row(const report_t *report, const result_t *result) {
 }
 
 void report_begin(const report_t *report) {
-    if (report->options->json)
+    if (report->settings->json)
         json_begin(report);
     else
         table_begin(report);
@@ -96,7 +87,7 @@ void report_begin(const report_t *report) {
 }
 
 void report_result(report_t *report, const result_t *result) {
-    if (report->options->json)
+    if (report->settings->json)
         json_row(report, result);
     else
         table_row(report, result);
@@ -105,6 +96,6 @@ void report_result(report_t *report, const result_t *result) {
 }
 
 void report_end(const report_t *report) {
-    if (report->options->json)
+    if (report->settings->json)
         printf("\n]}\n");
 }

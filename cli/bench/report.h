@@ -1,10 +1,10 @@
 /* A suite's results on standard output, as a table or as one JSON object. */
 #pragma once
 
-#include "cli/bench/options.h"
+#include "cli/bench/cases.h"
 
 typedef struct {
-    const options_t *options;
+    const settings_t *settings;
     const attnd_device_t *device;
     double bandwidth_gb_per_s;
     int rows;

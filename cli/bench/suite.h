@@ -4,33 +4,24 @@
  * each shape the harness calls prepare, plan, run and check, and then times `plan` and `run`. */
 #pragma once
 
+#include "cli/flags/flag.h"
 #include "kernels/reference/compare.h"
 
-#include <stddef.h>
-
-typedef enum { FLAG_INT, FLAG_REAL, FLAG_DTYPE, FLAG_CHOICE } flag_kind_t;
-
-/* A field of the shape: a double for FLAG_REAL, otherwise an int, int32_t or enum (not a bool). */
-typedef struct {
-    const char *field; /* batch_size is --batch-size, and a column and JSON key of the report */
-    size_t offset;
-    flag_kind_t kind;
-    const char *help;
-    double least, most;  /* FLAG_INT and FLAG_REAL */
-    uint32_t dtypes;     /* FLAG_DTYPE: a set such as DT_HALF */
-    const char *choices; /* FLAG_CHOICE: "even|ragged" stands for 0 and 1 */
-} flag_t;
-
-#define FLAG_FOR(shape, name, type, text, ...)                                                     \
-    { .field = #name, .offset = offsetof(shape, name), .kind = (type), .help = (text), __VA_ARGS__ }
+/* A flag's field is a double for REAL_FLAG, and otherwise an int or an enum. The field's name is
+ * also a column and a JSON key of the report. */
+#define FLAG_FOR(shape, field, type, text, ...)                                                    \
+    {                                                                                              \
+        .name = #field, .offset = offsetof(shape, field), .kind = (type), .help = (text),          \
+        __VA_ARGS__                                                                                \
+    }
 #define INT_FLAG(shape, name, low, high, help)                                                     \
     FLAG_FOR(shape, name, FLAG_INT, help, .least = (low), .most = (high))
 #define REAL_FLAG(shape, name, low, high, help)                                                    \
     FLAG_FOR(shape, name, FLAG_REAL, help, .least = (low), .most = (high))
 #define DTYPE_FLAG(shape, name, set, help) FLAG_FOR(shape, name, FLAG_DTYPE, help, .dtypes = (set))
 #define CHOICE_FLAG(shape, name, list, help)                                                       \
-    FLAG_FOR(shape, name, FLAG_CHOICE, help, .choices = (list))
-#define SWITCH_FLAG(shape, name, help) CHOICE_FLAG(shape, name, "no|yes", help)
+    FLAG_FOR(shape, name, FLAG_CHOICE, help, .argument = (list))
+#define SWITCH_FLAG(shape, name, help) FLAG_FOR(shape, name, FLAG_SWITCH, help, )
 
 typedef struct shapes shapes_t;
 void shapes_add(shapes_t *shapes, const void *shape);
@@ -40,7 +31,7 @@ typedef struct {
     double flop, bytes;
 } cost_t;
 
-typedef struct {
+typedef struct suite {
     const char *name, *summary;
     const flag_t *flags;
     size_t num_flags;

@@ -33,7 +33,7 @@ def git_url(folder):
 def test_the_installed_client_runs_mla_on_the_daemon_of_the_deb(source, packages, tmp_path):
     (deb,) = packages.glob("*.deb")
     depends = run("dpkg-deb", "--field", deb, "Depends")
-    assert "libuv1" in depends and "libcjson1" in depends and "cuda" not in depends
+    assert all(name in depends for name in ("libuv1", "libcjson1", "libisal2")) and "cuda" not in depends
     run("dpkg-deb", "--extract", deb, tmp_path / "root")
 
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")

@@ -82,7 +82,7 @@ static attnd_status_t run(fixture_t *fixture, void *state) {
     return attnd_moe_run(fixture->plan, &c->tensors, &fixture->launch);
 }
 
-/* Even one token's reference reads its experts whole. */
+/* Few tokens are checked, because the reference reads the whole of each token's experts. */
 static attnd_status_t check(fixture_t *fixture, void *state) {
     (void)fixture;
     return moe_case_check(state, 1, 128);
