@@ -27,17 +27,12 @@ attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part) {
     };
 }
 
-static void destroy(deferred_free_t *deferred) {
-    cache_t *cache = CONTAINER_OF(deferred, cache_t, deferred);
-    memory_free(cache->memory, &cache->block);
+static void destroy(void *object) {
+    cache_t *cache = object;
+    memory_free(cache->resource.memory, &cache->block);
     kv_destroy(&cache->kv);
     map_destroy(&cache->queues);
     mem_free(cache);
-}
-
-static void defer_free(named_t *named) {
-    cache_t *cache = (cache_t *)named;
-    memory_defer_free(cache->memory, &cache->deferred, destroy);
 }
 
 static attnd_status_t lay_out_page(cache_t *cache) {
@@ -66,7 +61,7 @@ static attnd_status_t allocate(cache_t *cache) {
         bytes = SIZE_MAX;
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "cache %s", cache->named.name);
-    TRY(memory_alloc(cache->memory, what, bytes, &cache->block));
+    TRY(memory_alloc(cache->resource.memory, what, bytes, &cache->block));
     TRY(kv_init(&cache->kv, (int32_t)config->num_pages, (int32_t)config->page_size,
                 (int32_t)config->num_layers));
     cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
@@ -81,14 +76,13 @@ attnd_status_t cache_create(memory_t *memory, const char *name, const cache_conf
     cache_t *cache = mem_zalloc(1, sizeof *cache);
     if (!cache)
         return ATTND_OUT_OF_MEMORY;
-    named_init(&cache->named, name, defer_free);
+    resource_init(&cache->resource, memory, name, destroy);
     cache->config = *config;
-    cache->memory = memory;
     attnd_status_t status = allocate(cache);
     if (status == ATTND_OK)
         *result = cache;
     else
-        destroy(&cache->deferred);
+        destroy(cache);
     return status;
 }
 

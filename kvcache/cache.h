@@ -2,7 +2,6 @@
  * it as core/registry.h says. Its memory is [layer][page], and its kind lays out each page. */
 #pragma once
 
-#include "core/registry.h"
 #include "kvcache/kinds.h"
 #include "tensors/memory.h"
 #include "tensors/transfer.h"
@@ -14,15 +13,13 @@ typedef struct {
 } cache_part_t;
 
 typedef struct cache {
-    named_t named;
+    RESOURCE_HEAD;
     cache_config_t config;
     kv_t kv;
     cache_part_t parts[MAX_PARTS];
     size_t page_bytes; /* in one layer */
     block_t block;
     map_t queues; /* the scheduler's: id -> the last job that waits for that sequence */
-    memory_t *memory;
-    deferred_free_t deferred;
 } cache_t;
 
 /* Not on the loop thread. Checks the name and the configuration. */

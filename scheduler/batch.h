@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scheduler/job.h"
+#include "scheduler/worker/copies.h"
 
 #include <attnd/attnd.h>
 
@@ -32,9 +33,11 @@ struct batch {
     const int32_t *kv_indices;
 
     /* In `run`: each slot's device address, 16-byte aligned; NULL if the jobs have none. */
-    void *data[MAX_OPERANDS];
+    void *data[NUM_SECTIONS];
 
     /* The executor's. */
+    store_t *store;
+    copy_batch_t *copies;
     arena_t *scratch;
     section_t sections[NUM_SECTIONS];
 };

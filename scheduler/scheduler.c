@@ -6,7 +6,6 @@
 #include "kvcache/expiry.h"
 #include "scheduler/policy.h"
 #include "scheduler/queues.h"
-#include "scheduler/worker/operands.h"
 #include "scheduler/worker/worker.h"
 
 #include <assert.h>
@@ -55,9 +54,6 @@ static attnd_status_t start(sched_t *sched) {
 
     size_t share = memory_limit(sched->store.memory) / 8 / (size_t)count;
     pool->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
-    /* A table fills up before it starts afresh. On a CPU that is resident memory, and a fresh start
-     * costs little. */
-    pool->table_bytes = pool->workspace_bytes / (device_is_gpu(device) ? 8 : 1024);
     sched->policy = policy_for(device, pool->workspace_bytes);
     for (int i = 0; i <= count; i++) {
         lane_t lane = i == count ? LANE_TASK : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
@@ -182,7 +178,9 @@ static void complete(sched_t *sched, job_t *job) {
         (job->took_effect ? kv_commit : kv_abort)(&job->cache->kv, &job->access);
     }
     attnd_status_t status = job->status == ATTND_OK ? keep_outputs(sched, job) : ATTND_OK;
-    operands_release_kept(job);
+    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+        if (job->operands[slot].place == PLACE_KEEP)
+            named_release(job->operands[slot].tensor);
     finish(sched, job, status);
 }
 

@@ -62,13 +62,19 @@ size_t memory_used(const memory_t *memory) {
     return memory->used_bytes;
 }
 
-void memory_defer_free(memory_t *memory, deferred_free_t *deferred,
-                       void (*destroy)(deferred_free_t *)) {
-    deferred->destroy = destroy;
+static void defer_free(named_t *named) {
+    resource_t *resource = (resource_t *)named;
+    memory_t *memory = resource->memory;
     pthread_mutex_lock(&memory->deferred_lock);
-    list_append(&memory->deferred, &deferred->link);
+    list_append(&memory->deferred, &resource->link);
     memory->has_deferred = true;
     pthread_mutex_unlock(&memory->deferred_lock);
+}
+
+void resource_init(resource_t *resource, memory_t *memory, const char *name,
+                   void (*destroy)(void *)) {
+    *resource = (resource_t){.memory = memory, .destroy = destroy};
+    named_init(&resource->named, name, defer_free);
 }
 
 bool memory_has_deferred(const memory_t *memory) {
@@ -82,9 +88,8 @@ void memory_sweep(memory_t *memory) {
     memory->deferred = (list_t){0};
     memory->has_deferred = false;
     pthread_mutex_unlock(&memory->deferred_lock);
-    for (deferred_free_t *deferred;
-         (deferred = LIST_ITEM(list_shift(&taken), deferred_free_t, link));)
-        deferred->destroy(deferred);
+    for (resource_t *resource; (resource = LIST_ITEM(list_shift(&taken), resource_t, link));)
+        resource->destroy(resource);
     pthread_mutex_unlock(&memory->lock);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/list.h"
+#include "core/registry.h"
 #include "kernels/device/device.h"
 
 typedef struct memory memory_t;
@@ -36,16 +37,23 @@ attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, b
 void memory_return(memory_t *memory, block_t *block);
 void memory_trim(memory_t *memory);
 
-/* Part of an object that must be destroyed off the loop. */
-typedef struct deferred_free {
+/* A named object that cannot be destroyed on the loop. Its last release queues `destroy` for the
+ * next sweep. Such objects start with RESOURCE_HEAD. */
+typedef struct {
+    named_t named;
+    memory_t *memory;
+    void (*destroy)(void *object);
     link_t link;
-    void (*destroy)(struct deferred_free *deferred);
-} deferred_free_t;
+} resource_t;
+#define RESOURCE_HEAD                                                                              \
+    union {                                                                                        \
+        named_t named;                                                                             \
+        resource_t resource;                                                                       \
+    }
 
-/* Any thread. */
-void memory_defer_free(memory_t *memory, deferred_free_t *deferred,
-                       void (*destroy)(deferred_free_t *));
-bool memory_has_deferred(const memory_t *memory);
+void resource_init(resource_t *resource, memory_t *memory, const char *name,
+                   void (*destroy)(void *));
+bool memory_has_deferred(const memory_t *memory); /* any thread */
 
 /* Not on the loop thread. Runs the deferred frees; allocations do this first. */
 void memory_sweep(memory_t *memory);

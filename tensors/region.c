@@ -12,9 +12,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static void destroy(deferred_free_t *deferred) {
-    region_t *region = CONTAINER_OF(deferred, region_t, deferred);
-    const attnd_device_t *device = memory_device(region->memory);
+static void destroy(void *object) {
+    region_t *region = object;
+    const attnd_device_t *device = memory_device(region->resource.memory);
     if (region->kind == REGION_CUDA && region->data)
         device_unimport(device, region->data);
     if (region->mapping) {
@@ -26,11 +26,6 @@ static void destroy(deferred_free_t *deferred) {
     mem_free(region);
 }
 
-static void defer_free(named_t *named) {
-    region_t *region = (region_t *)named;
-    memory_defer_free(region->memory, &region->deferred, destroy);
-}
-
 static attnd_status_t create(memory_t *memory, const char *name, region_kind_t kind, size_t bytes,
                              region_t **region) {
     TRY(check_name("region", name));
@@ -40,8 +35,8 @@ static attnd_status_t create(memory_t *memory, const char *name, region_kind_t k
     *region = mem_alloc(sizeof **region);
     if (!*region)
         return ATTND_OUT_OF_MEMORY;
-    **region = (region_t){.kind = kind, .bytes = bytes, .fd = -1, .memory = memory};
-    named_init(&(*region)->named, name, defer_free);
+    **region = (region_t){.kind = kind, .bytes = bytes, .fd = -1};
+    resource_init(&(*region)->resource, memory, name, destroy);
     return ATTND_OK;
 }
 
@@ -49,7 +44,7 @@ static attnd_status_t keep_if_opened(attnd_status_t status, region_t *region, re
     if (status == ATTND_OK)
         *result = region;
     else
-        destroy(&region->deferred);
+        destroy(region);
     return status;
 }
 
@@ -114,7 +109,7 @@ attnd_status_t region_open_system(memory_t *memory, const char *name, const char
 }
 
 static attnd_status_t open_handle(region_t *region, const void *handle, int64_t device_id) {
-    const attnd_device_t *device = memory_device(region->memory);
+    const attnd_device_t *device = memory_device(region->resource.memory);
     if (device_is_gpu(device) && device_id != device->ordinal)
         return INVALID("device_id is %" PRId64 "; this daemon serves GPU %d", device_id,
                        device->ordinal);

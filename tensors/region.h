@@ -5,14 +5,13 @@
  * whose pages are pinned and outlive the shrinking. */
 #pragma once
 
-#include "core/registry.h"
 #include "tensors/memory.h"
 #include "tensors/transfer.h"
 
 typedef enum { REGION_SYSTEM, REGION_CUDA } region_kind_t;
 
 typedef struct region {
-    named_t named;
+    RESOURCE_HEAD;
     region_kind_t kind;
     size_t bytes;
     char key[264]; /* system: as the client gave it */
@@ -24,8 +23,6 @@ typedef struct region {
     int fd;
     void *mapping;
     size_t mapping_bytes;
-    memory_t *memory;
-    deferred_free_t deferred;
 } region_t;
 
 /* Not on the loop thread. Each checks the name and everything else that the client said. */

@@ -23,15 +23,10 @@ shape_text_t shape_text(const tensor_type_t *type) {
     return shape;
 }
 
-static void destroy(deferred_free_t *deferred) {
-    tensor_t *tensor = CONTAINER_OF(deferred, tensor_t, deferred);
-    (tensor->is_result ? memory_return : memory_free)(tensor->memory, &tensor->block);
+static void destroy(void *object) {
+    tensor_t *tensor = object;
+    (tensor->is_result ? memory_return : memory_free)(tensor->resource.memory, &tensor->block);
     mem_free(tensor);
-}
-
-static void defer_free(named_t *named) {
-    tensor_t *tensor = (tensor_t *)named;
-    memory_defer_free(tensor->memory, &tensor->deferred, destroy);
 }
 
 static attnd_status_t create(memory_t *memory, const char *name, const tensor_type_t *type,
@@ -53,11 +48,10 @@ static attnd_status_t create(memory_t *memory, const char *name, const tensor_ty
         mem_free(tensor);
         return status;
     }
-    named_init(&tensor->named, name, defer_free);
+    resource_init(&tensor->resource, memory, name, destroy);
     tensor->type = *type;
     tensor->bytes = bytes;
     tensor->is_result = is_result;
-    tensor->memory = memory;
     *result = tensor;
     return ATTND_OK;
 }

@@ -2,7 +2,6 @@
  * Hold and release it as core/registry.h says. */
 #pragma once
 
-#include "core/registry.h"
 #include "tensors/memory.h"
 
 enum { TENSOR_MAX_RANK = 8 };
@@ -22,13 +21,11 @@ typedef struct {
 shape_text_t shape_text(const tensor_type_t *type);
 
 typedef struct tensor {
-    named_t named;
+    RESOURCE_HEAD;
     tensor_type_t type;
     size_t bytes;
     bool is_result;
     block_t block;
-    memory_t *memory;
-    deferred_free_t deferred;
 } tensor_t;
 
 /* Not on the loop thread. Checks the name and the size; the contents are left for the caller. */

@@ -12,7 +12,7 @@ static const operand_t *new_rows(const job_t *job, int part) {
     return &job->operands[job->new_rows[part]];
 }
 
-append_method_t append_method(const batch_t *batch, const buffers_t *buffers) {
+append_method_t append_method(const batch_t *batch) {
     const job_t *first = batch->jobs[0];
     if (!first->cache || !first->access.writes || count_rows(batch) == 0)
         return APPEND_NOTHING;
@@ -20,12 +20,15 @@ append_method_t append_method(const batch_t *batch, const buffers_t *buffers) {
         return APPEND_BY_KERNEL;
     for (int j = 0; j < batch->num_jobs; j++)
         for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++)
-            if (!operand_address(batch, new_rows(batch->jobs[j], part), buffers))
+            if (!operand_address(batch, new_rows(batch->jobs[j], part)))
                 return APPEND_BY_KERNEL;
     return APPEND_BY_COPY;
 }
 
-void append_list_slots(const batch_t *batch, int64_t *slots) {
+attnd_status_t append_stage_slots(batch_t *batch) {
+    int64_t *slots = batch_stage(batch, SECTION_SLOTS, (size_t)count_rows(batch) * sizeof *slots);
+    if (!slots)
+        return ATTND_OUT_OF_MEMORY;
     int64_t page_size = batch->paged.page_size;
     for (int j = 0; j < batch->num_jobs; j++)
         for (int32_t i = 0; i < batch->jobs[j]->access.num_entries; i++) {
@@ -33,6 +36,7 @@ void append_list_slots(const batch_t *batch, int64_t *slots) {
             for (int32_t at = entry->length - entry->num_rows; at < entry->length; at++)
                 *slots++ = entry->sequence->pages[at / page_size] * page_size + at % page_size;
         }
+    return ATTND_OK;
 }
 
 static attnd_status_t copy_shared_pages(const job_t *job, copy_batch_t *copies) {
@@ -59,7 +63,7 @@ static attnd_status_t copy_rows(const job_t *job, int part, const char *from,
     return ATTND_OK;
 }
 
-static attnd_status_t launch_append(const batch_t *batch, const int64_t *slots, void *stream) {
+static attnd_status_t launch_append(const batch_t *batch) {
     const job_t *first = batch->jobs[0];
     attnd_kv_append_t append = {
         .dtype = first->new_rows_dtype,
@@ -71,17 +75,17 @@ static attnd_status_t launch_append(const batch_t *batch, const int64_t *slots, 
         .page_size = batch->paged.page_size,
         .k_scale = batch->scales[PART_K],
         .v_scale = batch->scales[PART_V],
-        .slots = slots,
+        .slots = batch->data[SECTION_SLOTS],
         .k = {.data = batch->data[first->new_rows[PART_K]]},
         .v = {.data = batch->data[first->new_rows[PART_V]]},
         .k_pool = batch->pools[PART_K],
         .v_pool = batch->pools[PART_V],
     };
-    return attnd_kv_append(batch->device, &append, stream);
+    return attnd_kv_append(batch->device, &append, batch->copies->transfer.stream);
 }
 
-attnd_status_t append_rows(const batch_t *batch, append_method_t method, const int64_t *slots,
-                           const buffers_t *buffers, copy_batch_t *copies) {
+attnd_status_t append_rows(const batch_t *batch, append_method_t method) {
+    copy_batch_t *copies = batch->copies;
     if (method == APPEND_NOTHING)
         return ATTND_OK;
     bool has_copies = false;
@@ -92,12 +96,12 @@ attnd_status_t append_rows(const batch_t *batch, append_method_t method, const i
     if (has_copies || method == APPEND_BY_KERNEL)
         TRY(copy_batch_launch(copies));
     if (method == APPEND_BY_KERNEL)
-        return launch_append(batch, slots, copies->transfer.stream);
+        return launch_append(batch);
 
     for (int j = 0; j < batch->num_jobs; j++)
         for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++) {
             const job_t *job = batch->jobs[j];
-            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part), buffers), copies));
+            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part)), copies));
         }
     return ATTND_OK;
 }

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "scheduler/batch.h"
-#include "scheduler/worker/copies.h"
-#include "tensors/buffers.h"
 
 typedef enum {
     APPEND_NOTHING,
@@ -14,12 +12,10 @@ typedef enum {
     APPEND_BY_KERNEL,
 } append_method_t;
 
-append_method_t append_method(const batch_t *batch, const buffers_t *buffers);
+append_method_t append_method(const batch_t *batch);
 
-/* One slot for each new row. */
-void append_list_slots(const batch_t *batch, int64_t *slots);
+/* For APPEND_BY_KERNEL: stages the slot in the cache of each new row. */
+attnd_status_t append_stage_slots(batch_t *batch);
 
-/* `slots` is that list on the device. Copies may be left for the caller's next copy_batch_launch.
- */
-attnd_status_t append_rows(const batch_t *batch, append_method_t method, const int64_t *slots,
-                           const buffers_t *buffers, copy_batch_t *copies);
+/* Copies may be left for the caller's next copy_batch_launch. */
+attnd_status_t append_rows(const batch_t *batch, append_method_t method);

@@ -9,29 +9,29 @@ typedef struct {
     executor_t *executor;
     const job_t *first;
     kv_entry_t **entries; /* of all the jobs */
-    int32_t num_entries, num_rows;
+    int32_t num_entries;
     append_method_t append;
     bool has_uploaded_tables;
     block_t borrowed;
-    char *base;
 } run_t;
 
-attnd_status_t executor_init(executor_t *executor, const executor_config_t *config) {
-    const attnd_device_t *device = memory_device(config->memory);
-    *executor = (executor_t){.config = *config};
-    TRY(copy_batch_init(&executor->copies, device, config->is_urgent));
-    TRY(tables_init(&executor->tables, config->memory, config->index, config->table_bytes));
-    TRY(memory_alloc(config->memory, "a worker's workspace", config->workspace_bytes,
-                     &executor->workspace));
-    return attnd_plan_create(device, &executor->plan);
+attnd_status_t executor_init(executor_t *executor, int index, bool is_urgent,
+                             size_t workspace_bytes) {
+    const store_t *store = executor->store;
+    /* A table fills up before it is reused. On a CPU that is resident memory, so it is small. */
+    size_t table_bytes = workspace_bytes / (device_is_gpu(store->device) ? 8 : 1024);
+    TRY(copy_batch_init(&executor->copies, store->device, is_urgent));
+    TRY(tables_init(&executor->tables, store->memory, index, table_bytes));
+    TRY(memory_alloc(store->memory, "a worker's workspace", workspace_bytes, &executor->workspace));
+    return attnd_plan_create(store->device, &executor->plan);
 }
 
 void executor_destroy(executor_t *executor) {
-    if (!executor->config.memory)
+    if (!executor->store)
         return;
     arena_free(&executor->scratch);
     attnd_plan_destroy(executor->plan);
-    memory_free(executor->config.memory, &executor->workspace);
+    memory_free(executor->store->memory, &executor->workspace);
     tables_destroy(&executor->tables);
     copy_batch_destroy(&executor->copies);
 }
@@ -49,13 +49,13 @@ static attnd_status_t describe_sequences(run_t *run) {
         return ATTND_OUT_OF_MEMORY;
 
     int32_t *kv_lens = qo_indptr + count + 1, *kv_starts = kv_lens + count;
-    qo_indptr[0] = 0;
+    int32_t num_rows = qo_indptr[0] = 0;
     for (int j = 0; j < batch->num_jobs; j++)
         for (int32_t i = 0; i < batch->jobs[j]->access.num_entries; i++) {
             kv_entry_t *entry = run->entries[run->num_entries] = &batch->jobs[j]->access.entries[i];
             kv_lens[run->num_entries] = entry->length;
             kv_starts[run->num_entries] = 0;
-            qo_indptr[++run->num_entries] = run->num_rows += entry->num_rows;
+            qo_indptr[++run->num_entries] = num_rows += entry->num_rows;
         }
     if (run->first->op->run)
         TRY(tables_place(&run->executor->tables, run->entries, run->num_entries, kv_starts));
@@ -69,14 +69,6 @@ static attnd_status_t describe_sequences(run_t *run) {
         batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
         batch->scales[part] = cache->config.scales[part][run->first->access.layer];
     }
-    return ATTND_OK;
-}
-
-static attnd_status_t stage_slots(run_t *run) {
-    int64_t *slots = batch_stage(&run->batch, SECTION_SLOTS, (size_t)run->num_rows * sizeof *slots);
-    if (!slots)
-        return ATTND_OUT_OF_MEMORY;
-    append_list_slots(&run->batch, slots);
     return ATTND_OK;
 }
 
@@ -104,8 +96,7 @@ static attnd_status_t lay_out(run_t *run) {
         if (run->append == APPEND_BY_COPY && (slot == new_rows[PART_K] || slot == new_rows[PART_V]))
             continue;
         if (!section->is_used && run->first->operands[slot].place != PLACE_NONE) {
-            batch->data[slot] =
-                operands_in_place(batch, slot, run->executor->config.buffers, &section->bytes);
+            batch->data[slot] = operands_in_place(batch, slot, &section->bytes);
             section->is_used = !batch->data[slot];
         }
     }
@@ -116,14 +107,14 @@ static attnd_status_t lay_out(run_t *run) {
         size_t bytes = (size_t)min64((int64_t)section->bytes, (int64_t)1 << 56);
         total += section->is_used ? (size_t)round_up((int64_t)bytes, 256) : 0;
     }
-    run->base = run->executor->workspace.data;
+    char *base = run->executor->workspace.data;
     if (total > run->executor->workspace.bytes) {
-        TRY(memory_borrow(run->executor->config.memory, "the request", total, &run->borrowed));
-        run->base = run->borrowed.data;
+        TRY(memory_borrow(run->executor->store->memory, "the request", total, &run->borrowed));
+        base = run->borrowed.data;
     }
-    for (int slot = 0; slot < MAX_OPERANDS; slot++)
+    for (int slot = 0; slot < NUM_SECTIONS; slot++)
         if (run->batch.sections[slot].is_used)
-            batch->data[slot] = run->base + run->batch.sections[slot].offset;
+            batch->data[slot] = base + run->batch.sections[slot].offset;
     return ATTND_OK;
 }
 
@@ -133,10 +124,9 @@ static attnd_status_t copy_in(run_t *run) {
     for (int i = 0; i < NUM_SECTIONS; i++) {
         const section_t *section = &run->batch.sections[i];
         if (section->contents)
-            TRY(copy_batch_upload(copies, run->base + section->offset, section->contents,
-                                  section->bytes));
+            TRY(copy_batch_upload(copies, run->batch.data[i], section->contents, section->bytes));
         else if (i < MAX_OPERANDS && section->is_used && !run->first->operands[i].is_output)
-            TRY(operands_gather(&run->batch, i, executor->config.buffers, copies));
+            TRY(operands_gather(&run->batch, i));
     }
     if (!run->first->op->run)
         return ATTND_OK;
@@ -147,11 +137,11 @@ static attnd_status_t copy_in(run_t *run) {
 static attnd_status_t prepare(run_t *run, int32_t slice_us) {
     if (run->first->cache)
         TRY(describe_sequences(run));
-    run->append = append_method(&run->batch, run->executor->config.buffers);
+    run->append = append_method(&run->batch);
     if (run->append == APPEND_BY_KERNEL)
-        TRY(stage_slots(run));
+        TRY(append_stage_slots(&run->batch));
     TRY(plan(run, slice_us));
-    TRY(operands_prepare(&run->batch, run->executor->config.memory));
+    TRY(operands_prepare(&run->batch));
     TRY(lay_out(run));
     return copy_in(run);
 }
@@ -162,8 +152,8 @@ static attnd_status_t launch_slices(run_t *run) {
     executor_t *executor = run->executor;
     attnd_launch_t launch = {
         .stream = executor->copies.transfer.stream,
-        .table = run->base + run->batch.sections[SECTION_TABLE].offset,
-        .workspace = run->base + run->batch.sections[SECTION_WORKSPACE].offset,
+        .table = run->batch.data[SECTION_TABLE],
+        .workspace = run->batch.data[SECTION_WORKSPACE],
     };
     int32_t num_slices = attnd_plan_info(run->batch.plan)->num_slices;
     if (num_slices == 1)
@@ -171,7 +161,7 @@ static attnd_status_t launch_slices(run_t *run) {
     for (launch.slice = 1; launch.slice <= num_slices; launch.slice++) {
         if (launch.slice > 1) {
             TRY(copy_batch_wait(&executor->copies));
-            executor->config.between_slices(executor->config.context);
+            executor->between_slices(executor);
         }
         TRY(run->first->op->run(&run->batch, &launch));
     }
@@ -185,8 +175,7 @@ static bool is_copied_out(const run_t *run, int slot) {
 
 static attnd_status_t compute(run_t *run) {
     executor_t *executor = run->executor;
-    const int64_t *slots = (const int64_t *)(run->base + run->batch.sections[SECTION_SLOTS].offset);
-    TRY(append_rows(&run->batch, run->append, slots, executor->config.buffers, &executor->copies));
+    TRY(append_rows(&run->batch, run->append));
     TRY(copy_batch_launch(&executor->copies));
     for (int j = 0; j < run->batch.num_jobs; j++)
         run->batch.jobs[j]->took_effect = true;
@@ -194,7 +183,7 @@ static attnd_status_t compute(run_t *run) {
         TRY(launch_slices(run));
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
-            TRY(operands_scatter(&run->batch, slot, executor->config.buffers, &executor->copies));
+            TRY(operands_scatter(&run->batch, slot));
     TRY(copy_batch_launch(&executor->copies));
     return copy_batch_wait(&executor->copies);
 }
@@ -204,7 +193,7 @@ static void finish(run_t *run, int64_t launched_ns) {
     int64_t computed_ns = now_ns();
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
-            operands_collect(batch, slot, run->executor->config.buffers, &run->executor->copies);
+            operands_collect(batch, slot);
     for (int j = 0; j < batch->num_jobs; j++) {
         job_t *job = batch->jobs[j];
         job->kernel = batch->kernel;
@@ -220,8 +209,10 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
     run_t run = {
         .batch = {.jobs = jobs,
                   .num_jobs = num_jobs,
-                  .device = memory_device(executor->config.memory),
+                  .device = executor->store->device,
                   .plan = executor->plan,
+                  .store = executor->store,
+                  .copies = &executor->copies,
                   .scratch = &executor->scratch},
         .executor = executor,
         .first = jobs[0],
@@ -240,7 +231,7 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
         if (run.has_uploaded_tables)
             tables_forget(&executor->tables);
     }
-    memory_return(executor->config.memory, &run.borrowed);
+    memory_return(executor->store->memory, &run.borrowed);
     arena_reset(&executor->scratch);
     return is_settled;
 }

@@ -1,24 +1,14 @@
 /* Runs batches on one stream: plan, copy in, append, compute, copy out. One thread at a time. */
 #pragma once
 
-#include "core/arena.h"
 #include "scheduler/batch.h"
 #include "scheduler/worker/tables.h"
-#include "tensors/buffers.h"
 
-typedef struct {
-    memory_t *memory;
-    const buffers_t *buffers;
-    int index;
-    bool is_urgent;
-    size_t workspace_bytes, table_bytes;
-    /* Called before each slice of a long job but the first. */
-    void (*between_slices)(void *context);
-    void *context;
-} executor_config_t;
+typedef struct executor {
+    /* Set before executor_init. */
+    store_t *store;
+    void (*between_slices)(struct executor *executor);
 
-typedef struct {
-    executor_config_t config;
     copy_batch_t copies;
     tables_t tables;
     block_t workspace; /* a batch that needs more borrows a block instead */
@@ -27,7 +17,8 @@ typedef struct {
 } executor_t;
 
 /* `executor_destroy` accepts what a failed `executor_init` leaves, and all zeros. */
-attnd_status_t executor_init(executor_t *executor, const executor_config_t *config);
+attnd_status_t executor_init(executor_t *executor, int index, bool is_urgent,
+                             size_t workspace_bytes);
 void executor_destroy(executor_t *executor);
 
 /* Leaves each job's results in it. Nothing is left running on the stream. */

@@ -13,8 +13,8 @@ static void relax(void) {
 
 /* A slice holds every SM, and stream priority evicts nothing, so quick batches get the device to
  * themselves for up to a slice's time. Each side then has at least half of it. */
-static void give_way(void *context) {
-    worker_t *worker = context;
+static void give_way(executor_t *executor) {
+    worker_t *worker = CONTAINER_OF(executor, worker_t, executor);
     int64_t until_ns = now_ns() + SLICE_US * 1000;
     while (worker->lane == LANE_BULK && worker->pool->num_quick_batches > 0 && now_ns() < until_ns)
         relax();
@@ -27,7 +27,8 @@ static void run_task(worker_t *worker) {
     if (worker->should_trim)
         memory_trim(memory);
     if (worker->num_jobs)
-        job_fail(worker->jobs[0], worker->jobs[0]->task(worker->jobs[0], &worker->transfer));
+        job_fail(worker->jobs[0],
+                 worker->jobs[0]->task(worker->jobs[0], &worker->executor.copies.transfer));
 }
 
 /* A refused launch leaves the device usable. After a lasting fault even waiting fails. */
@@ -35,9 +36,7 @@ static void check_device(worker_t *worker) {
     bool is_suspect = false;
     for (int j = 0; j < worker->num_jobs; j++)
         is_suspect |= worker->jobs[j]->status == ATTND_DEVICE_ERROR;
-    transfer_t *transfer =
-        worker->lane == LANE_TASK ? &worker->transfer : &worker->executor.copies.transfer;
-    if (is_suspect && transfer_wait(transfer) != ATTND_OK)
+    if (is_suspect && transfer_wait(&worker->executor.copies.transfer) != ATTND_OK)
         snprintf(worker->fault, sizeof worker->fault, "%s", attnd_last_error());
 }
 
@@ -98,18 +97,11 @@ void worker_assign(worker_t *worker, int64_t now_ns) {
 attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, lane_t lane) {
     worker->pool = pool;
     worker->lane = lane;
-    executor_config_t config = {
-        .memory = pool->store->memory,
-        .buffers = pool->store->buffers,
-        .index = index,
-        .is_urgent = lane == LANE_QUICK,
-        .workspace_bytes = pool->workspace_bytes,
-        .table_bytes = pool->table_bytes,
-        .between_slices = give_way,
-        .context = worker,
-    };
-    TRY(lane == LANE_TASK ? transfer_init(&worker->transfer, pool->store->device, false)
-                          : executor_init(&worker->executor, &config));
+    executor_t *executor = &worker->executor;
+    *executor = (executor_t){.store = pool->store, .between_slices = give_way};
+    TRY(lane == LANE_TASK
+            ? transfer_init(&executor->copies.transfer, pool->store->device, false)
+            : executor_init(executor, index, lane == LANE_QUICK, pool->workspace_bytes));
     if (pool->is_simulated)
         return ATTND_OK;
 
@@ -129,5 +121,4 @@ void worker_stop(worker_t *worker) {
         pthread_join(worker->thread, NULL);
     }
     executor_destroy(&worker->executor);
-    transfer_destroy(&worker->transfer);
 }

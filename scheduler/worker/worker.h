@@ -16,7 +16,7 @@ typedef struct {
     bool is_simulated; /* no threads */
     void (*wake)(void *context);
     void *context;
-    size_t workspace_bytes, table_bytes;
+    size_t workspace_bytes;
     atomic_int num_quick_batches; /* in progress; bulk work gives way to them */
 } worker_pool_t;
 
@@ -33,8 +33,7 @@ typedef struct {
     bool should_trim;                /* the task worker frees spare memory too */
     char fault[ERROR_MESSAGE_BYTES]; /* set if the device is lost */
 
-    executor_t executor;
-    transfer_t transfer; /* the task worker has this instead */
+    executor_t executor; /* the task worker has only its `copies.transfer` */
 
     pthread_t thread;
     pthread_mutex_t lock;
