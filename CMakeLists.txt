@@ -11,7 +11,7 @@ include(cmake/toolchain.cmake)
 include(cmake/module.cmake)
 
 # From the bottom up: each folder may use only those before it.
-foreach(folder core kernels tensors kvcache scheduler api server cli)
+foreach(folder core json kernels tensors kvcache scheduler storage api server cli)
   add_subdirectory(${folder})
 endforeach()
 

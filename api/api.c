@@ -1,10 +1,11 @@
-#include "api/files/state_dir.h"
-#include "api/files/weights.h"
-#include "api/flight.h"
-#include "api/routes/stats.h"
+#include "api/api.h"
+
+#include "api/request/jobs.h"
+#include "api/routes/routes.h"
 #include "api/routes/trace.h"
 #include "core/alloc.h"
 #include "core/log.h"
+#include "storage/weights.h"
 
 static void wake(void *context) {
     api_t *api = context;
@@ -28,7 +29,9 @@ static attnd_status_t start(api_t *api) {
         .wake = wake,
         .before_write = before_write,
     };
-    TRY(stats_create(&api->stats));
+    api->routes = routes;
+    api->num_routes = num_routes;
+    TRY(telemetry_init(&api->telemetry, num_routes));
     TRY(sched_create(&sched_config, &api->sched));
     api->store = sched_store(api->sched);
     TRY(state_dir_open(config->state_dir, api->store, &api->state_dir));
@@ -51,15 +54,11 @@ attnd_status_t api_create(const api_config_t *config, api_t **result) {
 void api_destroy(api_t *api) {
     if (!api)
         return;
-    exchanges_free_spares(api);
+    requests_free_spares(api);
     state_dir_close(api->state_dir);
     sched_destroy(api->sched);
-    stats_destroy(api->stats);
+    telemetry_free(&api->telemetry);
     mem_free(api);
-}
-
-attnd_status_t api_before_write(api_t *api) {
-    return state_dir_retire(api->state_dir);
 }
 
 attnd_status_t api_save(api_t *api) {
@@ -69,16 +68,16 @@ attnd_status_t api_save(api_t *api) {
 static void fail_every_request(api_t *api) {
     api->has_failed = true;
     log_error("%s", api_fault(api));
-    for (link_t *link = api->exchanges.first, *next; link; link = next) {
+    for (link_t *link = api->requests.first, *next; link; link = next) {
         next = link->next;
-        exchange_refuse(&LIST_ITEM(link, flight_t, link)->x,
-                        FAIL(ATTND_DEVICE_ERROR, "%s", api_fault(api)));
+        request_refuse(LIST_ITEM(link, request_t, link),
+                       FAIL(ATTND_DEVICE_ERROR, "%s", api_fault(api)));
     }
 }
 
 int64_t api_poll(api_t *api) {
     int64_t sched_ns = sched_poll(api->sched);
-    while (line_advance(api))
+    while (requests_advance(api))
         sched_ns = sched_poll(api->sched);
     int64_t trace_ns = trace_poll(api);
     if (!api->has_failed && api_fault(api))
@@ -99,12 +98,12 @@ void api_drain(api_t *api) {
 }
 
 bool api_is_drained(const api_t *api) {
-    for (link_t *link = api->exchanges.first; link; link = link->next)
-        if (LIST_ITEM(link, flight_t, link)->has_arrived)
+    for (link_t *link = api->requests.first; link; link = link->next)
+        if (LIST_ITEM(link, request_t, link)->has_arrived)
             return false;
     return true;
 }
 
 bool api_is_idle(const api_t *api) {
-    return api->exchanges.count == 0;
+    return api->requests.count == 0;
 }

@@ -1,31 +1,7 @@
 /* The daemon behind its sockets: the routes, and all that they work on. Loop thread only. */
 #pragma once
 
-#include "api/transport.h"
-
-#include <attnd/runtime.h>
-
-typedef struct {
-    const attnd_device_t *device;
-    int num_workers;           /* 0 for the default */
-    size_t memory_limit_bytes; /* 0 for the default */
-    size_t max_body_bytes, max_inflight_bytes, max_queue;
-    int64_t poll_us, launch_timeout_ms;
-
-    const char *api_key; /* or NULL */
-    const char *const *allowed_hosts;
-    size_t num_allowed_hosts;
-    bool allow_shm;
-
-    const char *const *weights;
-    size_t num_weights;
-    const char *stack_experts; /* or NULL */
-    const char *state_dir;     /* or NULL */
-
-    /* Called on other threads when api_poll has something to do. */
-    void (*wake)(void *context);
-    void *context;
-} api_config_t;
+#include "api/request/request.h"
 
 /* Starts the workers, loads the weights and restores any saved state. What `config` points to must
  * outlive the API. */
@@ -49,7 +25,7 @@ void api_drain(api_t *api);
 /* Whether every request that arrived whole has been answered. */
 bool api_is_drained(const api_t *api);
 
-/* Whether every exchange has ended. */
+/* Whether every request has ended. */
 bool api_is_idle(const api_t *api);
 
 /* Saves the caches, if there is a state directory. Only once api_is_idle. */

@@ -1,6 +1,6 @@
 #include "cli/commands.h"
 
-#include "api/access.h"
+#include "api/request/access.h"
 #include "core/alloc.h"
 #include "core/log.h"
 #include "kernels/device/device.h"
@@ -147,9 +147,9 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .max_queue = (size_t)settings->max_queue,
         .poll_us = settings->poll_us,
         .launch_timeout_ms = settings->launch_timeout_ms,
-        .api_key = settings->api_key_file ? server->api_key : NULL,
-        .allowed_hosts = settings->allow_host.items,
-        .num_allowed_hosts = settings->allow_host.count,
+        .access = {.key = settings->api_key_file ? server->api_key : NULL,
+                   .allowed_hosts = settings->allow_host.items,
+                   .num_allowed_hosts = settings->allow_host.count},
         .allow_shm = settings->allow_shm,
         .weights = settings->weights.items,
         .num_weights = settings->weights.count,
@@ -181,7 +181,7 @@ static attnd_status_t start(server_t *server, const settings_t *settings) {
         .transfer_timeout_ms = settings->transfer_timeout_ms,
         .idle_timeout_ms = settings->idle_timeout_ms,
     };
-    TRY(loop_init(loop, &server->loop_config));
+    TRY(loop_init(loop, &server->loop_config, connections_poll));
     server->has_loop = true;
     for (size_t i = 0; i < settings->listen.count; i++)
         TRY(listener_open(loop, &server->addresses[i]));

@@ -1,5 +1,6 @@
 #include "server/connection.h"
 
+#include "api/request/errors.h"
 #include "core/alloc.h"
 #include "server/http.h"
 
@@ -16,7 +17,7 @@ enum {
 
 typedef enum {
     AWAITING_HEAD,
-    SERVING,   /* there is an exchange */
+    SERVING,   /* there is a request */
     SKIPPING,  /* the rest of a body whose request has been answered */
     LINGERING, /* closing a socket with unread input would destroy the reply, so drain it first */
     CLOSED,
@@ -27,18 +28,18 @@ typedef struct {
     loop_t *loop;
     link_t link, runnable_link;
     phase_t phase;
-    exchange_t *exchange;
+    request_t *request;
     bool via_loopback, is_spare, has_served, is_runnable;
     uint64_t waiting_since_ms;
 
     http_parser_t parser;
     text_t backlog; /* input that came before it was wanted; reading pauses until it is used up */
     size_t backlog_at;
-    size_t asked_bytes; /* the exchange's read, or 0 */
+    size_t asked_bytes; /* the request's read, or 0 */
     bool is_reading, body_ended, hung_up;
 
-    uv_buf_t buffers[1 + REPLY_MAX_PIECES];
-    parcel_t parcel;
+    uv_buf_t buffers[1 + REPLY_MAX_BUFS];
+    pending_write_t pending;
     uv_write_t write;
     uv_shutdown_t shutdown;
     size_t unsent_bytes; /* when last seen */
@@ -62,16 +63,16 @@ static void make_runnable(connection_t *c) {
 
 /* ---- Closing ---- */
 
-static void detach_exchange(connection_t *c) {
-    exchange_t *x = c->exchange;
-    c->exchange = NULL;
-    if (x)
-        exchange_detach(x);
+static void detach_request(connection_t *c) {
+    request_t *r = c->request;
+    c->request = NULL;
+    if (r)
+        request_detach(r);
 }
 
 static void on_closed(uv_handle_t *handle) {
     connection_t *c = handle->data;
-    detach_exchange(c);
+    detach_request(c);
     loop_t *loop = c->loop;
     if (c->is_runnable)
         list_remove(&loop->runnable, &c->runnable_link);
@@ -85,7 +86,7 @@ static void on_closed(uv_handle_t *handle) {
 static void close_connection(void *peer) {
     connection_t *c = peer;
     if (c->is_with_sender)
-        uv_read_stop(&c->socket.stream); /* the descriptor stays until the parcel is back */
+        uv_read_stop(&c->socket.stream); /* the descriptor stays until the sender is done */
     else if (c->phase != CLOSED)
         uv_close(&c->socket.handle, on_closed);
     c->phase = CLOSED;
@@ -116,7 +117,7 @@ static void finish_reply(connection_t *c) {
         if (!c->is_reading)
             make_runnable(c);
     }
-    detach_exchange(c);
+    detach_request(c);
 }
 
 static void finish_write(connection_t *c) {
@@ -144,7 +145,7 @@ static void send_the_rest(connection_t *c, ssize_t sent) {
         return;
     }
     uv_buf_t *buffers = c->buffers;
-    unsigned count = c->parcel.count;
+    unsigned count = c->pending.count;
     size_t done = sent < 0 ? 0 : (size_t)sent;
     for (; count > 0 && done >= buffers->len; buffers++, count--)
         done -= buffers->len;
@@ -162,25 +163,25 @@ static void send_the_rest(connection_t *c, ssize_t sent) {
 static void send_buffers(connection_t *c, unsigned count) {
     c->is_writing = true;
     restart_clock(c);
-    c->parcel.count = count;
-    c->is_with_sender = loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->parcel);
+    c->pending.count = count;
+    c->is_with_sender = loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->pending);
     if (!c->is_with_sender)
         send_the_rest(c, count ? uv_try_write(&c->socket.stream, c->buffers, count) : 0);
 }
 
-static void collect_parcels(loop_t *loop) {
-    for (parcel_t *parcel; (parcel = sender_collect(loop->sender));) {
-        connection_t *c = CONTAINER_OF(parcel, connection_t, parcel);
+static void collect_writes(loop_t *loop) {
+    for (pending_write_t *pending; (pending = sender_collect(loop->sender));) {
+        connection_t *c = CONTAINER_OF(pending, connection_t, pending);
         c->is_with_sender = false;
         if (c->phase == CLOSED)
             uv_close(&c->socket.handle, on_closed);
         else
-            send_the_rest(c, parcel->result);
+            send_the_rest(c, pending->result);
     }
 }
 
-int64_t connections_poll(loop_t *loop) {
-    collect_parcels(loop);
+static int64_t collect_finished(loop_t *loop) {
+    collect_writes(loop);
     return api_poll(loop->api);
 }
 
@@ -192,11 +193,11 @@ static bool can_serve_another(const connection_t *c) {
            !c->loop->draining && (c->body_ended || can_skip_body);
 }
 
-static uv_buf_t as_buffer(piece_t piece) {
-    return (uv_buf_t){.base = (char *)piece.data, .len = piece.bytes};
+static uv_buf_t as_buffer(iobuf_t buf) {
+    return (uv_buf_t){.base = (char *)buf.data, .len = buf.bytes};
 }
 
-static void write_reply(void *peer, const reply_head_t *head, const piece_t *pieces, size_t count,
+static void write_reply(void *peer, const reply_head_t *head, const iobuf_t *bufs, size_t count,
                         bool last) {
     connection_t *c = peer;
     if (c->phase == CLOSED)
@@ -206,13 +207,13 @@ static void write_reply(void *peer, const reply_head_t *head, const piece_t *pie
     if (head) {
         c->closes_after_reply = !can_serve_another(c);
         c->has_begun_reply = true;
-        piece_t text = http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head);
+        iobuf_t text = http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head);
         size_t sent = c->has_sent_first_byte;
-        buffers[used++] = as_buffer((piece_t){c->reply_head + sent, text.bytes - sent});
+        buffers[used++] = as_buffer((iobuf_t){c->reply_head + sent, text.bytes - sent});
     }
     for (size_t i = 0; i < count && c->parser.wants_body; i++)
-        if (pieces[i].bytes > 0)
-            buffers[used++] = as_buffer(pieces[i]);
+        if (bufs[i].bytes > 0)
+            buffers[used++] = as_buffer(bufs[i]);
     loop_note_activity(c->loop);
     c->is_last_write = last;
     if (last)
@@ -222,21 +223,21 @@ static void write_reply(void *peer, const reply_head_t *head, const piece_t *pie
 
 /* For a few bytes when nothing else is queued. */
 static bool send_now(connection_t *c, const char *text) {
-    uv_buf_t buffer = as_buffer((piece_t){text, strlen(text)});
+    uv_buf_t buffer = as_buffer((iobuf_t){text, strlen(text)});
     return uv_try_write(&c->socket.stream, &buffer, 1) == (int)buffer.len;
 }
 
 /* ---- Requests ---- */
 
-static bool open_exchange(connection_t *c) {
-    c->exchange = exchange_open(c->loop->api, &transport, c);
+static bool open_request(connection_t *c) {
+    c->request = request_open(c->loop->api, &transport, c);
     c->phase = SERVING;
     c->has_begun_reply = false;
-    if (!c->exchange) {
+    if (!c->request) {
         send_now(c, reply_without_memory);
         close_gently(c);
     }
-    return c->exchange != NULL;
+    return c->request != NULL;
 }
 
 /* Answers with the thread's error message, and closes. */
@@ -245,27 +246,27 @@ static void refuse(connection_t *c, attnd_status_t status) {
     c->body_ended = false;
     if (c->phase == SKIPPING)
         close_gently(c);
-    else if (c->phase == SERVING || open_exchange(c))
-        exchange_refuse(c->exchange, status);
+    else if (c->phase == SERVING || open_request(c))
+        request_refuse(c->request, status);
 }
 
-static void begin_request(connection_t *c, piece_t *input) {
+static void begin_request(connection_t *c, iobuf_t *input) {
     request_head_t *head = &c->parser.head;
     head->via_loopback = c->via_loopback;
     head->over_limit = c->is_spare;
     c->body_ended = head->content_length == 0 && http_parse(&c->parser, input) == PARSED_REQUEST;
-    if (open_exchange(c))
-        exchange_start(c->exchange, head);
+    if (open_request(c))
+        request_start(c->request, head);
 }
 
 static void finish_read(connection_t *c) {
     size_t bytes = c->asked_bytes - c->parser.room;
     c->asked_bytes = 0;
-    exchange_on_read(c->exchange, bytes, c->body_ended);
+    request_on_read(c->request, bytes, c->body_ended);
 }
 
 /* Acts on `input` while it is wanted, but starts at most one request. */
-static void advance(connection_t *c, piece_t *input) {
+static void advance(connection_t *c, iobuf_t *input) {
     bool may_begin = true;
     while (c->phase == SKIPPING || (c->phase == SERVING && c->asked_bytes > 0) ||
            (c->phase == AWAITING_HEAD && may_begin && input->bytes > 0)) {
@@ -277,7 +278,7 @@ static void advance(connection_t *c, piece_t *input) {
             may_begin = false;
             begin_request(c, input);
             break;
-        case PARSED_SINKFUL:
+        case PARSED_FULL:
             finish_read(c);
             break;
         case PARSED_REQUEST:
@@ -321,13 +322,13 @@ static void on_alloc(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
     connection_t *c = handle->data;
     int64_t direct = min64(min64((int64_t)c->parser.room, c->parser.body_left), READ_BYTES);
     if (c->asked_bytes > 0 && direct > 0)
-        *buffer = as_buffer((piece_t){c->parser.to, (size_t)direct});
+        *buffer = as_buffer((iobuf_t){c->parser.to, (size_t)direct});
     else
-        *buffer = as_buffer((piece_t){c->loop->input, READ_BYTES});
+        *buffer = as_buffer((iobuf_t){c->loop->input, READ_BYTES});
 }
 
 static void close_if_reset(connection_t *c) {
-    struct pollfd socket = {.fd = c->parcel.fd};
+    struct pollfd socket = {.fd = c->pending.fd};
     if (c->phase == SERVING && poll(&socket, 1, 0) > 0)
         close_connection(c);
 }
@@ -345,7 +346,7 @@ static void on_hangup(connection_t *c) {
     }
 }
 
-static void keep_for_later(connection_t *c, piece_t input) {
+static void keep_for_later(connection_t *c, iobuf_t input) {
     text_append(&c->backlog, input.data, input.bytes);
     uv_read_stop(&c->socket.stream);
     c->is_reading = false;
@@ -362,15 +363,15 @@ static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) 
     if (bytes <= 0)
         return;
     if (c->is_with_sender) /* the client has its reply, it seems */
-        collect_parcels(c->loop);
+        collect_writes(c->loop);
     bool is_mid_head = c->phase == AWAITING_HEAD && http_in_request(&c->parser);
     if (!is_mid_head && c->phase != LINGERING)
         restart_clock(c);
-    piece_t input = {buffer->base, (size_t)bytes};
+    iobuf_t input = {buffer->base, (size_t)bytes};
     advance(c, &input);
     if (input.bytes > 0 && c->phase != CLOSED)
         keep_for_later(c, input);
-    connections_poll(c->loop);
+    collect_finished(c->loop);
     loop_note_activity(c->loop);
 }
 
@@ -384,12 +385,12 @@ static void resume_reading(connection_t *c) {
         close_connection(c);
 }
 
-static void take_turn(connection_t *c) {
+static void resume(connection_t *c) {
     if (c->owes_written && c->phase == SERVING) {
         c->owes_written = false;
-        exchange_on_written(c->exchange);
+        request_on_written(c->request);
     }
-    piece_t input = {c->backlog.data ? c->backlog.data + c->backlog_at : NULL,
+    iobuf_t input = {c->backlog.data ? c->backlog.data + c->backlog_at : NULL,
                      c->backlog.length - c->backlog_at};
     advance(c, &input);
     c->backlog_at = c->backlog.length - input.bytes;
@@ -397,32 +398,33 @@ static void take_turn(connection_t *c) {
         resume_reading(c);
 }
 
-void connections_run(loop_t *loop) {
+int64_t connections_poll(loop_t *loop) {
     for (size_t due = loop->runnable.count; due > 0; due--) {
         connection_t *c = LIST_ITEM(list_shift(&loop->runnable), connection_t, runnable_link);
         c->is_runnable = false;
-        take_turn(c);
+        resume(c);
     }
+    return collect_finished(loop);
 }
 
 /* ---- Work off the loop ---- */
 
 static void on_work(uv_work_t *work) {
-    exchange_work(work->data);
+    request_work(work->data);
 }
 
 static void on_worked(uv_work_t *work, int cancelled) {
     (void)cancelled;
     loop_note_activity(CONTAINER_OF(work->loop, loop_t, uv));
-    exchange_on_worked(work->data);
+    request_on_worked(work->data);
 }
 
-static attnd_status_t offload(void *peer, exchange_t *x) {
+static attnd_status_t offload(void *peer, request_t *r) {
     connection_t *c = peer;
-    uv_work_t *work = arena_alloc(&x->arena, sizeof *work);
+    uv_work_t *work = arena_alloc(&r->arena, sizeof *work);
     if (!work)
         return ATTND_OUT_OF_MEMORY;
-    work->data = x;
+    work->data = r;
     uv_queue_work(&c->loop->uv, work, on_work, on_worked);
     return ATTND_OK;
 }
@@ -432,8 +434,8 @@ static const transport_t transport = {
 
 /* ---- Timeouts ---- */
 
-/* How long the client may keep the connection waiting; -1 while it is the daemon's turn. */
-static int64_t patience_ms(const connection_t *c) {
+/* How long the client may keep the connection waiting; -1 while the client waits for the daemon. */
+static int64_t timeout_ms(const connection_t *c) {
     const loop_config_t *config = c->loop->config;
     if (c->phase == CLOSED || c->is_with_sender ||
         (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
@@ -455,7 +457,7 @@ static void expire(connection_t *c) {
         c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
         restart_clock(c);
     }
-    int64_t ms = patience_ms(c);
+    int64_t ms = timeout_ms(c);
     if (ms < 0 || uv_now(&c->loop->uv) < c->waiting_since_ms + (uint64_t)ms)
         return;
     if (c->phase == AWAITING_HEAD && http_in_request(&c->parser))
@@ -505,8 +507,8 @@ bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
         uv_pipe_init(&loop->uv, &c->socket.pipe, false);
     }
     c->socket.handle.data = c;
-    c->parcel.buffers = c->buffers;
-    if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->parcel.fd))
+    c->pending.buffers = c->buffers;
+    if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->pending.fd))
         close_connection(c);
     resume_reading(c);
     return true;

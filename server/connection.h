@@ -1,4 +1,4 @@
-/* Client connections: each reads requests one at a time, and carries the bytes of its exchange. */
+/* Client connections: each reads requests one at a time, and carries the bytes of its request. */
 #pragma once
 
 #include "server/loop.h"
@@ -10,11 +10,8 @@ enum { SPARE_CONNECTIONS = 16 };
 /* Takes the connection that waits on `listener`. False if there is no room for it yet. */
 bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback);
 
-/* Takes in what other threads have finished. Returns as api_poll does. */
+/* The loop's `poll`. */
 int64_t connections_poll(loop_t *loop);
-
-/* Gives each runnable connection a turn. */
-void connections_run(loop_t *loop);
 
 /* Enforces the timeouts. */
 void connections_expire(loop_t *loop);

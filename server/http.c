@@ -26,7 +26,7 @@ static int on_message_begin(llhttp_t *llhttp) {
     return HPE_OK;
 }
 
-/* A piece of the target, a name or a value. Trailers are ignored. */
+/* A fragment of the target, a name or a value. Trailers are ignored. */
 static int on_fragment(llhttp_t *llhttp, const char *at, size_t bytes) {
     http_parser_t *parser = parser_of(llhttp);
     if (!parser->in_body)
@@ -226,13 +226,13 @@ static attnd_status_t execute(http_parser_t *parser, const char *start, size_t b
     return ATTND_OK;
 }
 
-/* Gives llhttp as much of `input` as cannot overflow the sink or the limit on headers. */
-static attnd_status_t feed(http_parser_t *parser, piece_t *input) {
+/* Gives llhttp as much of `input` as cannot overflow `room` or the limit on headers. */
+static attnd_status_t feed(http_parser_t *parser, iobuf_t *input) {
     const char *start = input->bytes ? input->data : "";
     size_t room = parser->room, used;
     size_t most = parser->in_body ? room : HTTP_MAX_HEAD_BYTES - parser->framing_bytes;
     TRY(execute(parser, start, input->bytes < most ? input->bytes : most, &used));
-    *input = (piece_t){start + used, input->bytes - used};
+    *input = (iobuf_t){start + used, input->bytes - used};
     parser->framing_bytes = parser->room < room ? 0 : parser->framing_bytes + used;
     if (!parser->in_body)
         TRY(check_unfolded(parser, start, start + used));
@@ -254,7 +254,7 @@ static attnd_status_t feed(http_parser_t *parser, piece_t *input) {
     return ATTND_OK;
 }
 
-http_event_t http_parse(http_parser_t *parser, piece_t *input) {
+http_event_t http_parse(http_parser_t *parser, iobuf_t *input) {
     do {
         parser->refusal = feed(parser, input);
         if (parser->refusal != ATTND_OK)
@@ -262,14 +262,14 @@ http_event_t http_parse(http_parser_t *parser, piece_t *input) {
         if (parser->event != PARSED_INPUT)
             return parser->event;
         if (parser->in_body && parser->room == 0)
-            return PARSED_SINKFUL;
+            return PARSED_FULL;
     } while (input->bytes > 0);
     return PARSED_INPUT;
 }
 
 /* ---- Replies ---- */
 
-piece_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
+iobuf_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
                          char storage[HTTP_REPLY_HEAD_BYTES]) {
     text_t text = text_within(storage, HTTP_REPLY_HEAD_BYTES);
     text_add(&text, "HTTP/1.1 ");
@@ -290,5 +290,5 @@ piece_t http_format_head(const http_parser_t *parser, const reply_head_t *head, 
     if (head->headers)
         text_add(&text, head->headers);
     text_add(&text, "\r\n");
-    return (piece_t){storage, text.length};
+    return (iobuf_t){storage, text.length};
 }

@@ -4,7 +4,8 @@
  * values, and the refusal of folded headers, which its older releases accept. */
 #pragma once
 
-#include "api/transport.h"
+#include "api/request/transport.h"
+#include "core/text.h"
 
 #include <llhttp.h>
 
@@ -13,7 +14,7 @@ enum { HTTP_MAX_HEAD_BYTES = 16 * KIB, HTTP_REPLY_HEAD_BYTES = 320 };
 typedef enum {
     PARSED_INPUT,   /* all of it, with nothing to report */
     PARSED_HEAD,    /* `head` is ready */
-    PARSED_SINKFUL, /* `room` is used up, and the body has not ended */
+    PARSED_FULL,    /* `room` is used up, and the body has not ended */
     PARSED_REQUEST, /* the next call starts another request */
     PARSED_ERROR,   /* see `refusal` and the thread's message; the parser is of no further use */
 } http_event_t;
@@ -57,11 +58,11 @@ void http_free(http_parser_t *parser);
 
 /* Consumes `input`, which may be empty, up to the next event. `input` may lie at `to` itself if it
  * is no longer than body_left. */
-http_event_t http_parse(http_parser_t *parser, piece_t *input);
+http_event_t http_parse(http_parser_t *parser, iobuf_t *input);
 
 /* Whether any of a request has been consumed since the last PARSED_REQUEST. */
 bool http_in_request(const http_parser_t *parser);
 
 /* The status line and headers of a reply to the parser's request, in `storage`. */
-piece_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
+iobuf_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
                          char storage[HTTP_REPLY_HEAD_BYTES]);

@@ -1,8 +1,6 @@
 #include "server/loop.h"
 
-#include "server/connection.h"
-
-/* Reads and replies in one turn; a lone request makes up to three. */
+/* Reads and replies in one iteration; a lone request makes up to three. */
 enum { BUSY_EVENTS = 8 };
 
 static void on_alarm(uv_timer_t *alarm) {
@@ -14,17 +12,17 @@ static void on_alarm(uv_timer_t *alarm) {
 static void stop_polling(loop_t *loop) {
     atomic_exchange(&loop->polling, false);
     uv_idle_stop(&loop->poller);
-    int64_t due_ns = connections_poll(loop);
+    int64_t due_ns = loop->poll(loop);
     if (due_ns >= 0)
         uv_timer_start(&loop->alarm, on_alarm, (uint64_t)ceil_div(due_ns, 1000000), 0);
     else
         uv_timer_stop(&loop->alarm);
 }
 
-static void on_turn(uv_idle_t *poller) {
+static void on_iteration(uv_idle_t *poller) {
     loop_t *loop = CONTAINER_OF(poller, loop_t, poller);
-    connections_run(loop);
-    connections_poll(loop);
+
+    loop->poll(loop);
     int64_t now = now_ns();
     if (loop->events > 0) {
         loop->earlier_events = loop->events;
@@ -41,7 +39,7 @@ void loop_note_activity(loop_t *loop) {
         uv_is_closing((uv_handle_t *)&loop->poller))
         return;
     loop->polling = true;
-    uv_idle_start(&loop->poller, on_turn);
+    uv_idle_start(&loop->poller, on_iteration);
 }
 
 bool loop_is_busy(const loop_t *loop) {
@@ -58,8 +56,9 @@ void loop_wake(void *context) {
         uv_async_send(&loop->waker);
 }
 
-attnd_status_t loop_init(loop_t *loop, const loop_config_t *config) {
+attnd_status_t loop_init(loop_t *loop, const loop_config_t *config, int64_t (*poll)(loop_t *loop)) {
     loop->config = config;
+    loop->poll = poll;
     int error = uv_loop_init(&loop->uv);
     if (error)
         return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));

@@ -8,7 +8,8 @@
 #include <stdatomic.h>
 #include <uv.h>
 
-/* One read. libuv makes at most 32 in a row, which bounds a connection's turn. */
+/* One read. libuv makes at most 32 in a row, which bounds how long one connection holds the loop.
+ */
 enum { READ_BYTES = 64 * KIB };
 
 /* A socket of either kind. */
@@ -30,6 +31,9 @@ typedef struct loop {
     api_t *api;
     sender_t *sender;
     bool draining;
+    /* Resumes the runnable connections, and takes in what other threads have finished. Returns the
+     * nanoseconds after which it must run again, or -1. */
+    int64_t (*poll)(struct loop *loop);
 
     list_t listeners, connections;
     list_t runnable; /* connections with work to do that no socket event will bring */
@@ -40,13 +44,13 @@ typedef struct loop {
     uv_timer_t alarm;
     uv_async_t waker;
     atomic_int polling;
-    int events, earlier_events; /* in this turn, and in the latest one that had any */
+    int events, earlier_events; /* in this iteration, and in the latest one that had any */
     int64_t poll_until_ns;
 
     char input[READ_BYTES];
 } loop_t;
 
-attnd_status_t loop_init(loop_t *loop, const loop_config_t *config);
+attnd_status_t loop_init(loop_t *loop, const loop_config_t *config, int64_t (*poll)(loop_t *loop));
 
 /* Closes the handles that are left, and waits for them. */
 void loop_close(loop_t *loop);

@@ -12,11 +12,11 @@ typedef struct {
     uv_buf_t *buffers;
     unsigned count;
     ssize_t result; /* the bytes sent, or a libuv error */
-} parcel_t;
+} pending_write_t;
 
 typedef struct sender sender_t;
 
-/* The thread calls `wake` when it has run out of parcels, and spins for `poll_us` before sleeping.
+/* The thread calls `wake` when it has run out of writes, and spins for `poll_us` before sleeping.
  */
 attnd_status_t sender_create(int64_t poll_us, void (*wake)(void *), void *context,
                              sender_t **sender);
@@ -25,7 +25,7 @@ attnd_status_t sender_create(int64_t poll_us, void (*wake)(void *), void *contex
 void sender_destroy(sender_t *sender);
 
 /* False if it is too far behind to take another. */
-bool sender_post(sender_t *sender, parcel_t *parcel);
+bool sender_post(sender_t *sender, pending_write_t *pending);
 
-/* The oldest parcel that has its result, or NULL. */
-parcel_t *sender_collect(sender_t *sender);
+/* The oldest write that has its result, or NULL. */
+pending_write_t *sender_collect(sender_t *sender);

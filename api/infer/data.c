@@ -1,5 +1,5 @@
 /* An input's values in JSON, flat or nested by its shape. */
-#include "api/infer/infer.h"
+#include "api/infer/codec.h"
 
 #include "kernels/common/check.h"
 

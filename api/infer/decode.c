@@ -1,5 +1,5 @@
 /* From the JSON of an inference request to a call, in one pass and with no tree. */
-#include "api/infer/infer.h"
+#include "api/infer/codec.h"
 
 #include <stdio.h>
 

@@ -1,5 +1,5 @@
 /* The JSON of an inference reply. */
-#include "api/infer/infer.h"
+#include "api/infer/codec.h"
 
 /* All but the id and the values, and the longest value with its comma: -1.17549435e-38 */
 enum { FRAME_BYTES = 1024, VALUE_BYTES = 16 };

@@ -1,5 +1,5 @@
 /* The routes of caches. */
-#include "api/context.h"
+#include "api/request/jobs.h"
 #include "api/routes/routes.h"
 #include "core/dtype.h"
 #include "core/log.h"
@@ -44,35 +44,35 @@ static void put_cache(text_t *text, const cache_t *cache) {
     json_end_object(text);
 }
 
-static attnd_status_t reply_with_cache(exchange_t *x, const cache_t *cache) {
-    put_cache(&x->text, cache);
-    return exchange_reply(x);
+static attnd_status_t reply_with_cache(request_t *r, const cache_t *cache) {
+    put_cache(&r->text, cache);
+    return request_reply(r);
 }
 
-attnd_status_t route_get_cache(exchange_t *x) {
+attnd_status_t route_get_cache(request_t *r) {
     cache_t *cache;
-    TRY(exchange_find_cache(x, x->name, &cache));
-    return reply_with_cache(x, cache);
+    TRY(request_find_cache(r, r->name, &cache));
+    return reply_with_cache(r, cache);
 }
 
-attnd_status_t route_list_caches(exchange_t *x) {
-    const registry_t *caches = &x->api->store->caches;
-    json_begin_object(&x->text, NULL);
-    json_begin_array(&x->text, "caches");
+attnd_status_t route_list_caches(request_t *r) {
+    const registry_t *caches = &r->api->store->caches;
+    json_begin_object(&r->text, NULL);
+    json_begin_array(&r->text, "caches");
     for (size_t i = 0; i < caches->count; i++)
-        put_cache(&x->text, caches->items[i]);
-    json_end_array(&x->text);
-    json_end_object(&x->text);
-    return exchange_reply(x);
+        put_cache(&r->text, caches->items[i]);
+    json_end_array(&r->text);
+    json_end_object(&r->text);
+    return request_reply(r);
 }
 
-attnd_status_t route_delete_cache(exchange_t *x) {
+attnd_status_t route_delete_cache(request_t *r) {
     cache_t *cache;
-    TRY(exchange_find_cache(x, x->name, &cache));
-    TRY(api_before_write(x->api));
-    registry_remove(&x->api->store->caches, x->name);
-    log_info("deleted the cache %s", x->name);
-    return exchange_reply_empty(x);
+    TRY(request_find_cache(r, r->name, &cache));
+    TRY(api_before_write(r->api));
+    registry_remove(&r->api->store->caches, r->name);
+    log_info("deleted the cache %s", r->name);
+    return request_reply_empty(r);
 }
 
 /* ---- Reading a configuration ---- */
@@ -169,52 +169,52 @@ static void release_creation(void *creation) {
     named_release(((creation_t *)creation)->cache);
 }
 
-static attnd_status_t reply_with_existing(exchange_t *x, const cache_t *existing) {
-    const creation_t *creation = x->state;
+static attnd_status_t reply_with_existing(request_t *r, const cache_t *existing) {
+    const creation_t *creation = r->state;
     if (cache_same_config(&existing->config, &creation->config))
-        return reply_with_cache(x, existing);
+        return reply_with_cache(r, existing);
     return FAIL(ATTND_CONFLICT,
                 "the cache \"%s\" exists with other settings, which GET shows; delete it first, or "
                 "choose another name",
-                x->name);
+                r->name);
 }
 
 /* Frontends that start together all create the same cache, and there may be room for only one. So
  * a failure is kept, and counts only if nobody else has succeeded by then. */
-static attnd_status_t allocate(exchange_t *x, transfer_t *transfer) {
+static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
     (void)transfer;
-    creation_t *creation = x->state;
+    creation_t *creation = r->state;
     creation->status =
-        cache_create(x->api->store->memory, x->name, &creation->config, &creation->cache);
+        cache_create(r->api->store->memory, r->name, &creation->config, &creation->cache);
     if (creation->status != ATTND_OK)
         snprintf(creation->message, sizeof creation->message, "%s", attnd_last_error());
     return ATTND_OK;
 }
 
-static attnd_status_t register_cache(exchange_t *x) {
-    const creation_t *creation = x->state;
-    registry_t *caches = &x->api->store->caches;
-    const cache_t *existing = registry_find(caches, x->name);
+static attnd_status_t register_cache(request_t *r) {
+    const creation_t *creation = r->state;
+    registry_t *caches = &r->api->store->caches;
+    const cache_t *existing = registry_find(caches, r->name);
     if (existing)
-        return reply_with_existing(x, existing);
+        return reply_with_existing(r, existing);
     if (creation->status != ATTND_OK)
         return FAIL(creation->status, "%s", creation->message);
-    put_cache(&x->text, creation->cache);
-    TRY(text_status(&x->text));
-    TRY(api_before_write(x->api));
+    put_cache(&r->text, creation->cache);
+    TRY(text_status(&r->text));
+    TRY(api_before_write(r->api));
     TRY(registry_put(caches, creation->cache));
-    log_info("created the cache %s, of %zu bytes", x->name, creation->cache->block.bytes);
-    return exchange_reply(x);
+    log_info("created the cache %s, of %zu bytes", r->name, creation->cache->block.bytes);
+    return request_reply(r);
 }
 
-attnd_status_t route_create_cache(exchange_t *x) {
-    creation_t *creation = x->state = arena_zalloc(&x->arena, 1, sizeof *creation);
+attnd_status_t route_create_cache(request_t *r) {
+    creation_t *creation = r->state = arena_zalloc(&r->arena, 1, sizeof *creation);
     if (!creation)
         return ATTND_OUT_OF_MEMORY;
-    TRY(read_config(x->json, &creation->config));
-    const cache_t *existing = registry_find(&x->api->store->caches, x->name);
+    TRY(read_config(r->json, &creation->config));
+    const cache_t *existing = registry_find(&r->api->store->caches, r->name);
     if (existing)
-        return reply_with_existing(x, existing);
-    TRY(exchange_defer(x, release_creation, creation));
-    return exchange_chore(x, allocate, register_cache);
+        return reply_with_existing(r, existing);
+    TRY(request_defer(r, release_creation, creation));
+    return request_task(r, allocate, register_cache);
 }

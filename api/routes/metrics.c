@@ -1,6 +1,5 @@
 /* GET /metrics, in Prometheus's text format. Names of caches need no escaping as label values. */
-#include "api/context.h"
-#include "api/routes/stats.h"
+#include "api/routes/routes.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -26,7 +25,8 @@ static void put_outcomes(text_t *text, const char *name, const char *label, cons
                         attnd_status_name(status), outcomes[status]);
 }
 
-static void put_requests(text_t *text, const stats_t *stats) {
+static void put_requests(text_t *text, const api_t *api) {
+    const telemetry_t *stats = &api->telemetry;
     const char *name = "attnd_requests_total";
     put_family(text, name, "counter", "Inference requests answered, by op and outcome.");
     for (int op = 0; op < NUM_OPS; op++)
@@ -34,8 +34,8 @@ static void put_requests(text_t *text, const stats_t *stats) {
 
     name = "attnd_http_requests_total";
     put_family(text, name, "counter", "All requests answered, by route and outcome.");
-    for (size_t i = 0; i <= num_routes; i++)
-        put_outcomes(text, name, "route", i < num_routes ? routes[i].id : "none",
+    for (size_t i = 0; i <= api->num_routes; i++)
+        put_outcomes(text, name, "route", i < api->num_routes ? api->routes[i].id : "none",
                      stats->outcomes[i]);
 }
 
@@ -70,7 +70,7 @@ static void put_histogram(text_t *text, const histogram_family_t *family, const 
     text_printf(text, "%s_count{op=\"%s\"} %" PRId64 "\n", name, op, histogram->count);
 }
 
-static void put_histograms(text_t *text, const stats_t *stats) {
+static void put_histograms(text_t *text, const telemetry_t *stats) {
     for (size_t i = 0; i < COUNT_OF(histogram_families); i++) {
         const histogram_family_t *family = &histogram_families[i];
         put_family(text, family->name, "histogram", family->help);
@@ -145,7 +145,8 @@ static void put_process(text_t *text, const api_t *api) {
     text_printf(text, "attnd_build_info{version=\"%s\",kernels=\"%s\"} 1\n", attnd_version(),
                 attnd_device_family(api->config.device));
     put_family(text, "process_start_time_seconds", "gauge", "When the daemon started.");
-    text_printf(text, "process_start_time_seconds %.3f\n", api->stats->started_s);
+    text_printf(text, "process_start_time_seconds %.3f\n",
+                (double)api->telemetry.started_unix_ms / 1000);
 
     struct timespec used;
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
@@ -155,10 +156,10 @@ static void put_process(text_t *text, const api_t *api) {
     put_resident_memory(text);
 }
 
-attnd_status_t route_metrics(exchange_t *x) {
-    put_requests(&x->text, x->api->stats);
-    put_histograms(&x->text, x->api->stats);
-    put_holdings(&x->text, x->api);
-    put_process(&x->text, x->api);
-    return exchange_reply_as(x, "text/plain; version=0.0.4; charset=utf-8");
+attnd_status_t route_metrics(request_t *r) {
+    put_requests(&r->text, r->api);
+    put_histograms(&r->text, &r->api->telemetry);
+    put_holdings(&r->text, r->api);
+    put_process(&r->text, r->api);
+    return request_reply_as(r, "text/plain; version=0.0.4; charset=utf-8");
 }

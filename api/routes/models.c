@@ -1,5 +1,5 @@
 /* An op's description as the protocol's model metadata and as Triton's model configuration. */
-#include "api/infer/infer.h"
+#include "api/routes/routes.h"
 
 #include <stdio.h>
 
@@ -49,32 +49,32 @@ static void put_tensors(text_t *text, const char *key, const op_t *op, unsigned 
     json_end_array(text);
 }
 
-static attnd_status_t begin_model(exchange_t *x, const op_t **op) {
+static attnd_status_t begin_model(request_t *r, const op_t **op) {
     int index;
-    TRY(op_find(x->name, &index));
+    TRY(op_find(r->name, &index));
     *op = ops[index];
-    json_begin_object(&x->text, NULL);
-    json_put_string(&x->text, "name", (*op)->name);
-    json_put_string(&x->text, "platform", "attnd");
+    json_begin_object(&r->text, NULL);
+    json_put_string(&r->text, "name", (*op)->name);
+    json_put_string(&r->text, "platform", "attnd");
     return ATTND_OK;
 }
 
-attnd_status_t route_model_metadata(exchange_t *x) {
+attnd_status_t route_model_metadata(request_t *r) {
     const op_t *op;
-    TRY(begin_model(x, &op));
-    json_put_raw(&x->text, "versions", "[\"1\"]");
-    put_tensors(&x->text, "inputs", op, 0, put_metadata);
-    put_tensors(&x->text, "outputs", op, OUTPUT, put_metadata);
-    json_end_object(&x->text);
-    return exchange_reply(x);
+    TRY(begin_model(r, &op));
+    json_put_raw(&r->text, "versions", "[\"1\"]");
+    put_tensors(&r->text, "inputs", op, 0, put_metadata);
+    put_tensors(&r->text, "outputs", op, OUTPUT, put_metadata);
+    json_end_object(&r->text);
+    return request_reply(r);
 }
 
-attnd_status_t route_model_config(exchange_t *x) {
+attnd_status_t route_model_config(request_t *r) {
     const op_t *op;
-    TRY(begin_model(x, &op));
-    json_put_int(&x->text, "max_batch_size", 0);
-    put_tensors(&x->text, "input", op, 0, put_config);
-    put_tensors(&x->text, "output", op, OUTPUT, put_config);
-    json_end_object(&x->text);
-    return exchange_reply(x);
+    TRY(begin_model(r, &op));
+    json_put_int(&r->text, "max_batch_size", 0);
+    put_tensors(&r->text, "input", op, 0, put_config);
+    put_tensors(&r->text, "output", op, OUTPUT, put_config);
+    json_end_object(&r->text);
+    return request_reply(r);
 }

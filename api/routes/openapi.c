@@ -1,6 +1,6 @@
 /* GET /openapi.json: the table of routes, with the schemas and parameters of components.json. */
-#include "api/context.h"
 #include "api/ops/op.h"
+#include "api/request/jobs.h"
 #include "api/routes/routes.h"
 
 #include <stdio.h>
@@ -98,20 +98,21 @@ static void put_operation(text_t *text, const route_t *route) {
 }
 
 /* The rows of one path are next to each other. */
-static void put_paths(text_t *text) {
+static void put_paths(text_t *text, const route_t *table, size_t count) {
     json_begin_object(text, "paths");
-    for (size_t i = 0; i < num_routes;) {
-        const char *path = routes[i].path;
+
+    for (size_t i = 0; i < count;) {
+        const char *path = table[i].path;
         json_begin_object(text, path);
-        for (; i < num_routes && strcmp(routes[i].path, path) == 0; i++)
-            put_operation(text, &routes[i]);
+        for (; i < count && strcmp(table[i].path, path) == 0; i++)
+            put_operation(text, &table[i]);
         json_end_object(text);
     }
     json_end_object(text);
 }
 
-attnd_status_t route_openapi(exchange_t *x) {
-    text_t *text = &x->text;
+attnd_status_t route_openapi(request_t *r) {
+    text_t *text = &r->text;
     json_begin_object(text, NULL);
     json_put_string(text, "openapi", "3.1.0");
     json_begin_object(text, "info");
@@ -121,10 +122,10 @@ attnd_status_t route_openapi(exchange_t *x) {
                     "Attention and grouped GEMM over the Open Inference Protocol. Each op is a "
                     "model, and /versions/1 may follow its name in a path.");
     json_end_object(text);
-    if (x->api->config.api_key)
+    if (r->api->config.access.key)
         json_put_raw(text, "security", "[{\"key\":[]}]");
-    put_paths(text);
+    put_paths(text, r->api->routes, r->api->num_routes);
     json_put_raw(text, "components", components);
     json_end_object(text);
-    return exchange_reply(x);
+    return request_reply(r);
 }

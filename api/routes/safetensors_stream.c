@@ -23,8 +23,8 @@ static size_t next_chunk(safetensors_stream_t *stream) {
     return stream->chunk_end - stream->chunk_start;
 }
 
-static attnd_status_t move_chunk(exchange_t *x, transfer_t *transfer) {
-    safetensors_stream_t *stream = x->state;
+static attnd_status_t move_chunk(request_t *r, transfer_t *transfer) {
+    safetensors_stream_t *stream = r->state;
     for (size_t at = stream->chunk_start; at < stream->chunk_end;) {
         while (entry_end(&stream->header.entries[stream->chunk_entry]) <= at)
             stream->chunk_entry++;
@@ -36,21 +36,21 @@ static attnd_status_t move_chunk(exchange_t *x, transfer_t *transfer) {
                 (entry_end(entry) < stream->chunk_end ? entry_end(entry) : stream->chunk_end) - at,
             .host = stream->buffer + (at - stream->chunk_start),
         };
-        TRY(stream->move(x, transfer, &part));
+        TRY(stream->move(r, transfer, &part));
         at += part.bytes;
     }
     return ATTND_OK;
 }
 
-static attnd_status_t take_buffer(exchange_t *x, size_t bytes) {
-    safetensors_stream_t *stream = x->state;
+static attnd_status_t take_buffer(request_t *r, size_t bytes) {
+    safetensors_stream_t *stream = r->state;
     stream->buffer_bytes = bytes;
-    return exchange_buffer(x, bytes, (void **)&stream->buffer);
+    return request_buffer(r, bytes, (void **)&stream->buffer);
 }
 
-static attnd_status_t take_chunk_buffer(exchange_t *x) {
-    size_t bytes = ((const safetensors_stream_t *)x->state)->header.data_bytes;
-    return take_buffer(x, bytes < CHUNK_BYTES ? bytes : CHUNK_BYTES);
+static attnd_status_t take_chunk_buffer(request_t *r) {
+    size_t bytes = ((const safetensors_stream_t *)r->state)->header.data_bytes;
+    return take_buffer(r, bytes < CHUNK_BYTES ? bytes : CHUNK_BYTES);
 }
 
 /* ---- Reading the header ---- */
@@ -60,92 +60,92 @@ static attnd_status_t header_cut_short(size_t has, size_t needs) {
                    needs);
 }
 
-static attnd_status_t parse_header(exchange_t *x) {
-    safetensors_stream_t *stream = x->state;
+static attnd_status_t parse_header(request_t *r) {
+    safetensors_stream_t *stream = r->state;
     TRY(safetensors_parse(&stream->header, stream->buffer, stream->buffer_bytes));
-    if (x->content_length < 0)
+    if (r->content_length < 0)
         return ATTND_OK;
     size_t header_bytes = SAFETENSORS_PREFIX_BYTES + stream->buffer_bytes;
-    return safetensors_check_data(&stream->header, (size_t)x->content_length - header_bytes);
+    return safetensors_check_data(&stream->header, (size_t)r->content_length - header_bytes);
 }
 
 static void free_header(void *header) {
     safetensors_free(header);
 }
 
-static attnd_status_t after_json(exchange_t *x) {
-    safetensors_stream_t *stream = x->state;
-    if (x->read_bytes < stream->buffer_bytes)
-        return header_cut_short(x->read_bytes, stream->buffer_bytes);
-    TRY(exchange_defer(x, free_header, &stream->header));
-    return exchange_offload(x, parse_header, stream->next);
+static attnd_status_t after_json(request_t *r) {
+    safetensors_stream_t *stream = r->state;
+    if (r->read_bytes < stream->buffer_bytes)
+        return header_cut_short(r->read_bytes, stream->buffer_bytes);
+    TRY(request_defer(r, free_header, &stream->header));
+    return request_offload(r, parse_header, stream->next);
 }
 
-static attnd_status_t after_prefix(exchange_t *x) {
-    safetensors_stream_t *stream = x->state;
+static attnd_status_t after_prefix(request_t *r) {
+    safetensors_stream_t *stream = r->state;
     size_t bytes;
-    if (x->read_bytes < sizeof stream->prefix)
-        return INVALID("the body has %zu bytes; send a safetensors file", x->read_bytes);
+    if (r->read_bytes < sizeof stream->prefix)
+        return INVALID("the body has %zu bytes; send a safetensors file", r->read_bytes);
     TRY(safetensors_json_bytes(stream->prefix, &bytes));
-    if (x->content_length >= 0 && (size_t)x->content_length - sizeof stream->prefix < bytes)
-        return header_cut_short((size_t)x->content_length - sizeof stream->prefix, bytes);
-    TRY(take_buffer(x, bytes));
-    return exchange_read(x, stream->buffer, bytes, after_json);
+    if (r->content_length >= 0 && (size_t)r->content_length - sizeof stream->prefix < bytes)
+        return header_cut_short((size_t)r->content_length - sizeof stream->prefix, bytes);
+    TRY(take_buffer(r, bytes));
+    return request_read(r, stream->buffer, bytes, after_json);
 }
 
-attnd_status_t stream_read_header(exchange_t *x, step_t next) {
-    safetensors_stream_t *stream = x->state;
+attnd_status_t stream_read_header(request_t *r, step_t next) {
+    safetensors_stream_t *stream = r->state;
     stream->next = next;
-    return exchange_read(x, stream->prefix, sizeof stream->prefix, after_prefix);
+    return request_read(r, stream->prefix, sizeof stream->prefix, after_prefix);
 }
 
 /* ---- Reading the data ---- */
 
-static attnd_status_t read_chunk(exchange_t *x);
+static attnd_status_t read_chunk(request_t *r);
 
-static attnd_status_t after_last_chunk(exchange_t *x) {
-    const safetensors_stream_t *stream = x->state;
-    return x->read_bytes ? INVALID("the file has bytes after its last tensor") : stream->next(x);
+static attnd_status_t after_last_chunk(request_t *r) {
+    const safetensors_stream_t *stream = r->state;
+    return r->read_bytes ? INVALID("the file has bytes after its last tensor") : stream->next(r);
 }
 
-static attnd_status_t after_chunk(exchange_t *x) {
-    const safetensors_stream_t *stream = x->state;
-    if (stream->chunk_start + x->read_bytes < stream->chunk_end)
-        return safetensors_check_data(&stream->header, stream->chunk_start + x->read_bytes);
-    return exchange_chore(x, move_chunk, read_chunk);
+static attnd_status_t after_chunk(request_t *r) {
+    const safetensors_stream_t *stream = r->state;
+    if (stream->chunk_start + r->read_bytes < stream->chunk_end)
+        return safetensors_check_data(&stream->header, stream->chunk_start + r->read_bytes);
+    return request_task(r, move_chunk, read_chunk);
 }
 
-static attnd_status_t read_chunk(exchange_t *x) {
-    safetensors_stream_t *stream = x->state;
+static attnd_status_t read_chunk(request_t *r) {
+    safetensors_stream_t *stream = r->state;
     size_t bytes = next_chunk(stream);
-    return bytes ? exchange_read(x, stream->buffer, bytes, after_chunk)
-                 : exchange_read(x, stream->prefix, 1, after_last_chunk);
+    return bytes ? request_read(r, stream->buffer, bytes, after_chunk)
+                 : request_read(r, stream->prefix, 1, after_last_chunk);
 }
 
-attnd_status_t stream_read_data(exchange_t *x, step_t next) {
-    ((safetensors_stream_t *)x->state)->next = next;
-    TRY(take_chunk_buffer(x));
-    return read_chunk(x);
+attnd_status_t stream_read_data(request_t *r, step_t next) {
+    ((safetensors_stream_t *)r->state)->next = next;
+    TRY(take_chunk_buffer(r));
+    return read_chunk(r);
 }
 
 /* ---- Writing ---- */
 
-static attnd_status_t fetch_chunk(exchange_t *x);
+static attnd_status_t fetch_chunk(request_t *r);
 
-static attnd_status_t write_chunk(exchange_t *x) {
-    const safetensors_stream_t *stream = x->state;
-    return exchange_write(x, stream->buffer, stream->chunk_end - stream->chunk_start, fetch_chunk);
+static attnd_status_t write_chunk(request_t *r) {
+    const safetensors_stream_t *stream = r->state;
+    return request_write(r, stream->buffer, stream->chunk_end - stream->chunk_start, fetch_chunk);
 }
 
-static attnd_status_t fetch_chunk(exchange_t *x) {
-    next_chunk(x->state);
-    return exchange_chore(x, move_chunk, write_chunk);
+static attnd_status_t fetch_chunk(request_t *r) {
+    next_chunk(r->state);
+    return request_task(r, move_chunk, write_chunk);
 }
 
-attnd_status_t stream_write(exchange_t *x) {
-    safetensors_stream_t *stream = x->state;
-    TRY(safetensors_write(&stream->header, &x->text));
-    TRY(take_chunk_buffer(x));
-    return exchange_begin_reply(x, CONTENT_BYTES, x->text.length + stream->header.data_bytes,
-                                fetch_chunk);
+attnd_status_t stream_write(request_t *r) {
+    safetensors_stream_t *stream = r->state;
+    TRY(safetensors_write(&stream->header, &r->text));
+    TRY(take_chunk_buffer(r));
+    return request_begin_reply(r, CONTENT_BYTES, r->text.length + stream->header.data_bytes,
+                               fetch_chunk);
 }

@@ -1,9 +1,9 @@
 /* A safetensors file that passes between a connection and the device in chunks, so that its size
- * does not bear on host memory. The stream is the first member of the exchange's state. */
+ * does not bear on host memory. The stream is the first member of the request's state. */
 #pragma once
 
-#include "api/context.h"
-#include "api/files/safetensors.h"
+#include "api/request/jobs.h"
+#include "storage/safetensors.h"
 
 /* Some of one tensor's bytes. */
 typedef struct {
@@ -14,8 +14,8 @@ typedef struct {
 
 typedef struct {
     safetensors_t header;
-    /* Chore thread. Takes a part from `host`, or puts it there. */
-    attnd_status_t (*move)(exchange_t *x, transfer_t *transfer, const stream_part_t *part);
+    /* Task thread. Takes a part from `host`, or puts it there. */
+    attnd_status_t (*move)(request_t *r, transfer_t *transfer, const stream_part_t *part);
     bool by_rows; /* parts are whole rows of the first side, each of 1 MiB at most */
 
     /* The stream's own. */
@@ -27,10 +27,10 @@ typedef struct {
 } safetensors_stream_t;
 
 /* Reads the header of the body, and checks it against any Content-Length. */
-attnd_status_t stream_read_header(exchange_t *x, step_t next);
+attnd_status_t stream_read_header(request_t *r, step_t next);
 
 /* Moves the rest of the body. `next` runs only if it has ended where its header said. */
-attnd_status_t stream_read_data(exchange_t *x, step_t next);
+attnd_status_t stream_read_data(request_t *r, step_t next);
 
 /* Replies with a file of the tensors that the route has listed in the header. */
-attnd_status_t stream_write(exchange_t *x);
+attnd_status_t stream_write(request_t *r);

@@ -62,52 +62,51 @@ static void discard_sequence(void *state) {
     kv_discard(&file->cache->kv, file->sequence);
 }
 
-static attnd_status_t begin_file(exchange_t *x) {
-    sequence_file_t *file = x->state = arena_zalloc(&x->arena, 1, sizeof *file);
+static attnd_status_t begin_file(request_t *r) {
+    sequence_file_t *file = r->state = arena_zalloc(&r->arena, 1, sizeof *file);
     if (!file)
         return ATTND_OUT_OF_MEMORY;
     file->stream.by_rows = true;
-    TRY(exchange_find_cache(x, x->name, &file->cache));
-    file->places = arena_zalloc(&x->arena, (size_t)count_places(file->cache), sizeof(int32_t));
-    return file->places ? exchange_defer(x, discard_sequence, file) : ATTND_OUT_OF_MEMORY;
+    TRY(request_find_cache(r, r->name, &file->cache));
+    file->places = arena_zalloc(&r->arena, (size_t)count_places(file->cache), sizeof(int32_t));
+    return file->places ? request_defer(r, discard_sequence, file) : ATTND_OUT_OF_MEMORY;
 }
 
 /* ---- Export ---- */
 
-static attnd_status_t download_rows(exchange_t *x, transfer_t *transfer,
-                                    const stream_part_t *part) {
-    const sequence_file_t *file = x->state;
+static attnd_status_t download_rows(request_t *r, transfer_t *transfer, const stream_part_t *part) {
+    const sequence_file_t *file = r->state;
     cache_rows_t rows = rows_of(file, part);
     return cache_read_rows(file->cache, transfer, &rows, part->host);
 }
 
 /* Borrows the reply's text, which is still empty. */
-static attnd_status_t list_notes(exchange_t *x, const cache_config_t *config,
+static attnd_status_t list_notes(request_t *r, const cache_config_t *config,
                                  safetensors_t *header) {
-    header->notes = arena_zalloc(&x->arena, 1 + MAX_PARTS, sizeof *header->notes);
+    header->notes = arena_zalloc(&r->arena, 1 + MAX_PARTS, sizeof *header->notes);
     if (!header->notes)
         return ATTND_OUT_OF_MEMORY;
     header->notes[header->num_notes++] = (safetensors_note_t){VERSION_KEY, VERSION};
     for (int part = 0; part < config->kind->num_scales && config->dtype == ATTND_FP8_E4M3; part++) {
         for (int layer = 0; layer < config->num_layers; layer++)
-            json_put_float(&x->text, NULL, config->scales[part][layer]);
-        TRY(text_status(&x->text));
-        const char *scales = arena_copy(&x->arena, x->text.data, x->text.length);
+            json_put_float(&r->text, NULL, config->scales[part][layer]);
+        TRY(text_status(&r->text));
+        const char *scales = arena_copy(&r->arena, r->text.data, r->text.length);
         if (!scales)
             return ATTND_OUT_OF_MEMORY;
         header->notes[header->num_notes++] = (safetensors_note_t){cache_scale_names[part], scales};
-        text_clear(&x->text);
+        text_clear(&r->text);
     }
     return ATTND_OK;
 }
 
-static attnd_status_t send_file(exchange_t *x) {
-    sequence_file_t *file = x->state;
+static attnd_status_t send_file(request_t *r) {
+    sequence_file_t *file = r->state;
     const cache_t *cache = file->cache;
     safetensors_t *header = &file->stream.header;
     header->num_entries = (size_t)count_places(cache);
-    header->entries = arena_zalloc(&x->arena, header->num_entries, sizeof *header->entries);
-    tensor_name_t *names = arena_zalloc(&x->arena, header->num_entries, sizeof *names);
+    header->entries = arena_zalloc(&r->arena, header->num_entries, sizeof *header->entries);
+    tensor_name_t *names = arena_zalloc(&r->arena, header->num_entries, sizeof *names);
     if (!header->entries || !names)
         return ATTND_OUT_OF_MEMORY;
     for (int32_t place = 0; place < count_places(cache); place++) {
@@ -117,26 +116,26 @@ static attnd_status_t send_file(exchange_t *x) {
         header->entries[place].type =
             type_of(cache, place, file->sequence->layers[place / count_parts(cache)].length);
     }
-    TRY(list_notes(x, &cache->config, header));
+    TRY(list_notes(r, &cache->config, header));
     file->stream.move = download_rows;
-    return stream_write(x);
+    return stream_write(r);
 }
 
-static attnd_status_t take_snapshot(exchange_t *x) {
-    sequence_file_t *file = x->state;
-    return kv_snapshot(&file->cache->kv, x->seq_id, &file->sequence);
+static attnd_status_t take_snapshot(request_t *r) {
+    sequence_file_t *file = r->state;
+    return kv_snapshot(&file->cache->kv, r->seq_id, &file->sequence);
 }
 
-attnd_status_t route_export_sequence(exchange_t *x) {
-    TRY(begin_file(x));
-    const sequence_file_t *file = x->state;
-    return exchange_apply(x, file->cache, &x->seq_id, 1, false, take_snapshot, send_file);
+attnd_status_t route_export_sequence(request_t *r) {
+    TRY(begin_file(r));
+    const sequence_file_t *file = r->state;
+    return request_apply(r, file->cache, &r->seq_id, 1, false, take_snapshot, send_file);
 }
 
 /* ---- Import ---- */
 
-static attnd_status_t upload_rows(exchange_t *x, transfer_t *transfer, const stream_part_t *part) {
-    const sequence_file_t *file = x->state;
+static attnd_status_t upload_rows(request_t *r, transfer_t *transfer, const stream_part_t *part) {
+    const sequence_file_t *file = r->state;
     cache_rows_t rows = rows_of(file, part);
     return cache_write_rows(file->cache, transfer, &rows, part->host);
 }
@@ -215,21 +214,21 @@ static attnd_status_t check_scales(const cache_t *cache, const safetensors_t *he
     return ATTND_OK;
 }
 
-static attnd_status_t install(exchange_t *x) {
-    sequence_file_t *file = x->state;
-    TRY(kv_install(&file->cache->kv, file->sequence, x->seq_id));
-    json_put_sequence(&x->text, &file->cache->kv, file->sequence);
+static attnd_status_t install(request_t *r) {
+    sequence_file_t *file = r->state;
+    TRY(kv_install(&file->cache->kv, file->sequence, r->seq_id));
+    json_put_sequence(&r->text, &file->cache->kv, file->sequence);
     file->sequence = NULL;
     return ATTND_OK;
 }
 
-static attnd_status_t queue_install(exchange_t *x) {
-    const sequence_file_t *file = x->state;
-    return exchange_apply(x, file->cache, &x->seq_id, 1, true, install, exchange_reply);
+static attnd_status_t queue_install(request_t *r) {
+    const sequence_file_t *file = r->state;
+    return request_apply(r, file->cache, &r->seq_id, 1, true, install, request_reply);
 }
 
-static attnd_status_t take_pages(exchange_t *x) {
-    sequence_file_t *file = x->state;
+static attnd_status_t take_pages(request_t *r) {
+    sequence_file_t *file = r->state;
     const safetensors_t *header = &file->stream.header;
     const char *version = safetensors_note(header, VERSION_KEY);
     if (version && strcmp(version, VERSION) != 0)
@@ -242,10 +241,10 @@ static attnd_status_t take_pages(exchange_t *x) {
         TRY(check_scales(file->cache, header, part));
     TRY(kv_draft(&file->cache->kv, layers, &file->sequence));
     file->stream.move = upload_rows;
-    return stream_read_data(x, queue_install);
+    return stream_read_data(r, queue_install);
 }
 
-attnd_status_t route_import_sequence(exchange_t *x) {
-    TRY(begin_file(x));
-    return stream_read_header(x, take_pages);
+attnd_status_t route_import_sequence(request_t *r) {
+    TRY(begin_file(r));
+    return stream_read_header(r, take_pages);
 }

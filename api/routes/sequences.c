@@ -2,7 +2,7 @@
  * the same sequence. */
 #include "api/routes/sequences.h"
 
-#include "api/context.h"
+#include "api/request/jobs.h"
 #include "api/routes/routes.h"
 
 enum { DEFAULT_LIMIT = 1000, MAX_LIMIT = 100000, BYTES_PER_LAYER = 32, OTHER_BYTES = 128 };
@@ -13,21 +13,21 @@ typedef struct {
     int64_t length;
 } change_t;
 
-attnd_status_t route_list_sequences(exchange_t *x) {
+attnd_status_t route_list_sequences(request_t *r) {
     cache_t *cache;
     int64_t after = -1, limit = DEFAULT_LIMIT;
-    TRY(exchange_find_cache(x, x->name, &cache));
-    TRY(exchange_query_int(x, "after", -1, KV_MAX_ID, &after));
-    TRY(exchange_query_int(x, "limit", 1, MAX_LIMIT, &limit));
-    int64_t *ids = arena_alloc(&x->arena, (size_t)(limit + 1) * sizeof *ids);
+    TRY(request_find_cache(r, r->name, &cache));
+    TRY(request_query_int(r, "after", -1, KV_MAX_ID, &after));
+    TRY(request_query_int(r, "limit", 1, MAX_LIMIT, &limit));
+    int64_t *ids = arena_alloc(&r->arena, (size_t)(limit + 1) * sizeof *ids);
     if (!ids)
         return ATTND_OUT_OF_MEMORY;
     int64_t count = (int64_t)kv_list(&cache->kv, after, (size_t)limit + 1, ids);
-    json_begin_object(&x->text, NULL);
-    json_put_ints(&x->text, "seq_ids", ids, (size_t)min64(count, limit));
-    json_put_bool(&x->text, "has_more", count > limit);
-    json_end_object(&x->text);
-    return exchange_reply(x);
+    json_begin_object(&r->text, NULL);
+    json_put_ints(&r->text, "seq_ids", ids, (size_t)min64(count, limit));
+    json_put_bool(&r->text, "has_more", count > limit);
+    json_end_object(&r->text);
+    return request_reply(r);
 }
 
 void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence) {
@@ -45,75 +45,73 @@ void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence)
     json_end_object(text);
 }
 
-static attnd_status_t describe(exchange_t *x, int64_t id) {
-    const kv_t *kv = &((change_t *)x->state)->cache->kv;
+static attnd_status_t describe(request_t *r, int64_t id) {
+    const kv_t *kv = &((change_t *)r->state)->cache->kv;
     sequence_t *sequence;
     TRY(kv_find(kv, id, &sequence));
-    json_put_sequence(&x->text, kv, sequence);
+    json_put_sequence(&r->text, kv, sequence);
     return ATTND_OK;
 }
 
 /* The reply's room is taken now, so that nothing can fail once the sequence has changed. */
-static attnd_status_t begin_change(exchange_t *x, change_t **result) {
-    change_t *change = *result = x->state = arena_alloc(&x->arena, sizeof *change);
+static attnd_status_t begin_change(request_t *r, change_t **result) {
+    change_t *change = *result = r->state = arena_alloc(&r->arena, sizeof *change);
     if (!change)
         return ATTND_OUT_OF_MEMORY;
-    *change = (change_t){.ids = {x->seq_id}, .length = -1};
-    TRY(exchange_find_cache(x, x->name, &change->cache));
-    text_reserve(&x->text, (size_t)change->cache->kv.num_layers * BYTES_PER_LAYER + OTHER_BYTES);
-    return text_status(&x->text);
+    *change = (change_t){.ids = {r->seq_id}, .length = -1};
+    TRY(request_find_cache(r, r->name, &change->cache));
+    text_reserve(&r->text, (size_t)change->cache->kv.num_layers * BYTES_PER_LAYER + OTHER_BYTES);
+    return text_status(&r->text);
 }
 
-static attnd_status_t apply_get(exchange_t *x) {
-    return describe(x, x->seq_id);
+static attnd_status_t apply_get(request_t *r) {
+    return describe(r, r->seq_id);
 }
 
-attnd_status_t route_get_sequence(exchange_t *x) {
+attnd_status_t route_get_sequence(request_t *r) {
     change_t *change;
-    TRY(begin_change(x, &change));
-    return exchange_apply(x, change->cache, change->ids, 1, false, apply_get, exchange_reply);
+    TRY(begin_change(r, &change));
+    return request_apply(r, change->cache, change->ids, 1, false, apply_get, request_reply);
 }
 
-static attnd_status_t apply_delete(exchange_t *x) {
-    const change_t *change = x->state;
-    return kv_delete(&change->cache->kv, x->seq_id);
+static attnd_status_t apply_delete(request_t *r) {
+    const change_t *change = r->state;
+    return kv_delete(&change->cache->kv, r->seq_id);
 }
 
-attnd_status_t route_delete_sequence(exchange_t *x) {
+attnd_status_t route_delete_sequence(request_t *r) {
     change_t *change;
-    TRY(begin_change(x, &change));
-    return exchange_apply(x, change->cache, change->ids, 1, true, apply_delete,
-                          exchange_reply_empty);
+    TRY(begin_change(r, &change));
+    return request_apply(r, change->cache, change->ids, 1, true, apply_delete, request_reply_empty);
 }
 
-static attnd_status_t apply_truncate(exchange_t *x) {
-    const change_t *change = x->state;
-    TRY(kv_truncate(&change->cache->kv, x->seq_id, change->length));
-    return describe(x, x->seq_id);
+static attnd_status_t apply_truncate(request_t *r) {
+    const change_t *change = r->state;
+    TRY(kv_truncate(&change->cache->kv, r->seq_id, change->length));
+    return describe(r, r->seq_id);
 }
 
-attnd_status_t route_truncate_sequence(exchange_t *x) {
+attnd_status_t route_truncate_sequence(request_t *r) {
     change_t *change;
-    TRY(begin_change(x, &change));
-    TRY(json_as_object(x->json, "the body", JSON_KEYS("length")));
-    TRY(json_as_int(json_get(x->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
-    return exchange_apply(x, change->cache, change->ids, 1, true, apply_truncate, exchange_reply);
+    TRY(begin_change(r, &change));
+    TRY(json_as_object(r->json, "the body", JSON_KEYS("length")));
+    TRY(json_as_int(json_get(r->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
+    return request_apply(r, change->cache, change->ids, 1, true, apply_truncate, request_reply);
 }
 
-static attnd_status_t apply_fork(exchange_t *x) {
-    const change_t *change = x->state;
-    TRY(kv_fork(&change->cache->kv, x->seq_id, change->ids[1], change->length));
-    return describe(x, change->ids[1]);
+static attnd_status_t apply_fork(request_t *r) {
+    const change_t *change = r->state;
+    TRY(kv_fork(&change->cache->kv, r->seq_id, change->ids[1], change->length));
+    return describe(r, change->ids[1]);
 }
 
-attnd_status_t route_fork_sequence(exchange_t *x) {
+attnd_status_t route_fork_sequence(request_t *r) {
     change_t *change;
-    TRY(begin_change(x, &change));
-    TRY(json_as_object(x->json, "the body", JSON_KEYS("to", "length")));
-    TRY(json_as_int(json_get(x->json, "to"), "to", 0, KV_MAX_ID, &change->ids[1]));
-    if (json_get(x->json, "length"))
-        TRY(json_as_int(json_get(x->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
+    TRY(begin_change(r, &change));
+    TRY(json_as_object(r->json, "the body", JSON_KEYS("to", "length")));
+    TRY(json_as_int(json_get(r->json, "to"), "to", 0, KV_MAX_ID, &change->ids[1]));
+    if (json_get(r->json, "length"))
+        TRY(json_as_int(json_get(r->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
     size_t distinct = change->ids[0] == change->ids[1] ? 1 : 2;
-    return exchange_apply(x, change->cache, change->ids, distinct, true, apply_fork,
-                          exchange_reply);
+    return request_apply(r, change->cache, change->ids, distinct, true, apply_fork, request_reply);
 }

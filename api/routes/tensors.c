@@ -1,7 +1,7 @@
 /* The routes of single resident tensors. Their bytes stream through one buffer of fixed size. */
 #include "api/routes/tensors.h"
 
-#include "api/context.h"
+#include "api/request/jobs.h"
 #include "api/routes/routes.h"
 #include "core/dtype.h"
 
@@ -11,7 +11,7 @@ typedef struct {
     tensor_t *tensor;
     size_t bytes, moved_bytes;
     char *buffer;
-    size_t buffer_bytes, piece_bytes;
+    size_t buffer_bytes, chunk_bytes;
 
     tensor_type_t type;
     bool is_random;
@@ -27,76 +27,76 @@ void json_put_tensor(text_t *text, const tensor_t *tensor) {
     json_end_object(text);
 }
 
-attnd_status_t route_list_tensors(exchange_t *x) {
-    const registry_t *tensors = &x->api->store->tensors;
-    json_begin_object(&x->text, NULL);
-    json_begin_array(&x->text, "tensors");
+attnd_status_t route_list_tensors(request_t *r) {
+    const registry_t *tensors = &r->api->store->tensors;
+    json_begin_object(&r->text, NULL);
+    json_begin_array(&r->text, "tensors");
     for (size_t i = 0; i < tensors->count; i++)
-        json_put_tensor(&x->text, tensors->items[i]);
-    json_end_array(&x->text);
-    json_end_object(&x->text);
-    return exchange_reply(x);
+        json_put_tensor(&r->text, tensors->items[i]);
+    json_end_array(&r->text);
+    json_end_object(&r->text);
+    return request_reply(r);
 }
 
-attnd_status_t route_get_tensor(exchange_t *x) {
+attnd_status_t route_get_tensor(request_t *r) {
     tensor_t *tensor;
-    TRY(exchange_find_tensor(x, x->name, &tensor));
-    json_put_tensor(&x->text, tensor);
-    return exchange_reply(x);
+    TRY(request_find_tensor(r, r->name, &tensor));
+    json_put_tensor(&r->text, tensor);
+    return request_reply(r);
 }
 
-attnd_status_t route_delete_tensor(exchange_t *x) {
+attnd_status_t route_delete_tensor(request_t *r) {
     tensor_t *tensor;
-    TRY(exchange_find_tensor(x, x->name, &tensor));
-    registry_remove(&x->api->store->tensors, x->name);
-    return exchange_reply_empty(x);
+    TRY(request_find_tensor(r, r->name, &tensor));
+    registry_remove(&r->api->store->tensors, r->name);
+    return request_reply_empty(r);
 }
 
-static attnd_status_t take_buffer(exchange_t *x, stream_t *stream, size_t wanted_bytes) {
-    int64_t most = min64(TRANSFER_CHUNK_BYTES, (int64_t)x->api->config.max_inflight_bytes / 4 + 1);
+static attnd_status_t take_buffer(request_t *r, stream_t *stream, size_t wanted_bytes) {
+    int64_t most = min64(TRANSFER_CHUNK_BYTES, (int64_t)r->api->config.max_inflight_bytes / 4 + 1);
     stream->buffer_bytes = (size_t)min64((int64_t)wanted_bytes, most);
-    return exchange_buffer(x, stream->buffer_bytes, (void **)&stream->buffer);
+    return request_buffer(r, stream->buffer_bytes, (void **)&stream->buffer);
 }
 
 /* ---- Downloading ---- */
 
-static attnd_status_t fetch_piece(exchange_t *x);
+static attnd_status_t fetch_chunk(request_t *r);
 
-static attnd_status_t download(exchange_t *x, transfer_t *transfer) {
-    const stream_t *stream = x->state;
+static attnd_status_t download(request_t *r, transfer_t *transfer) {
+    const stream_t *stream = r->state;
     return transfer_download(transfer, stream->buffer,
-                             stream->tensor->block.data + stream->moved_bytes, stream->piece_bytes);
+                             stream->tensor->block.data + stream->moved_bytes, stream->chunk_bytes);
 }
 
-static attnd_status_t send_piece(exchange_t *x) {
-    stream_t *stream = x->state;
-    stream->moved_bytes += stream->piece_bytes;
-    return exchange_write(x, stream->buffer, stream->piece_bytes, fetch_piece);
+static attnd_status_t send_chunk(request_t *r) {
+    stream_t *stream = r->state;
+    stream->moved_bytes += stream->chunk_bytes;
+    return request_write(r, stream->buffer, stream->chunk_bytes, fetch_chunk);
 }
 
-static attnd_status_t fetch_piece(exchange_t *x) {
-    stream_t *stream = x->state;
-    stream->piece_bytes = (size_t)min64((int64_t)stream->buffer_bytes,
+static attnd_status_t fetch_chunk(request_t *r) {
+    stream_t *stream = r->state;
+    stream->chunk_bytes = (size_t)min64((int64_t)stream->buffer_bytes,
                                         (int64_t)(stream->tensor->bytes - stream->moved_bytes));
-    return exchange_chore(x, download, send_piece);
+    return request_task(r, download, send_chunk);
 }
 
-attnd_status_t route_get_tensor_data(exchange_t *x) {
-    stream_t *stream = x->state = arena_zalloc(&x->arena, 1, sizeof *stream);
+attnd_status_t route_get_tensor_data(request_t *r) {
+    stream_t *stream = r->state = arena_zalloc(&r->arena, 1, sizeof *stream);
     if (!stream)
         return ATTND_OUT_OF_MEMORY;
-    TRY(exchange_find_tensor(x, x->name, &stream->tensor));
-    TRY(take_buffer(x, stream, stream->tensor->bytes));
-    return exchange_begin_reply(x, CONTENT_BYTES, stream->tensor->bytes, fetch_piece);
+    TRY(request_find_tensor(r, r->name, &stream->tensor));
+    TRY(take_buffer(r, stream, stream->tensor->bytes));
+    return request_begin_reply(r, CONTENT_BYTES, stream->tensor->bytes, fetch_chunk);
 }
 
 /* ---- The query of an upload ---- */
 
-static attnd_status_t read_shape(exchange_t *x, tensor_type_t *type) {
-    const char *shape = exchange_query(x, "shape");
+static attnd_status_t read_shape(request_t *r, tensor_type_t *type) {
+    const char *shape = request_query(r, "shape");
     if (!shape)
         return INVALID("shape is missing; add it to the query, such as shape=8,4096,4096");
-    char *rest = arena_copy(&x->arena, shape, strlen(shape));
+    char *rest = arena_copy(&r->arena, shape, strlen(shape));
     if (!rest)
         return ATTND_OUT_OF_MEMORY;
     while (*shape && rest) {
@@ -109,9 +109,9 @@ static attnd_status_t read_shape(exchange_t *x, tensor_type_t *type) {
     return ATTND_OK;
 }
 
-static attnd_status_t read_fill(const exchange_t *x, stream_t *stream) {
-    const char *fill = exchange_query(x, "fill");
-    if (!fill && (exchange_query(x, "seed") || exchange_query(x, "scale")))
+static attnd_status_t read_fill(const request_t *r, stream_t *stream) {
+    const char *fill = request_query(r, "fill");
+    if (!fill && (request_query(r, "seed") || request_query(r, "scale")))
         return INVALID("seed and scale are for random data; add fill=normal, or leave them out");
     if (!fill)
         return ATTND_OK;
@@ -122,17 +122,17 @@ static attnd_status_t read_fill(const exchange_t *x, stream_t *stream) {
                        attnd_dtype_name(stream->type.dtype));
     stream->is_random = true;
     stream->scale = 1;
-    TRY(exchange_query_int(x, "seed", 0, JSON_MAX_INT, &stream->seed));
-    TRY(exchange_query_number(x, "scale", &stream->scale));
+    TRY(request_query_int(r, "seed", 0, JSON_MAX_INT, &stream->seed));
+    TRY(request_query_number(r, "scale", &stream->scale));
     if (stream->scale < 0 || stream->scale > FLT_MAX)
         return INVALID("scale is %g; use the standard deviation, from 0 to %g", stream->scale,
                        FLT_MAX);
     return ATTND_OK;
 }
 
-static attnd_status_t read_query(exchange_t *x, stream_t *stream) {
+static attnd_status_t read_query(request_t *r, stream_t *stream) {
     tensor_type_t *type = &stream->type;
-    const char *datatype = exchange_query(x, "datatype");
+    const char *datatype = request_query(r, "datatype");
     if (!datatype)
         return INVALID("datatype is missing; add it to the query, such as datatype=BF16");
     type->dtype = dtype_parse(datatype);
@@ -140,12 +140,12 @@ static attnd_status_t read_query(exchange_t *x, stream_t *stream) {
         return INVALID("datatype is \"%.80s\"; use a type such as FP16, BF16, FP32, FP8_E4M3 or "
                        "INT32",
                        datatype);
-    TRY(read_shape(x, type));
+    TRY(read_shape(r, type));
     if (!dtype_tensor_bytes(type->dtype, type->sides, type->rank, &stream->bytes))
         return INVALID("shape is \"%.200s\"; use one whose %s elements make a whole number of "
                        "bytes, below 2^62",
-                       exchange_query(x, "shape"), datatype);
-    return read_fill(x, stream);
+                       request_query(r, "shape"), datatype);
+    return read_fill(r, stream);
 }
 
 /* ---- Uploading ---- */
@@ -154,17 +154,17 @@ static size_t expected_bytes(const stream_t *stream) {
     return stream->is_random ? 0 : stream->bytes;
 }
 
-static attnd_status_t refuse_length(const exchange_t *x, size_t bytes, const char *or_more) {
-    const stream_t *stream = x->state;
+static attnd_status_t refuse_length(const request_t *r, size_t bytes, const char *or_more) {
+    const stream_t *stream = r->state;
     if (stream->is_random)
         return INVALID("the body has %zu bytes%s; with fill, send none", bytes, or_more);
     return INVALID("the body has %zu bytes%s, but shape %.200s of %s needs %zu", bytes, or_more,
-                   exchange_query(x, "shape"), attnd_dtype_name(stream->type.dtype), stream->bytes);
+                   request_query(r, "shape"), attnd_dtype_name(stream->type.dtype), stream->bytes);
 }
 
-static attnd_status_t allocate(exchange_t *x, transfer_t *transfer) {
-    stream_t *stream = x->state;
-    TRY(tensor_create(x->api->store->memory, x->name, &stream->type, &stream->tensor));
+static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
+    stream_t *stream = r->state;
+    TRY(tensor_create(r->api->store->memory, r->name, &stream->type, &stream->tensor));
     if (!stream->is_random || stream->bytes == 0)
         return ATTND_OK;
     TRY(device_fill_normal(transfer->device, stream->tensor->block.data, stream->type.dtype,
@@ -173,51 +173,51 @@ static attnd_status_t allocate(exchange_t *x, transfer_t *transfer) {
     return transfer_wait(transfer);
 }
 
-static attnd_status_t upload(exchange_t *x, transfer_t *transfer) {
-    stream_t *stream = x->state;
+static attnd_status_t upload(request_t *r, transfer_t *transfer) {
+    stream_t *stream = r->state;
     char *to = stream->tensor->block.data + stream->moved_bytes;
-    stream->moved_bytes += x->read_bytes;
-    return transfer_upload(transfer, to, stream->buffer, x->read_bytes);
+    stream->moved_bytes += r->read_bytes;
+    return transfer_upload(transfer, to, stream->buffer, r->read_bytes);
 }
 
-static attnd_status_t publish(exchange_t *x) {
-    const stream_t *stream = x->state;
-    json_put_tensor(&x->text, stream->tensor);
-    TRY(text_status(&x->text));
-    TRY(registry_put(&x->api->store->tensors, stream->tensor));
-    return exchange_reply(x);
+static attnd_status_t publish(request_t *r) {
+    const stream_t *stream = r->state;
+    json_put_tensor(&r->text, stream->tensor);
+    TRY(text_status(&r->text));
+    TRY(registry_put(&r->api->store->tensors, stream->tensor));
+    return request_reply(r);
 }
 
-static attnd_status_t store_piece(exchange_t *x);
+static attnd_status_t store_chunk(request_t *r);
 
-static attnd_status_t read_piece(exchange_t *x) {
-    const stream_t *stream = x->state;
-    return exchange_read(x, stream->buffer, stream->buffer_bytes, store_piece);
+static attnd_status_t read_chunk(request_t *r) {
+    const stream_t *stream = r->state;
+    return request_read(r, stream->buffer, stream->buffer_bytes, store_chunk);
 }
 
-static attnd_status_t store_piece(exchange_t *x) {
-    const stream_t *stream = x->state;
-    size_t total = stream->moved_bytes + x->read_bytes;
-    bool is_last = x->read_bytes < stream->buffer_bytes;
+static attnd_status_t store_chunk(request_t *r) {
+    const stream_t *stream = r->state;
+    size_t total = stream->moved_bytes + r->read_bytes;
+    bool is_last = r->read_bytes < stream->buffer_bytes;
     if (total > expected_bytes(stream) || (is_last && total < expected_bytes(stream)))
-        return refuse_length(x, total, is_last ? "" : " or more");
-    if (x->read_bytes == 0)
-        return publish(x);
-    return exchange_chore(x, upload, is_last ? publish : read_piece);
+        return refuse_length(r, total, is_last ? "" : " or more");
+    if (r->read_bytes == 0)
+        return publish(r);
+    return request_task(r, upload, is_last ? publish : read_chunk);
 }
 
 static void release_stream(void *stream) {
     named_release(((stream_t *)stream)->tensor);
 }
 
-attnd_status_t route_put_tensor(exchange_t *x) {
-    stream_t *stream = x->state = arena_zalloc(&x->arena, 1, sizeof *stream);
+attnd_status_t route_put_tensor(request_t *r) {
+    stream_t *stream = r->state = arena_zalloc(&r->arena, 1, sizeof *stream);
     if (!stream)
         return ATTND_OUT_OF_MEMORY;
-    TRY(read_query(x, stream));
-    if (x->content_length >= 0 && (size_t)x->content_length != expected_bytes(stream))
-        return refuse_length(x, (size_t)x->content_length, "");
-    TRY(take_buffer(x, stream, expected_bytes(stream) + 1));
-    TRY(exchange_defer(x, release_stream, stream));
-    return exchange_chore(x, allocate, x->content_length == 0 ? publish : read_piece);
+    TRY(read_query(r, stream));
+    if (r->content_length >= 0 && (size_t)r->content_length != expected_bytes(stream))
+        return refuse_length(r, (size_t)r->content_length, "");
+    TRY(take_buffer(r, stream, expected_bytes(stream) + 1));
+    TRY(request_defer(r, release_stream, stream));
+    return request_task(r, allocate, r->content_length == 0 ? publish : read_chunk);
 }

@@ -1,8 +1,8 @@
 /* Uploading a safetensors file, and stacking resident tensors. */
-#include "api/files/tensor_set.h"
 #include "api/routes/routes.h"
 #include "api/routes/safetensors_stream.h"
 #include "api/routes/tensors.h"
+#include "storage/tensor_set.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -14,11 +14,11 @@ typedef struct {
     tensor_set_t tensors; /* in the header's order */
 } upload_t;
 
-static attnd_status_t create_tensors(exchange_t *x, transfer_t *transfer) {
+static attnd_status_t create_tensors(request_t *r, transfer_t *transfer) {
     (void)transfer;
-    upload_t *upload = x->state;
+    upload_t *upload = r->state;
     const safetensors_t *header = &upload->stream.header;
-    memory_t *memory = x->api->store->memory;
+    memory_t *memory = r->api->store->memory;
     TRY(memory_check_room(memory, "the file", header->data_bytes));
     for (size_t i = 0; i < header->num_entries; i++)
         TRY(tensor_set_add(&upload->tensors, memory, header->entries[i].name,
@@ -26,40 +26,40 @@ static attnd_status_t create_tensors(exchange_t *x, transfer_t *transfer) {
     return ATTND_OK;
 }
 
-static attnd_status_t store_part(exchange_t *x, transfer_t *transfer, const stream_part_t *part) {
-    const upload_t *upload = x->state;
+static attnd_status_t store_part(request_t *r, transfer_t *transfer, const stream_part_t *part) {
+    const upload_t *upload = r->state;
     char *data = upload->tensors.items[part->entry]->block.data;
     return transfer_upload(transfer, data + part->offset, part->host, part->bytes);
 }
 
-static attnd_status_t publish_upload(exchange_t *x) {
-    upload_t *upload = x->state;
-    json_begin_object(&x->text, NULL);
-    json_begin_array(&x->text, "tensors");
+static attnd_status_t publish_upload(request_t *r) {
+    upload_t *upload = r->state;
+    json_begin_object(&r->text, NULL);
+    json_begin_array(&r->text, "tensors");
     for (size_t i = 0; i < upload->tensors.count; i++)
-        json_put_tensor(&x->text, upload->tensors.items[i]);
-    json_end_array(&x->text);
-    json_end_object(&x->text);
-    TRY(text_status(&x->text));
-    TRY(tensor_set_publish(&upload->tensors, x->api->store));
-    return exchange_reply(x);
+        json_put_tensor(&r->text, upload->tensors.items[i]);
+    json_end_array(&r->text);
+    json_end_object(&r->text);
+    TRY(text_status(&r->text));
+    TRY(tensor_set_publish(&upload->tensors, r->api->store));
+    return request_reply(r);
 }
 
-static attnd_status_t read_data(exchange_t *x) {
-    return stream_read_data(x, publish_upload);
+static attnd_status_t read_data(request_t *r) {
+    return stream_read_data(r, publish_upload);
 }
 
-static attnd_status_t allocate_upload(exchange_t *x) {
-    return exchange_chore(x, create_tensors, read_data);
+static attnd_status_t allocate_upload(request_t *r) {
+    return request_task(r, create_tensors, read_data);
 }
 
-attnd_status_t route_upload_tensors(exchange_t *x) {
-    upload_t *upload = x->state = arena_zalloc(&x->arena, 1, sizeof *upload);
+attnd_status_t route_upload_tensors(request_t *r) {
+    upload_t *upload = r->state = arena_zalloc(&r->arena, 1, sizeof *upload);
     if (!upload)
         return ATTND_OUT_OF_MEMORY;
     upload->stream.move = store_part;
-    TRY(exchange_defer(x, tensor_set_release, &upload->tensors));
-    return stream_read_header(x, allocate_upload);
+    TRY(request_defer(r, tensor_set_release, &upload->tensors));
+    return stream_read_header(r, allocate_upload);
 }
 
 /* ---- POST /v2/tensors/{name}/stack ---- */
@@ -74,9 +74,9 @@ typedef struct {
     tensor_set_t result;
 } stacking_t;
 
-static attnd_status_t copy_parts(exchange_t *x, transfer_t *transfer) {
-    stacking_t *stacking = x->state;
-    TRY(tensor_set_add(&stacking->result, x->api->store->memory, x->name, &stacking->type));
+static attnd_status_t copy_parts(request_t *r, transfer_t *transfer) {
+    stacking_t *stacking = r->state;
+    TRY(tensor_set_add(&stacking->result, r->api->store->memory, r->name, &stacking->type));
     char *to = stacking->result.items[0]->block.data;
     for (size_t i = 0; i < stacking->num_parts; i++) {
         const tensor_t *part = stacking->parts[i];
@@ -86,20 +86,20 @@ static attnd_status_t copy_parts(exchange_t *x, transfer_t *transfer) {
     return transfer_wait(transfer);
 }
 
-static attnd_status_t publish_stack(exchange_t *x) {
-    stacking_t *stacking = x->state;
-    registry_t *registry = &x->api->store->tensors;
-    json_put_tensor(&x->text, stacking->result.items[0]);
-    TRY(text_status(&x->text));
-    TRY(tensor_set_publish(&stacking->result, x->api->store));
+static attnd_status_t publish_stack(request_t *r) {
+    stacking_t *stacking = r->state;
+    registry_t *registry = &r->api->store->tensors;
+    json_put_tensor(&r->text, stacking->result.items[0]);
+    TRY(text_status(&r->text));
+    TRY(tensor_set_publish(&stacking->result, r->api->store));
     for (size_t i = 0; i < stacking->num_parts && stacking->deletes_parts; i++)
         if (registry_find(registry, stacking->parts[i]->named.name) == stacking->parts[i])
             registry_remove(registry, stacking->parts[i]->named.name);
-    return exchange_reply(x);
+    return request_reply(r);
 }
 
-static attnd_status_t find_part(exchange_t *x, const cJSON *item, int64_t number) {
-    stacking_t *stacking = x->state;
+static attnd_status_t find_part(request_t *r, const cJSON *item, int64_t number) {
+    stacking_t *stacking = r->state;
     const char *pattern, *hole;
     TRY(json_as_string(item, "an entry of parts", &pattern));
     if (!(hole = strstr(pattern, "{}")))
@@ -109,34 +109,34 @@ static attnd_status_t find_part(exchange_t *x, const cJSON *item, int64_t number
              hole + 2);
     TRY(check_name("tensor", name));
     tensor_t **part = &stacking->parts[stacking->num_parts++];
-    TRY(exchange_find_tensor(x, name, part));
+    TRY(request_find_tensor(r, name, part));
     return check_stackable(name, &(*part)->type, stacking->parts[0]->named.name,
                            &stacking->parts[0]->type);
 }
 
-attnd_status_t route_stack_tensors(exchange_t *x) {
-    stacking_t *stacking = x->state = arena_zalloc(&x->arena, 1, sizeof *stacking);
+attnd_status_t route_stack_tensors(request_t *r) {
+    stacking_t *stacking = r->state = arena_zalloc(&r->arena, 1, sizeof *stacking);
     if (!stacking)
         return ATTND_OUT_OF_MEMORY;
-    TRY(json_as_object(x->json, "the body", JSON_KEYS("parts", "count", "first", "delete_parts")));
-    const cJSON *parts = json_get(x->json, "parts"), *given, *item;
+    TRY(json_as_object(r->json, "the body", JSON_KEYS("parts", "count", "first", "delete_parts")));
+    const cJSON *parts = json_get(r->json, "parts"), *given, *item;
     int64_t count, first = 0, per_entry = cJSON_GetArraySize(parts);
     TRY(json_as_array(parts, "parts"));
     if (per_entry < 1 || per_entry > MAX_STACK_PARTS)
         return INVALID("parts has %" PRId64 " entries; use 1 to %d", per_entry, MAX_STACK_PARTS);
-    TRY(json_as_int(json_get(x->json, "count"), "count", 1, MAX_STACK_COUNT, &count));
-    if ((given = json_get(x->json, "first")))
+    TRY(json_as_int(json_get(r->json, "count"), "count", 1, MAX_STACK_COUNT, &count));
+    if ((given = json_get(r->json, "first")))
         TRY(json_as_int(given, "first", 0, INT32_MAX, &first));
-    if ((given = json_get(x->json, "delete_parts")))
+    if ((given = json_get(r->json, "delete_parts")))
         TRY(json_as_bool(given, "delete_parts", &stacking->deletes_parts));
 
-    stacking->parts = arena_zalloc(&x->arena, (size_t)(count * per_entry), sizeof(tensor_t *));
+    stacking->parts = arena_zalloc(&r->arena, (size_t)(count * per_entry), sizeof(tensor_t *));
     if (!stacking->parts)
         return ATTND_OUT_OF_MEMORY;
     for (int64_t number = first; number < first + count; number++)
         for (item = parts->child; item; item = item->next)
-            TRY(find_part(x, item, number));
-    TRY(stacked_type(x->name, &stacking->parts[0]->type, count, per_entry, &stacking->type));
-    TRY(exchange_defer(x, tensor_set_release, &stacking->result));
-    return exchange_chore(x, copy_parts, publish_stack);
+            TRY(find_part(r, item, number));
+    TRY(stacked_type(r->name, &stacking->parts[0]->type, count, per_entry, &stacking->type));
+    TRY(request_defer(r, tensor_set_release, &stacking->result));
+    return request_task(r, copy_parts, publish_stack);
 }

@@ -11,7 +11,7 @@
 static loop_t loop;
 static loop_config_t config;
 
-static void turn(void) {
+static void iterate(void) {
     loop_note_activity(&loop);
     uv_run(&loop.uv, UV_RUN_NOWAIT);
 }
@@ -26,7 +26,7 @@ static int connect_client(void) {
     int fd = address_connect(&address, 1);
     REQUIRE(fd >= 0);
     while (!loop.connections.first)
-        turn();
+        iterate();
     listeners_close(&loop);
     return fd;
 }
@@ -40,20 +40,20 @@ static void discard_replies(int fd) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!loop.api) {
         signal(SIGPIPE, SIG_IGN);
-        REQUIRE(loop_init(&loop, &config) == ATTND_OK);
+        REQUIRE(loop_init(&loop, &config, connections_poll) == ATTND_OK);
         loop.api = fuzz_daemon();
         loop.api->config.allow_shm = false; /* or an input could name another program's memory */
         loop.max_connections = 1;
     }
     uint64_t seed = size;
     int fd = connect_client();
-    for (size_t at = 0; at < size && loop.connections.first; turn()) {
+    for (size_t at = 0; at < size && loop.connections.first; iterate()) {
         size_t bytes = (size_t)random_between(&seed, 1, (int64_t)(size - at));
         at += (size_t)max64(send(fd, data + at, bytes, MSG_DONTWAIT), 0);
         discard_replies(fd);
     }
     shutdown(fd, size % 4 ? SHUT_WR : SHUT_RDWR);
-    for (; loop.connections.first || !api_is_idle(loop.api); turn())
+    for (; loop.connections.first || !api_is_idle(loop.api); iterate())
         discard_replies(fd);
     close(fd);
     REQUIRE(loop.api->inflight_bytes == 0);

@@ -27,13 +27,13 @@ static void tell(text_t *story, const uint8_t *data, size_t size, int64_t most_b
     size_t whole_length = 0;
     http_parser_t parser;
     http_init(&parser);
-    piece_t input = {data, 0};
+    iobuf_t input = {data, 0};
     for (http_event_t event = PARSED_INPUT; event != PARSED_ERROR;) {
         if (event == PARSED_INPUT) {
             REQUIRE(input.bytes == 0);
             if (size == 0)
                 break;
-            input = (piece_t){data, (size_t)random_between(&seed, 1, min64(most_bytes, size))};
+            input = (iobuf_t){data, (size_t)random_between(&seed, 1, min64(most_bytes, size))};
             data += input.bytes;
             size -= input.bytes;
         }

@@ -1,6 +1,6 @@
 /* A saved state. Whatever is restored must save, and restore, and save to the same bytes again. */
-#include "api/files/state_file.h"
 #include "fuzz/support/fuzz.h"
+#include "storage/state_file.h"
 
 #include <stdlib.h>
 

@@ -1,13 +1,13 @@
 #include "fuzz/support/fuzz.h"
 
-#include "api/json/scan.h"
 #include "core/log.h"
+#include "json/scan.h"
 
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The connection of the request at hand. It owes its exchange one answer at a time. */
+/* The connection of the request at hand. It owes its request one answer at a time. */
 static struct {
     const fuzz_request_t *request;
     size_t sent_bytes, read_bytes;
@@ -39,7 +39,7 @@ static void on_read(void *context, void *to, size_t bytes) {
     peer.owes = OWES_READ;
 }
 
-static void on_write(void *context, const reply_head_t *head, const piece_t *pieces, size_t count,
+static void on_write(void *context, const reply_head_t *head, const iobuf_t *pieces, size_t count,
                      bool last) {
     (void)context;
     if (head) {
@@ -58,9 +58,9 @@ static void on_abort(void *context) {
     fuzz_require(false, "no reply breaks off");
 }
 
-static attnd_status_t on_offload(void *context, exchange_t *x) {
+static attnd_status_t on_offload(void *context, request_t *r) {
     (void)context;
-    exchange_work(x);
+    request_work(r);
     peer.owes = OWES_WORK;
     return ATTND_OK;
 }
@@ -70,18 +70,18 @@ static void wake(void *context) {
     sem_post(&woken);
 }
 
-static void converse(api_t *api, exchange_t *x) {
+static void converse(api_t *api, request_t *r) {
     while (!api_is_idle(api)) {
         int owed = peer.owes;
         peer.owes = OWES_NOTHING;
         if (owed == OWES_READ)
-            exchange_on_read(x, peer.read_bytes, peer.sent_bytes == peer.request->body_bytes);
+            request_on_read(r, peer.read_bytes, peer.sent_bytes == peer.request->body_bytes);
         else if (owed == OWES_WRITE)
-            exchange_on_written(x);
+            request_on_written(r);
         else if (owed == OWES_WORK)
-            exchange_on_worked(x);
+            request_on_worked(r);
         else if (owed == OWES_DETACH)
-            exchange_detach(x);
+            request_detach(r);
         else if (api_poll(api) != 0 && peer.owes == OWES_NOTHING && sched_load(api->sched).running)
             sem_wait(&woken);
     }
@@ -140,7 +140,7 @@ int fuzz_ask(const fuzz_request_t *request) {
     peer.sent_bytes = 0;
     text_clear(&peer.reply);
 
-    exchange_t *x = exchange_open(api, &transport, &peer);
+    request_t *r = request_open(api, &transport, &peer);
     request_head_t head = {
         .method = request->method,
         .target = request->target,
@@ -148,8 +148,8 @@ int fuzz_ask(const fuzz_request_t *request) {
         .content_length = request->is_chunked ? -1 : (int64_t)request->body_bytes,
         .json_bytes = request->json_bytes ? (int64_t)request->json_bytes : -1,
     };
-    exchange_start(x, &head);
-    converse(api, x);
+    request_start(r, &head);
+    converse(api, r);
 
     scan_t scan;
     REQUIRE(peer.status != 500);

@@ -1,7 +1,7 @@
 /* What fuzz targets share: libFuzzer's entry point, and a daemon with no sockets. */
 #pragma once
 
-#include "api/context.h"
+#include "api/api.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -1,0 +1,601 @@
+/* The stages of a request, in order:
+ *
+ *   1. open      the connection has read the headers
+ *   2. route     access is checked, and the URL selects a route
+ *   3. receive   the body is gathered, unless the route streams it
+ *   4. order     the request waits for those that arrived earlier
+ *   5. handle    the route's steps run, with waits between them
+ *   6. reply     a result or an error is sent
+ *   7. end       all that the request holds is released */
+#include "api/request/request.h"
+
+#include "api/request/errors.h"
+#include "core/alloc.h"
+#include "core/log.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+enum {
+    /* A body counts against --max-inflight as it arrives, in chunks that double from this size, so
+     * a client cannot take the room of others merely by announcing a length. */
+    FIRST_CHUNK_BYTES = 256 * KIB,
+    MAX_JSON_ON_LOOP_BYTES = 8 * KIB,
+    /* Ended requests are kept with their memory, so that a steady load allocates nothing. */
+    MAX_SPARES = 512,
+    MAX_SPARE_TEXT_BYTES = 16 * KIB,
+};
+
+typedef struct deferred {
+    void (*release)(void *object);
+    void *object;
+    struct deferred *earlier;
+} deferred_t;
+
+static attnd_status_t receive(request_t *r);
+static attnd_status_t arrive(request_t *r);
+static attnd_status_t handle(request_t *r);
+static void run_step(request_t *r, step_t step);
+static attnd_status_t check_room(const request_t *r, size_t bytes);
+static void reply_with_error(request_t *r, attnd_status_t status);
+static void release_hold(request_t *r);
+
+/* Whether the client may still get a reply. */
+static bool is_open(const request_t *r) {
+    return r->peer && r->reply != REPLY_ENDED;
+}
+
+/* ======== 1. Open ======== */
+
+request_t *request_open(api_t *api, const transport_t *transport, void *peer) {
+    request_t *r = LIST_ITEM(list_shift(&api->spare_requests), request_t, link);
+    if (!r && !(r = mem_zalloc(1, sizeof *r)))
+        return NULL;
+    arena_t arena = r->arena;
+    text_t text = r->text;
+    memset(r, 0, offsetof(request_t, job));
+    r->api = api;
+    r->op = -1;
+    r->arena = arena;
+    r->text = text;
+    r->transport = transport;
+    r->peer = peer;
+    list_append(&api->requests, &r->link);
+    return r;
+}
+
+/* ======== 2. Route ======== */
+
+static attnd_status_t admit(const api_t *api, const route_t *route, const request_head_t *head) {
+    if (api->has_failed && !route->is_probe)
+        return FAIL(ATTND_DEVICE_ERROR, "%s", sched_fault(api->sched));
+    if (head->over_limit && !route->is_probe)
+        return FAIL(ATTND_OVERLOADED, "the daemon has as many connections as --max-connections "
+                                      "allows; reuse one, or try again");
+    if (route->needs_shm && !api->config.allow_shm)
+        return FAIL(ATTND_FORBIDDEN, "shared memory is off; start the daemon with --allow-shm");
+    return ATTND_OK;
+}
+
+static attnd_status_t find_route(request_t *r, const request_head_t *head) {
+    const api_t *api = r->api;
+    char *query = arena_copy(&r->arena, head->target, strlen(head->target));
+    if (!query)
+        return ATTND_OUT_OF_MEMORY;
+    path_t path;
+    attnd_status_t routing = path_parse(strsep(&query, "?"), &path);
+    if (routing == ATTND_OK)
+        routing = route_find(api->routes, api->num_routes, head, &path, &r->route, r->allow_header);
+    /* Access comes first, so that a client without the key cannot learn which routes exist. */
+    TRY(access_check(&api->config.access, head, routing == ATTND_OK && r->route->is_public));
+    TRY(routing);
+    TRY(admit(api, r->route, head));
+    TRY(route_read_variables(r->route, &path, &r->name, &r->seq_id));
+    return route_read_query(r->route, query, r->query);
+}
+
+void request_start(request_t *r, const request_head_t *head) {
+    r->content_length = head->content_length;
+    r->json_bytes = head->json_bytes;
+    if (log_enabled(LOG_DEBUG)) {
+        r->method = head->method;
+        r->target = arena_copy(&r->arena, head->target, strcspn(head->target, "?"));
+    }
+    attnd_status_t status = find_route(r, head);
+    if (status == ATTND_OK)
+        run_step(r, receive);
+    else
+        request_refuse(r, status);
+}
+
+const char *request_query(const request_t *r, const char *key) {
+    int index = route_query_index(r->route, key);
+    return index < 0 ? NULL : r->query[index];
+}
+
+attnd_status_t request_query_int(const request_t *r, const char *key, int64_t low, int64_t high,
+                                 int64_t *value) {
+    cJSON text = {.type = cJSON_String, .valuestring = (char *)request_query(r, key)};
+    return text.valuestring ? json_as_int(&text, key, low, high, value) : ATTND_OK;
+}
+
+attnd_status_t request_query_number(const request_t *r, const char *key, double *value) {
+    cJSON text = {.type = cJSON_String, .valuestring = (char *)request_query(r, key)};
+    return text.valuestring ? json_as_number(&text, key, value) : ATTND_OK;
+}
+
+/* ======== 3. Receive ======== */
+
+/* The most that the body may have. One that is all JSON has the limit of JSON. */
+static size_t body_limit(const request_t *r) {
+    size_t limit = r->api->config.max_body_bytes;
+    bool is_inference = r->route->body == BODY_TENSORS;
+    return !is_inference || (r->json_bytes < 0 && limit > JSON_MAX_BYTES) ? JSON_MAX_BYTES : limit;
+}
+
+static attnd_status_t check_body_size(const request_t *r, size_t bytes) {
+    size_t limit = body_limit(r);
+    const char *or_more = r->content_length < 0 ? " or more" : "";
+    if (bytes <= limit)
+        return ATTND_OK;
+    if (limit == JSON_MAX_BYTES && limit != r->api->config.max_body_bytes)
+        return FAIL(ATTND_TOO_LARGE,
+                    "the body has %zu bytes%s, and JSON may have %zu; send large tensors as binary "
+                    "data",
+                    bytes, or_more, limit);
+    return FAIL(ATTND_TOO_LARGE,
+                "the body has %zu bytes%s, and --max-body is %zu; send less at once, or make large "
+                "tensors resident",
+                bytes, or_more, limit);
+}
+
+/* Moves the body to a larger buffer, placed so that its binary part is aligned. */
+static attnd_status_t grow_body(request_t *r, size_t capacity) {
+    buffers_t *pool = r->api->store->buffers;
+    size_t padding = r->json_bytes > 0 ? (size_t)-r->json_bytes % BODY_ALIGNMENT : 0;
+    char *buffer = buffer_take(pool, padding + capacity);
+    if (!buffer)
+        return ATTND_OUT_OF_MEMORY;
+    if (r->body_bytes > 0)
+        memcpy(buffer + padding, r->body, r->body_bytes);
+    buffer_return(pool, r->body_buffer);
+    r->body_buffer = buffer;
+    r->body_capacity = capacity;
+    r->body = buffer + padding;
+    return ATTND_OK;
+}
+
+static attnd_status_t gather(request_t *r) {
+    r->body_bytes += r->read_bytes;
+    TRY(check_body_size(r, r->body_bytes));
+    if (r->has_arrived)
+        return handle(r);
+
+    /* A chunked body is read to one byte past the limit, to tell whether it passes it. */
+    int64_t end = r->content_length < 0 ? (int64_t)body_limit(r) + 1 : r->content_length;
+    int64_t first = min64(FIRST_CHUNK_BYTES, (int64_t)r->api->config.max_inflight_bytes / 16 + 1);
+    int64_t have = (int64_t)r->body_bytes, chunk = min64(max64(have, first), end - have);
+    TRY(request_charge(r, (size_t)chunk));
+    bool trusts_length = r->content_length >= 0 && have > 0;
+    if ((size_t)(have + chunk) > r->body_capacity)
+        TRY(grow_body(r, (size_t)(trusts_length ? end : have + chunk)));
+    return request_read(r, r->body + have, (size_t)chunk, gather);
+}
+
+static attnd_status_t begin_gathering(request_t *r) {
+    if (r->json_bytes > JSON_MAX_BYTES)
+        return FAIL(ATTND_TOO_LARGE,
+                    "Inference-Header-Content-Length is %" PRId64 ", and JSON may have %d bytes; "
+                    "send large tensors as binary data",
+                    r->json_bytes, JSON_MAX_BYTES);
+    if (r->content_length > 0) {
+        TRY(check_body_size(r, (size_t)r->content_length));
+        TRY(check_room(r, (size_t)r->content_length));
+    }
+    return gather(r);
+}
+
+static attnd_status_t handle_if_empty(request_t *r) {
+    return r->read_bytes ? INVALID("the request has a chunked body, and this route takes none")
+                         : handle(r);
+}
+
+/* A proxy may still send an empty body in chunks. */
+static attnd_status_t expect_no_body(request_t *r) {
+    if (r->content_length > 0)
+        return INVALID("the request has a body of %" PRId64 " bytes, and this route takes none",
+                       r->content_length);
+    if (r->content_length == 0)
+        return handle(r);
+    char *byte = arena_alloc(&r->arena, 1);
+    return byte ? request_read(r, byte, 1, handle_if_empty) : ATTND_OUT_OF_MEMORY;
+}
+
+static attnd_status_t receive(request_t *r) {
+    static const step_t first_steps[] = {[BODY_NONE] = expect_no_body,
+                                         [BODY_JSON] = begin_gathering,
+                                         [BODY_TENSORS] = begin_gathering,
+                                         [BODY_STREAM] = handle};
+    r->after_read = first_steps[r->route->body];
+    bool is_too_late = r->api->draining && !r->route->is_probe;
+    return r->content_length == 0 || is_too_late ? arrive(r) : r->after_read(r);
+}
+
+attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next) {
+    r->after_read = next;
+    if (is_open(r))
+        r->transport->read(r->peer, to, bytes);
+    return ATTND_OK;
+}
+
+void request_on_read(request_t *r, size_t bytes, bool body_ended) {
+    r->read_bytes = bytes;
+    run_step(r, body_ended ? arrive : r->after_read);
+}
+
+/* ======== 4. Order ======== */
+
+/* A request arrives with its last byte. */
+static attnd_status_t arrive(request_t *r) {
+    bool is_ordered = !r->has_arrived && !r->route->is_probe;
+    if (is_ordered && r->api->draining)
+        return FAIL(ATTND_OVERLOADED, "the daemon is stopping; try another, or again later");
+    r->has_arrived = true;
+    if (is_ordered && r->route->body != BODY_TENSORS)
+        return request_in_order(r, r->after_read);
+    return r->after_read(r);
+}
+
+static request_t *first_in_order(const api_t *api) {
+    return LIST_ITEM(api->arrival_order.first, request_t, order_link);
+}
+
+void request_join_order(request_t *r) {
+    if (!r->is_in_order)
+        list_append(&r->api->arrival_order, &r->order_link);
+    r->is_in_order = true;
+}
+
+void request_hold_order(request_t *r) {
+    if (!r->is_in_order)
+        list_prepend(&r->api->arrival_order, &r->order_link);
+    r->is_in_order = true;
+}
+
+void request_leave_order(request_t *r) {
+    if (r->is_in_order)
+        list_remove(&r->api->arrival_order, &r->order_link);
+    r->is_in_order = false;
+}
+
+static attnd_status_t stop_waiting(request_t *r) {
+    step_t step = r->after_wait;
+    r->after_wait = NULL;
+    request_leave_order(r);
+    return is_open(r) ? step(r) : ATTND_OK;
+}
+
+attnd_status_t request_in_order(request_t *r, step_t next) {
+    request_t *first = first_in_order(r->api);
+    r->after_wait = next;
+    if (!first || first == r)
+        return stop_waiting(r);
+    request_join_order(r);
+    request_suspend(r, NULL);
+    return ATTND_OK;
+}
+
+bool requests_advance(api_t *api) {
+    bool has_moved = false;
+    for (request_t *first; (first = first_in_order(api)) && first->after_wait; has_moved = true)
+        request_resume(first, stop_waiting);
+    return has_moved;
+}
+
+/* ======== 5. Handle ======== */
+
+static attnd_status_t parse_json(request_t *r) {
+    if (r->body_bytes == 0)
+        return json_parse(&r->arena, "{}", 2, &r->json);
+    return json_parse(&r->arena, r->body, r->body_bytes, &r->json);
+}
+
+static attnd_status_t run_handler(request_t *r) {
+    r->arrived_ns = now_ns();
+    request_leave_order(r);
+    return r->route->step(r);
+}
+
+static attnd_status_t handle(request_t *r) {
+    if (r->route->body == BODY_TENSORS && r->json_bytes > (int64_t)r->body_bytes)
+        return INVALID("Inference-Header-Content-Length is %" PRId64 ", but the whole body has %zu "
+                       "bytes; give the length of its JSON",
+                       r->json_bytes, r->body_bytes);
+    if (r->route->body == BODY_JSON && r->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
+        TRY(request_charge(r, r->body_bytes * JSON_TREE_GROWTH));
+        request_hold_order(r);
+        return request_offload(r, parse_json, run_handler);
+    }
+    if (r->route->body == BODY_JSON)
+        TRY(parse_json(r));
+    return run_handler(r);
+}
+
+/* Runs a step, and replies with its error. The request may have ended by the time this returns. */
+static void run_step(request_t *r, step_t step) {
+    r->holds++;
+    attnd_status_t status = step(r);
+    if (status != ATTND_OK) {
+        request_leave_order(r);
+        reply_with_error(r, status);
+    }
+    release_hold(r);
+}
+
+void request_suspend(request_t *r, void (*on_leave)(request_t *r)) {
+    r->holds++;
+    r->on_leave = on_leave;
+}
+
+void request_resume(request_t *r, step_t next) {
+    r->on_leave = NULL;
+    run_step(r, next);
+    release_hold(r);
+}
+
+attnd_status_t request_offload(request_t *r, step_t work, step_t next) {
+    if (!is_open(r))
+        return ATTND_OK;
+    if (!r->work_message && !(r->work_message = arena_alloc(&r->arena, ERROR_MESSAGE_BYTES)))
+        return ATTND_OUT_OF_MEMORY;
+    r->work = work;
+    r->after_work = next;
+    TRY(r->transport->offload(r->peer, r));
+    r->holds++;
+    return ATTND_OK;
+}
+
+void request_work(request_t *r) {
+    r->work_status = r->work(r);
+    if (r->work_status != ATTND_OK)
+        snprintf(r->work_message, ERROR_MESSAGE_BYTES, "%s", attnd_last_error());
+}
+
+static attnd_status_t finish_work(request_t *r) {
+    r->work = NULL;
+    if (r->work_status != ATTND_OK)
+        return FAIL(r->work_status, "%s", r->work_message);
+    return is_open(r) ? r->after_work(r) : ATTND_OK;
+}
+
+void request_on_worked(request_t *r) {
+    run_step(r, finish_work);
+    release_hold(r);
+}
+
+attnd_status_t request_defer(request_t *r, void (*release)(void *object), void *object) {
+    deferred_t *deferred = arena_alloc(&r->arena, sizeof *deferred);
+    if (!deferred) {
+        release(object);
+        return ATTND_OUT_OF_MEMORY;
+    }
+    *deferred = (deferred_t){release, object, r->deferred};
+    r->deferred = deferred;
+    return ATTND_OK;
+}
+
+static attnd_status_t check_room(const request_t *r, size_t bytes) {
+    size_t limit = r->api->config.max_inflight_bytes;
+    if (bytes > limit || r->charged_bytes > limit - bytes)
+        return FAIL(ATTND_TOO_LARGE,
+                    "the request and its reply need %zu bytes or more, and --max-inflight is %zu; "
+                    "send less at once",
+                    r->charged_bytes + bytes, limit);
+    if (r->api->inflight_bytes > limit - bytes)
+        return FAIL(ATTND_OVERLOADED,
+                    "requests in flight hold %zu of the %zu bytes of --max-inflight, and this one "
+                    "needs %zu more; try again",
+                    r->api->inflight_bytes, limit, bytes);
+    return ATTND_OK;
+}
+
+attnd_status_t request_charge(request_t *r, size_t bytes) {
+    TRY(check_room(r, bytes));
+    r->api->inflight_bytes += bytes;
+    r->charged_bytes += bytes;
+    return ATTND_OK;
+}
+
+typedef struct {
+    buffers_t *pool;
+    void *memory;
+} pooled_buffer_t;
+
+static void return_buffer(void *object) {
+    pooled_buffer_t *buffer = object;
+    buffer_return(buffer->pool, buffer->memory);
+}
+
+attnd_status_t request_buffer(request_t *r, size_t bytes, void **memory) {
+    buffers_t *pool = r->api->store->buffers;
+    TRY(request_charge(r, bytes));
+    pooled_buffer_t *buffer = arena_alloc(&r->arena, sizeof *buffer);
+    if (!buffer || !(*memory = buffer_take(pool, bytes)))
+        return ATTND_OUT_OF_MEMORY;
+    *buffer = (pooled_buffer_t){pool, *memory};
+    return request_defer(r, return_buffer, buffer);
+}
+
+/* ======== 6. Reply ======== */
+
+static void report_outcome(const request_t *r, const reply_head_t *head, attnd_status_t status) {
+    api_t *api = r->api;
+    size_t route = r->route ? (size_t)(r->route - api->routes) : api->num_routes;
+    telemetry_on_reply(&api->telemetry, route, r->op, status, r->arrived_ns);
+    if (r->target)
+        log_debug("%s %s: %s%s%s", r->method, r->target, head->status, status ? ": " : "",
+                  status ? attnd_last_error() : "");
+}
+
+static void send_bufs(request_t *r, const reply_head_t *head, const iobuf_t *bufs, size_t count) {
+    if (head)
+        r->unsent_bytes = head->content_length;
+    for (size_t i = 0; i < count; i++) {
+        assert(bufs[i].bytes <= r->unsent_bytes);
+        r->unsent_bytes -= bufs[i].bytes;
+    }
+    r->reply = r->unsent_bytes > 0 ? REPLY_STREAMING : REPLY_ENDED;
+    r->transport->write(r->peer, head, bufs, count, r->reply == REPLY_ENDED);
+}
+
+/* Sends the head, the request's text, and then `tail`. */
+static attnd_status_t begin_reply(request_t *r, reply_head_t *head, const iobuf_t *tail,
+                                  size_t count) {
+    assert(count <= REPLY_MAX_TENSORS);
+    if (!is_open(r))
+        return ATTND_OK;
+    TRY(text_status(&r->text));
+    /* The work is done, so text that the route has not charged for is counted but never refused. */
+    size_t uncharged = (size_t)max64((int64_t)r->text.length - (int64_t)r->charged_bytes, 0);
+    r->api->inflight_bytes += uncharged;
+    r->charged_bytes += uncharged;
+
+    iobuf_t bufs[REPLY_MAX_BUFS] = {{r->text.data, r->text.length}};
+    for (size_t i = 0; i < count; i++)
+        bufs[1 + i] = tail[i];
+    head->status = error_status_line(ATTND_OK);
+    report_outcome(r, head, ATTND_OK);
+    send_bufs(r, head, bufs, 1 + count);
+    return ATTND_OK;
+}
+
+attnd_status_t request_reply(request_t *r) {
+    return request_reply_as(r, CONTENT_JSON);
+}
+
+attnd_status_t request_reply_empty(request_t *r) {
+    text_add(&r->text, "{}");
+    return request_reply(r);
+}
+
+attnd_status_t request_reply_as(request_t *r, const char *content_type) {
+    return request_begin_reply(r, content_type, r->text.length, NULL);
+}
+
+attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count) {
+    reply_head_t head = {.content_type = CONTENT_BYTES,
+                         .content_length = r->text.length,
+                         .json_bytes = (int64_t)r->text.length};
+    for (size_t i = 0; i < count; i++)
+        head.content_length += tensors[i].bytes;
+    return begin_reply(r, &head, tensors, count);
+}
+
+attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_t total_bytes,
+                                   step_t next) {
+    reply_head_t head = {
+        .content_type = content_type, .content_length = total_bytes, .json_bytes = -1};
+    r->after_write = next;
+    return begin_reply(r, &head, NULL, 0);
+}
+
+attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_t next) {
+    r->after_write = next;
+    if (is_open(r))
+        send_bufs(r, NULL, &(iobuf_t){data, bytes}, 1);
+    return ATTND_OK;
+}
+
+void request_on_written(request_t *r) {
+    if (is_open(r))
+        run_step(r, r->after_write);
+}
+
+static const char *error_headers(const request_t *r, attnd_status_t status) {
+    return status == ATTND_OVERLOADED           ? "Retry-After: 1\r\n"
+           : status == ATTND_UNAUTHENTICATED    ? "WWW-Authenticate: Bearer\r\n"
+           : status == ATTND_METHOD_NOT_ALLOWED ? r->allow_header
+                                                : NULL;
+}
+
+static void reply_with_error(request_t *r, attnd_status_t status) {
+    if (!is_open(r))
+        return;
+    /* An error cannot follow part of a reply, nor use text that another thread may be writing. */
+    if (r->reply == REPLY_STREAMING || r->work) {
+        r->reply = REPLY_ENDED;
+        r->transport->abort(r->peer);
+        return;
+    }
+    error_write_json(&r->text, status, r->has_failed_job ? &r->job.access : NULL);
+    iobuf_t body = {r->text.data, r->text.length};
+    if (r->text.failed) {
+        const char *json = strchr(reply_without_memory, '{');
+        body = (iobuf_t){json, strlen(json)};
+        status = ATTND_OUT_OF_MEMORY;
+    }
+    bool is_about_headers = status == ATTND_TOO_LARGE && !r->route;
+    reply_head_t head = {
+        .status =
+            is_about_headers ? "431 Request Header Fields Too Large" : error_status_line(status),
+        .content_type = CONTENT_JSON,
+        .content_length = body.bytes,
+        .json_bytes = -1,
+        .headers = error_headers(r, status),
+    };
+    report_outcome(r, &head, status);
+    send_bufs(r, &head, &body, 1);
+}
+
+void request_refuse(request_t *r, attnd_status_t status) {
+    r->holds++;
+    reply_with_error(r, status);
+    release_hold(r);
+}
+
+/* ======== 7. End ======== */
+
+void request_detach(request_t *r) {
+    r->peer = NULL;
+    r->holds++;
+    if (r->on_leave)
+        r->on_leave(r);
+    release_hold(r);
+}
+
+static void destroy(request_t *r) {
+    arena_free(&r->arena);
+    text_free(&r->text);
+    mem_free(r);
+}
+
+static void end(request_t *r) {
+    api_t *api = r->api;
+    request_leave_order(r);
+    for (deferred_t *deferred = r->deferred; deferred; deferred = deferred->earlier)
+        deferred->release(deferred->object);
+    buffer_return(api->store->buffers, r->body_buffer);
+    api->inflight_bytes -= r->charged_bytes;
+    list_remove(&api->requests, &r->link);
+    if (api->spare_requests.count >= MAX_SPARES) {
+        destroy(r);
+        return;
+    }
+    arena_reset(&r->arena);
+    if (r->text.capacity > MAX_SPARE_TEXT_BYTES)
+        text_free(&r->text);
+    text_clear(&r->text);
+    list_prepend(&api->spare_requests, &r->link);
+}
+
+static void release_hold(request_t *r) {
+    assert(r->holds > 0);
+    if (--r->holds == 0 && !r->peer)
+        end(r);
+}
+
+void requests_free_spares(api_t *api) {
+    while (api->spare_requests.first)
+        destroy(LIST_ITEM(list_shift(&api->spare_requests), request_t, link));
+}

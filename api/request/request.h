@@ -1,0 +1,176 @@
+/* One request, from its headers to its reply. Everything here runs on the loop thread.
+ *
+ * A route's handler is a chain of steps. The first runs once the body has arrived, or, for a
+ * BODY_STREAM route, once the headers have. A step that fails returns its status, and the client
+ * gets that error with the thread's message. A step that succeeds ends by doing one of these:
+ *
+ *   request_reply                the whole reply
+ *   request_read, request_write  a chunk of a streamed body or reply, then the next step
+ *   request_offload              slow work on another thread, then the next step
+ *   request_submit (jobs.h)      a job for the scheduler, then the next step
+ *   request_suspend              anything else, until request_resume
+ *
+ * The request ends when its reply is written or its client is gone, but never while it is
+ * suspended or offloaded. Then its deferred calls run and its arena is emptied. Once the client is
+ * gone, reads and writes do nothing and their next steps never run, so clean up by deferring. */
+#pragma once
+
+#include "api/request/context.h"
+#include "json/json.h"
+
+enum { BODY_ALIGNMENT = 256 };
+
+typedef attnd_status_t (*task_t)(request_t *r, transfer_t *transfer);
+
+struct request {
+    api_t *api;
+
+    /* ---- What the client sent ---- */
+
+    const char *name;       /* the path's {name}, decoded and well formed, or NULL */
+    int64_t seq_id;         /* the path's {id} */
+    int64_t content_length; /* -1 for a chunked body */
+    int64_t json_bytes;     /* Inference-Header-Content-Length, or -1 */
+    int64_t arrived_ns;     /* when the handler's first step ran */
+    const cJSON *json;      /* BODY_JSON: the parsed object, which is empty if the body is */
+    /* BODY_TENSORS: the body, with its binary part aligned to BODY_ALIGNMENT. The JSON part is
+     * within JSON_MAX_BYTES, and json_bytes within body_bytes. */
+    char *body;
+    size_t body_bytes;
+    size_t read_bytes; /* what the latest request_read delivered */
+
+    /* ---- The handler's ---- */
+
+    void *state;
+    int op; /* whose statistics count the request: an index into the table of ops, or -1 */
+    arena_t arena;
+    text_t text; /* the start of the reply */
+
+    /* ---- Private to request/ ---- */
+
+    link_t link; /* in the list of live, or of spare, requests */
+    const transport_t *transport;
+    void *peer; /* NULL once the connection is done with the request */
+    int holds;  /* steps that are running, and suspensions */
+    struct deferred *deferred;
+    size_t charged_bytes; /* against --max-inflight */
+
+    const route_t *route;        /* NULL until found */
+    const char *method, *target; /* kept only for the debug log */
+    const char *query[MAX_QUERY_KEYS];
+    char allow_header[ALLOW_HEADER_BYTES];
+    char *body_buffer; /* `body` lies a little way into it */
+    size_t body_capacity;
+    bool has_arrived; /* with its last byte */
+    bool is_in_order; /* it has a place in api->arrival_order */
+    link_t order_link;
+
+    step_t after_wait, after_read, after_write, work, after_work, apply, after_job;
+    task_t task;
+    void (*on_leave)(request_t *r);
+    attnd_status_t work_status;
+    char *work_message;
+
+    enum { REPLY_NOT_BEGUN, REPLY_STREAMING, REPLY_ENDED } reply;
+    size_t unsent_bytes;
+    bool has_failed_job;
+    job_t job; /* last, since it is zeroed on its own */
+};
+
+/* ======== For the connection ======== */
+
+/* NULL if memory is short. Otherwise follow it with request_start or request_refuse. */
+request_t *request_open(api_t *api, const transport_t *transport, void *peer);
+
+/* Checks access, finds the route, and sets the request on its way. */
+void request_start(request_t *r, const request_head_t *head);
+
+/* Replies with an error and the thread's message, whatever the handler is doing. For
+ * ATTND_TOO_LARGE before request_start, the headers are what is too large. */
+void request_refuse(request_t *r, attnd_status_t status);
+
+/* The answers to transport_t's calls. */
+void request_on_read(request_t *r, size_t bytes, bool body_ended);
+void request_on_written(request_t *r);
+void request_work(request_t *r);
+void request_on_worked(request_t *r);
+
+/* The connection is done with the request, and no longer touches it or its buffers. Work that has
+ * not started is dropped. */
+void request_detach(request_t *r);
+
+/* ======== For handlers ======== */
+
+/* A query parameter, decoded, or NULL. The route lists those that are accepted. */
+const char *request_query(const request_t *r, const char *key);
+
+/* The same as a number. `value` is left alone if the parameter is absent. */
+attnd_status_t request_query_int(const request_t *r, const char *key, int64_t low, int64_t high,
+                                 int64_t *value);
+attnd_status_t request_query_number(const request_t *r, const char *key, double *value);
+
+/* Reads the next `bytes` (at least 1) of a streamed body into `to`. In `next`, r->read_bytes is
+ * less only if the body has ended. `next` never runs before this returns. */
+attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next);
+
+/* ---- The arrival order ----
+ *
+ * Most requests look their names up and join their sequences' queues as soon as they arrive. One
+ * that needs another thread first keeps a place in the arrival order meanwhile, and later ones wait
+ * behind it. A handler's first step runs in order, unless the route is BODY_TENSORS. */
+
+/* Takes a place behind earlier requests and ahead of later ones, for request_in_order to use. */
+void request_join_order(request_t *r);
+
+/* Runs `next` once no earlier request has a place, and gives up this one's. */
+attnd_status_t request_in_order(request_t *r, step_t next);
+
+/* In a step that runs in order: keeps later requests waiting until this one leaves, or fails. */
+void request_hold_order(request_t *r);
+void request_leave_order(request_t *r);
+
+/* ---- Waiting ---- */
+
+/* Keeps the request until the matching request_resume, which runs `next` even if the client is
+ * gone. `on_leave`, if not NULL, is told when the client leaves before that, and may resume.
+ * Suspensions may nest, and may overlap a read or a write. */
+void request_suspend(request_t *r, void (*on_leave)(request_t *r));
+void request_resume(request_t *r, step_t next);
+
+/* Runs `work` on another thread, where it may use the request's fields but none of these calls.
+ * Then `next` runs, unless `work` failed or the client is gone. */
+attnd_status_t request_offload(request_t *r, step_t work, step_t next);
+
+/* ---- Resources, which last until the request ends ---- */
+
+/* Calls `release(object)` at the end, latest first. On failure it is called at once. */
+attnd_status_t request_defer(request_t *r, void (*release)(void *object), void *object);
+
+/* Counts memory against --max-inflight (ATTND_OVERLOADED). */
+attnd_status_t request_charge(request_t *r, size_t bytes);
+
+/* Host memory, aligned to BODY_ALIGNMENT and charged. It is pinned if it is small. */
+attnd_status_t request_buffer(request_t *r, size_t bytes, void **memory);
+
+/* ---- The reply, whose status is 200 ---- */
+
+attnd_status_t request_reply(request_t *r);       /* r->text, which is JSON */
+attnd_status_t request_reply_empty(request_t *r); /* {} */
+attnd_status_t request_reply_as(request_t *r, const char *content_type);
+
+/* r->text and then binary tensors, which must stay until the request ends. */
+attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count);
+
+/* Sends r->text as the start of a reply of `total_bytes` in all; request_write sends the rest.
+ * `next` runs once the bytes have left, unless they completed the reply, and never before the call
+ * returns. A step that fails in mid-reply closes the connection. */
+attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_t total_bytes,
+                                   step_t next);
+attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_t next);
+
+/* ======== For api.c ======== */
+
+/* Continues the requests that have come to the front of the arrival order. False if none has. */
+bool requests_advance(api_t *api);
+
+void requests_free_spares(api_t *api);

@@ -1,0 +1,1 @@
+attnd_module(attnd_storage PUBLIC attnd_json attnd_kvcache PRIVATE attnd_crc32c)
