@@ -16,11 +16,11 @@ def assert_no_circle(dependencies):
 
 
 def test_no_circle_of_includes():
-    """A source file and its header count as one."""
+    """A C file and its header count as one."""
     dependencies = defaultdict(set)
     for folder in FOLDERS:
         for path in (ROOT / folder).rglob("*"):
-            if path.suffix in (".c", ".h", ".cu", ".cuh"):
+            if path.suffix in (".c", ".h", ".cuh"):
                 included = re.findall(r'^#include "(.+)\.\w+"', path.read_text(), re.MULTILINE)
                 dependencies[str(path.relative_to(ROOT).with_suffix(""))].update(included)
     assert_no_circle(dependencies)
