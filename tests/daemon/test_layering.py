@@ -16,18 +16,17 @@ def assert_no_circle(dependencies):
 
 
 def test_no_circle_of_includes():
-    """A C file and its header count as one."""
     dependencies = defaultdict(set)
     for folder in FOLDERS:
         for path in (ROOT / folder).rglob("*"):
-            if path.suffix in (".c", ".h", ".cuh"):
-                included = re.findall(r'^#include "(.+)\.\w+"', path.read_text(), re.MULTILINE)
-                dependencies[str(path.relative_to(ROOT).with_suffix(""))].update(included)
+            if path.suffix in (".h", ".cuh"):
+                included = re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
+                dependencies[str(path.relative_to(ROOT))].update(included)
     assert_no_circle(dependencies)
 
 
 def test_no_circle_of_symbols():
-    """Includes miss a circle through a header that several files implement."""
+    """Source files, by the functions and data that they take from each other."""
     defined_in, needs = {}, defaultdict(set)
     objects = [path for folder in FOLDERS for path in (BINARY.parent / folder).rglob("*.c.o")]
     objects = [path for path in objects if source_of(path).exists()]
