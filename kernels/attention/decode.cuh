@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/attention/decode.h"
-#include "kernels/attention/portable.cuh"
+#include "kernels/tile/paged.cuh"
+#include "kernels/tile/softmax.cuh"
 
 using fp8 = __nv_fp8_e4m3;
 
@@ -37,7 +38,7 @@ struct decode_shape {
     static_assert(DECODE_WARP_ROWS * PARTIAL_FLOATS * sizeof(float) <= RING_BYTES);
 };
 
-/* How a block's warps share a piece: heads vary fastest, then blocks of rows, then tiles of keys.
+/* How a block's warps share an item: heads vary fastest, then blocks of rows, then tiles of keys.
  */
 struct roles {
     int head_shift, way_shift;

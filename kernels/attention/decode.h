@@ -1,13 +1,12 @@
 /* Paged attention for sequences with few query rows, where reading KV is all the work.
  *
  * The rows of a KV head are its sequence's query tokens times the heads of its group, token by
- * token. A *piece* is a block of rows against a run of keys. The planner lays all sequences end to
- * end and cuts that line into one chain of pieces for each *gang* of blocks; the blocks of a gang
- * do the same pieces for different KV heads. Where a cut falls inside a sequence, its *parts* meet
- * in the workspace, and the block that finishes last merges them; more than
- * DECODE_FAN_IN parts meet in groups of that many first.
+ * token. An *item* is a block of rows against a range of keys. The planner gives each *block group*
+ * a list of items of about equal cost; its blocks run the same items for different KV heads. A
+ * sequence whose keys are *split* over several items leaves partial results in the workspace, and
+ * the block that finishes last merges them, DECODE_FAN_IN at a time.
  *
- * The table starts with each gang's first piece. Later pieces and the counters are found by
+ * The table starts with each block group's first item. Later items and the counters are found by
  * offset, so they may follow whatever else the table holds. */
 #pragma once
 
@@ -18,24 +17,24 @@ BEGIN_C
 enum {
     DECODE_WARP_ROWS = 16,
     DECODE_FAN_IN = 16,
-    DECODE_MAX_PARTS = DECODE_FAN_IN * DECODE_FAN_IN,
+    DECODE_MAX_SPLITS = DECODE_FAN_IN * DECODE_FAN_IN,
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial row's values: top, sum and padding */
 };
 
 typedef struct {
     int32_t first_token;         /* the sequence's first, in q */
-    int32_t first_row, num_rows; /* no rows: the gang has no work */
+    int32_t first_row, num_rows; /* no rows: the block group has no work */
     int32_t position;            /* of the sequence's first token among its keys */
     int32_t kv_start;            /* in kv_indices */
     int32_t key_begin, key_end;
-    int32_t part, num_parts;
+    int32_t split, num_splits;
     uint32_t partials; /* rows before the sequence's own, each counted for all KV heads */
-    uint32_t counters; /* [merge][block of the gang]; in 16-byte units from the first piece */
-    uint32_t next;     /* likewise; 0 ends the chain */
-} decode_piece_t;
+    uint32_t counters; /* [merge][block of the block group]; in 16-byte units from the first item */
+    uint32_t next;     /* likewise; 0 ends the list */
+} decode_item_t;
 
 typedef struct {
-    int32_t num_gangs;
+    int32_t num_block_groups;
     int32_t heads_per_block; /* a power of two */
     uint32_t num_indices;    /* kv_indices has at least so many */
     bool evict_first;        /* KV should leave the rest of L2 alone */
@@ -53,10 +52,10 @@ HOST_DEVICE int decode_dim(int head_dim) {
 
 #define DECODE_WARPS(dim) ((dim) == 256 ? 4 : 8)
 
-/* How many merges join `num_parts` parts before the one that writes the result. Each has a
- * counter, and a partial result after those of the parts. */
-HOST_DEVICE int decode_early_merges(int num_parts) {
-    return num_parts > DECODE_FAN_IN ? (num_parts + DECODE_FAN_IN - 1) / DECODE_FAN_IN : 0;
+/* How many merges join `num_splits` splits before the one that writes the result. Each has a
+ * counter, and a partial result after those of the splits. */
+HOST_DEVICE int decode_early_merges(int num_splits) {
+    return num_splits > DECODE_FAN_IN ? (num_splits + DECODE_FAN_IN - 1) / DECODE_FAN_IN : 0;
 }
 
 /* The warps of one KV head that share out `num_rows` rows: a power of two. */
@@ -68,7 +67,7 @@ HOST_DEVICE int decode_row_warps(int num_rows) {
 }
 
 /* Both take a paged_attention plan and the sequences with 1 to `max_q_len` query tokens.
- * decode_reserve adds the first pieces, whose size depends on the problem's scalars alone if the
+ * decode_reserve adds the first items, whose size depends on the problem's scalars alone if the
  * plan is replayable; decode_plan fills them in and appends the rest. */
 attnd_status_t decode_reserve(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode);
 attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode);

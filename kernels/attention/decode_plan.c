@@ -1,5 +1,5 @@
-/* Cuts a batch into one chain of pieces for each gang; see decode.h. Costs count the keys of a
- * piece whose rows fit one warp. */
+/* Cuts a batch into one list of items for each block group; see decode.h. Costs count the keys of a
+ * item whose rows fit one warp. */
 #include "kernels/attention/decode.h"
 
 #include "core/dtype.h"
@@ -8,20 +8,20 @@
 
 /* Times, as the bytes that one block could have read meanwhile. */
 enum {
-    PIECE_BYTES = 64 << 10,        /* starting and ending a piece */
+    ITEM_BYTES = 64 << 10,         /* starting and ending an item */
     EARLY_MERGE_BYTES = 192 << 10, /* a second level of merging */
-    SMALL_SHARE_BYTES = 640 << 10, /* below it, second pieces cost more than they even out */
+    SMALL_SHARE_BYTES = 640 << 10, /* below it, second items cost more than they even out */
 };
 
 enum {
-    CUT_KEYS = 32,   /* parts are multiples of this, and so of any warp's tile */
-    LEAST_KEYS = 64, /* of a part */
+    CUT_KEYS = 32,   /* splits are multiples of this, and so of any warp's tile */
+    LEAST_KEYS = 64, /* of a split */
 };
 
 typedef enum {
-    CUT_ANYWHERE,  /* a gang takes its share of the line, wherever that ends */
-    CUT_ONE_EACH,  /* a sequence gets whole gangs in proportion to its length */
-    CUT_BY_LENGTH, /* a sequence's parts depend on it alone */
+    CUT_ANYWHERE,  /* a block group takes an equal share of the batch */
+    CUT_ONE_EACH,  /* a sequence gets whole block groups in proportion to its length */
+    CUT_BY_LENGTH, /* a sequence's splits depend on it alone */
 } cutting_t;
 
 typedef struct {
@@ -29,23 +29,24 @@ typedef struct {
     const attnd_paged_attention_problem_t *problem;
     decode_plan_t *decode;
     int32_t max_q_len, group, block_rows;
-    int64_t key_bytes, piece_cost; /* a key's K and V for one block */
-    /* The whole line, before any cut. */
+    int64_t key_bytes, item_cost; /* a key's K and V for one block */
+    /* The whole batch, before any split. */
     int64_t num_wholes, total_cost, longest_cost, num_indices;
     int64_t cuts_cost; /* of the cuts that batch_invariant prescribes */
     cutting_t cutting;
-    /* The cost not yet dealt, and what the open gang may still take. */
+    /* The cost not yet assigned, and what the open block group may still take. */
     int64_t even_share, slack, cost_left, room;
-    int32_t gang;
-    size_t tail; /* the open gang's last piece in the table */
-    bool gang_is_empty;
+    int32_t block_group;
+    size_t tail; /* the open block group's last item in the table */
+    bool block_group_is_empty;
     int64_t partial_rows;
 } planner_t;
 
-/* ---- The shape of a gang ---- */
+/* ---- The shape of a block group ---- */
 
-/* More heads in a block mean longer runs of memory and fewer pieces for each block. They also make
- * more gangs, which pays only while the longest sequence still fits one gang's share. */
+/* More heads in a block mean longer runs of memory and fewer items for each block. They also make
+ * more block groups, which pays only while the longest sequence still fits one block group's share.
+ */
 static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_len) {
     const attnd_attention_t *attention = &plan->problem.paged.attention;
     const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
@@ -74,141 +75,143 @@ static int32_t choose_heads_per_block(const attnd_plan_t *plan, int32_t max_q_le
 
 attnd_status_t decode_reserve(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t *decode) {
     decode->heads_per_block = choose_heads_per_block(plan, max_q_len);
-    int32_t gang_blocks = plan->problem.paged.attention.num_kv_heads / decode->heads_per_block;
-    decode->num_gangs = (int32_t)max64(1, plan->device->num_units / gang_blocks);
-    return plan_table_add(plan, decode->num_gangs * sizeof(decode_piece_t), &decode->table_offset);
+    int32_t block_group_blocks =
+        plan->problem.paged.attention.num_kv_heads / decode->heads_per_block;
+    decode->num_block_groups = (int32_t)max64(1, plan->device->num_units / block_group_blocks);
+    return plan_table_add(plan, decode->num_block_groups * sizeof(decode_item_t),
+                          &decode->table_offset);
 }
 
-/* ---- Chains ---- */
+/* ---- Lists ---- */
 
-static void open_gang(planner_t *p, int32_t gang) {
-    p->gang = gang;
-    p->gang_is_empty = true;
-    p->room = max64(p->even_share, p->cost_left / (p->decode->num_gangs - gang));
+static void open_block_group(planner_t *p, int32_t block_group) {
+    p->block_group = block_group;
+    p->block_group_is_empty = true;
+    p->room = max64(p->even_share, p->cost_left / (p->decode->num_block_groups - block_group));
 }
 
-static bool is_last_gang(const planner_t *p) {
-    return p->gang == p->decode->num_gangs - 1;
+static bool is_last_block_group(const planner_t *p) {
+    return p->block_group == p->decode->num_block_groups - 1;
 }
 
-/* Opens the next gang, if this one has work and there is another. */
-static void close_gang(planner_t *p) {
-    if (!p->gang_is_empty && !is_last_gang(p))
-        open_gang(p, p->gang + 1);
+/* Opens the next block group, if this one has work and there is another. */
+static void close_block_group(planner_t *p) {
+    if (!p->block_group_is_empty && !is_last_block_group(p))
+        open_block_group(p, p->block_group + 1);
 }
 
 static uint32_t link_to(const planner_t *p, size_t offset) {
     return (uint32_t)((offset - p->decode->table_offset) / 16);
 }
 
-static int64_t keys_of(const decode_piece_t *piece) {
-    return piece->key_end - piece->key_begin;
+static int64_t keys_of(const decode_item_t *item) {
+    return item->key_end - item->key_begin;
 }
 
-static int64_t cost_of(const planner_t *p, const decode_piece_t *piece) {
-    return p->piece_cost + keys_of(piece) * decode_row_warps(piece->num_rows);
+static int64_t cost_of(const planner_t *p, const decode_item_t *item) {
+    return p->item_cost + keys_of(item) * decode_row_warps(item->num_rows);
 }
 
-static attnd_status_t append_piece(planner_t *p, const decode_piece_t *piece) {
-    size_t offset = p->decode->table_offset + p->gang * sizeof *piece;
-    if (!p->gang_is_empty) {
-        TRY(plan_table_add(p->plan, sizeof *piece, &offset));
-        PLAN_TABLE(p->plan, decode_piece_t, p->tail)->next = link_to(p, offset);
+static attnd_status_t append_item(planner_t *p, const decode_item_t *item) {
+    size_t offset = p->decode->table_offset + p->block_group * sizeof *item;
+    if (!p->block_group_is_empty) {
+        TRY(plan_table_add(p->plan, sizeof *item, &offset));
+        PLAN_TABLE(p->plan, decode_item_t, p->tail)->next = link_to(p, offset);
     }
-    *PLAN_TABLE(p->plan, decode_piece_t, offset) = *piece;
+    *PLAN_TABLE(p->plan, decode_item_t, offset) = *item;
     p->tail = offset;
-    p->gang_is_empty = false;
-    p->room -= cost_of(p, piece);
-    p->cost_left -= cost_of(p, piece);
+    p->block_group_is_empty = false;
+    p->room -= cost_of(p, item);
+    p->cost_left -= cost_of(p, item);
     return ATTND_OK;
 }
 
 /* ---- Cutting ---- */
 
 /* About sqrt(keys / 512), which weighs a lone sequence's latency against a batch's overhead. */
-static int64_t parts_by_length(int64_t keys) {
-    int64_t parts = 1;
-    while (4 * parts * parts * 512 <= keys && parts < DECODE_MAX_PARTS)
-        parts *= 2;
-    return parts;
+static int64_t splits_by_length(int64_t keys) {
+    int64_t splits = 1;
+    while (4 * splits * splits * 512 <= keys && splits < DECODE_MAX_SPLITS)
+        splits *= 2;
+    return splits;
 }
 
-static int64_t parts_in_proportion(const planner_t *p, int64_t cost) {
-    return 1 + cost * (p->decode->num_gangs - p->num_wholes) / p->total_cost;
+static int64_t splits_in_proportion(const planner_t *p, int64_t cost) {
+    return 1 + cost * (p->decode->num_block_groups - p->num_wholes) / p->total_cost;
 }
 
-/* Lengthens a part of `wanted` keys to what is worth merging. */
-static int64_t worthwhile_keys(const planner_t *p, const decode_piece_t *whole, int64_t wanted) {
+/* Lengthens a split of `wanted` keys to what is worth merging. */
+static int64_t worthwhile_keys(const planner_t *p, const decode_item_t *whole, int64_t wanted) {
     int64_t keys = keys_of(whole), one_level = ceil_div(keys, DECODE_FAN_IN);
     int64_t saved_bytes = (one_level - wanted) * decode_row_warps(whole->num_rows) * p->key_bytes;
-    int64_t least = saved_bytes < EARLY_MERGE_BYTES ? one_level : ceil_div(keys, DECODE_MAX_PARTS);
+    int64_t least = saved_bytes < EARLY_MERGE_BYTES ? one_level : ceil_div(keys, DECODE_MAX_SPLITS);
     return round_up(max64(wanted, max64(least, LEAST_KEYS)), CUT_KEYS);
 }
 
-static int64_t cut_anywhere(planner_t *p, const decode_piece_t *whole, int64_t left) {
-    int64_t weight = decode_row_warps(whole->num_rows), cost = left * weight + p->piece_cost;
-    if (cost > p->room && p->room < p->slack + p->piece_cost)
-        close_gang(p);
-    if (is_last_gang(p) || cost <= p->room + p->slack)
+static int64_t cut_anywhere(planner_t *p, const decode_item_t *whole, int64_t left) {
+    int64_t weight = decode_row_warps(whole->num_rows), cost = left * weight + p->item_cost;
+    if (cost > p->room && p->room < p->slack + p->item_cost)
+        close_block_group(p);
+    if (is_last_block_group(p) || cost <= p->room + p->slack)
         return left;
-    return worthwhile_keys(p, whole, (p->room - p->piece_cost) / weight);
+    return worthwhile_keys(p, whole, (p->room - p->item_cost) / weight);
 }
 
-static int64_t cut_one_each(planner_t *p, const decode_piece_t *whole) {
-    close_gang(p);
+static int64_t cut_one_each(planner_t *p, const decode_item_t *whole) {
+    close_block_group(p);
     return worthwhile_keys(p, whole,
-                           ceil_div(keys_of(whole), parts_in_proportion(p, cost_of(p, whole))));
+                           ceil_div(keys_of(whole), splits_in_proportion(p, cost_of(p, whole))));
 }
 
-static int64_t cut_by_length(planner_t *p, const decode_piece_t *whole) {
-    int64_t keys = round_up(ceil_div(keys_of(whole), parts_by_length(keys_of(whole))), CUT_KEYS);
-    if (2 * p->room < p->piece_cost + keys * decode_row_warps(whole->num_rows))
-        close_gang(p);
+static int64_t cut_by_length(planner_t *p, const decode_item_t *whole) {
+    int64_t keys = round_up(ceil_div(keys_of(whole), splits_by_length(keys_of(whole))), CUT_KEYS);
+    if (2 * p->room < p->item_cost + keys * decode_row_warps(whole->num_rows))
+        close_block_group(p);
     return keys;
 }
 
-/* How many of the `left` keys the next part takes. Moves on to the gang that gets it. */
-static int32_t cut(planner_t *p, const decode_piece_t *whole, int64_t left) {
+/* How many of the `left` keys the next split takes. Moves on to the block group that gets it. */
+static int32_t cut(planner_t *p, const decode_item_t *whole, int64_t left) {
     int64_t keys = p->cutting == CUT_ANYWHERE   ? cut_anywhere(p, whole, left)
                    : p->cutting == CUT_ONE_EACH ? cut_one_each(p, whole)
                                                 : cut_by_length(p, whole);
     return (int32_t)min64(keys, left);
 }
 
-/* ---- Dealing ---- */
+/* ---- Assigning items ---- */
 
-/* Gives the parts at `offsets` their place to meet. */
-static attnd_status_t join_parts(planner_t *p, const size_t *offsets, int32_t num_parts) {
+/* Gives the splits at `offsets` their counters and their rows of the workspace. */
+static attnd_status_t join_splits(planner_t *p, const size_t *offsets, int32_t num_splits) {
     size_t counters;
-    int32_t early = decode_early_merges(num_parts);
-    int32_t gang_blocks = p->problem->attention.num_kv_heads / p->decode->heads_per_block;
-    TRY(plan_table_add(p->plan, sizeof(uint32_t) * (early + 1) * gang_blocks, &counters));
-    for (int32_t i = 0; i < num_parts; i++) {
-        decode_piece_t *piece = PLAN_TABLE(p->plan, decode_piece_t, offsets[i]);
-        piece->part = i;
-        piece->num_parts = num_parts;
-        piece->partials = (uint32_t)p->partial_rows;
-        piece->counters = link_to(p, counters);
+    int32_t early = decode_early_merges(num_splits);
+    int32_t block_group_blocks = p->problem->attention.num_kv_heads / p->decode->heads_per_block;
+    TRY(plan_table_add(p->plan, sizeof(uint32_t) * (early + 1) * block_group_blocks, &counters));
+    for (int32_t i = 0; i < num_splits; i++) {
+        decode_item_t *item = PLAN_TABLE(p->plan, decode_item_t, offsets[i]);
+        item->split = i;
+        item->num_splits = num_splits;
+        item->partials = (uint32_t)p->partial_rows;
+        item->counters = link_to(p, counters);
     }
     p->partial_rows +=
-        (int64_t)(num_parts + early) * PLAN_TABLE(p->plan, decode_piece_t, *offsets)->num_rows;
+        (int64_t)(num_splits + early) * PLAN_TABLE(p->plan, decode_item_t, *offsets)->num_rows;
     return ATTND_OK;
 }
 
-static attnd_status_t deal(planner_t *p, const decode_piece_t *whole) {
-    size_t offsets[DECODE_MAX_PARTS];
-    int32_t num_parts = 0;
-    decode_piece_t piece = *whole;
-    for (;; piece.key_begin = piece.key_end, p->cost_left += p->piece_cost) {
-        piece.key_end = piece.key_begin + cut(p, whole, whole->key_end - piece.key_begin);
-        TRY(append_piece(p, &piece));
-        offsets[num_parts++] = p->tail;
-        if (piece.key_end == whole->key_end)
-            return num_parts > 1 ? join_parts(p, offsets, num_parts) : ATTND_OK;
+static attnd_status_t assign(planner_t *p, const decode_item_t *whole) {
+    size_t offsets[DECODE_MAX_SPLITS];
+    int32_t num_splits = 0;
+    decode_item_t item = *whole;
+    for (;; item.key_begin = item.key_end, p->cost_left += p->item_cost) {
+        item.key_end = item.key_begin + cut(p, whole, whole->key_end - item.key_begin);
+        TRY(append_item(p, &item));
+        offsets[num_splits++] = p->tail;
+        if (item.key_end == whole->key_end)
+            return num_splits > 1 ? join_splits(p, offsets, num_splits) : ATTND_OK;
     }
 }
 
-static attnd_status_t tally(planner_t *p, const decode_piece_t *whole) {
+static attnd_status_t tally(planner_t *p, const decode_item_t *whole) {
     p->num_wholes++;
     if (whole->key_end > 0)
         p->num_indices =
@@ -217,36 +220,36 @@ static attnd_status_t tally(planner_t *p, const decode_piece_t *whole) {
     p->total_cost += cost_of(p, whole);
     p->longest_cost = max64(p->longest_cost, cost_of(p, whole));
     if (p->plan->options.batch_invariant)
-        p->cuts_cost += (parts_by_length(keys_of(whole)) - 1) * p->piece_cost;
+        p->cuts_cost += (splits_by_length(keys_of(whole)) - 1) * p->item_cost;
     return ATTND_OK;
 }
 
 static void choose_cutting(planner_t *p) {
-    int32_t gangs = p->decode->num_gangs;
+    int32_t block_groups = p->decode->num_block_groups;
     p->cost_left = p->total_cost;
-    p->even_share = ceil_div(p->total_cost + p->cuts_cost, gangs);
-    /* A gang may end this far from its share, rather than cut a sliver off a sequence. */
-    p->slack = p->even_share / 24 + p->piece_cost;
+    p->even_share = ceil_div(p->total_cost + p->cuts_cost, block_groups);
+    /* A block group may end this far from its share, rather than cut a sliver off a sequence. */
+    p->slack = p->even_share / 24 + p->item_cost;
     if (p->plan->options.batch_invariant)
         p->cutting = CUT_BY_LENGTH;
-    else if (p->num_wholes > 0 && p->num_wholes <= gangs &&
-             p->longest_cost / parts_in_proportion(p, p->longest_cost) <=
+    else if (p->num_wholes > 0 && p->num_wholes <= block_groups &&
+             p->longest_cost / splits_in_proportion(p, p->longest_cost) <=
                  max64(p->even_share * 17 / 16, SMALL_SHARE_BYTES / p->key_bytes))
         p->cutting = CUT_ONE_EACH;
     else
         p->cutting = CUT_ANYWHERE;
 }
 
-/* ---- The line of work ---- */
+/* ---- The unsplit items ---- */
 
 /* The rows of sequence b from `first_row` on, against all the keys that any of them sees. */
-static decode_piece_t whole_piece(const planner_t *p, int32_t b, int32_t first_row) {
+static decode_item_t whole_item(const planner_t *p, int32_t b, int32_t first_row) {
     const attnd_attention_t *attention = &p->problem->attention;
     const attnd_paged_batch_t *batch = &p->problem->batch;
     int32_t q_len = paged_q_len(batch, b), kv_len = batch->kv_lens[b];
     int32_t num_rows = (int32_t)min64(p->block_rows, q_len * p->group - first_row);
     int32_t position = kv_len - q_len;
-    return (decode_piece_t){
+    return (decode_item_t){
         .first_token = batch->qo_indptr[b],
         .first_row = first_row,
         .num_rows = num_rows,
@@ -254,19 +257,19 @@ static decode_piece_t whole_piece(const planner_t *p, int32_t b, int32_t first_r
         .kv_start = batch->kv_starts[b],
         .key_begin = keys_begin(attention, position + first_row / p->group),
         .key_end = keys_end(attention, position + (first_row + num_rows - 1) / p->group, kv_len),
-        .num_parts = 1,
+        .num_splits = 1,
     };
 }
 
 static attnd_status_t for_each_whole(planner_t *p,
-                                     attnd_status_t (*visit)(planner_t *, const decode_piece_t *)) {
+                                     attnd_status_t (*visit)(planner_t *, const decode_item_t *)) {
     const attnd_paged_batch_t *batch = &p->problem->batch;
     for (int32_t b = 0; b < batch->batch_size; b++) {
         int32_t q_len = paged_q_len(batch, b);
         if (q_len > p->max_q_len)
             continue;
         for (int64_t row = 0; row < (int64_t)q_len * p->group; row += p->block_rows) {
-            decode_piece_t whole = whole_piece(p, b, (int32_t)row);
+            decode_item_t whole = whole_item(p, b, (int32_t)row);
             TRY(visit(p, &whole));
         }
     }
@@ -286,16 +289,16 @@ attnd_status_t decode_plan(attnd_plan_t *plan, int32_t max_q_len, decode_plan_t 
         .group = attention->num_q_heads / attention->num_kv_heads,
         .block_rows = DECODE_WARPS(dim) / decode->heads_per_block * DECODE_WARP_ROWS,
         .key_bytes = key_bytes,
-        .piece_cost = PIECE_BYTES / key_bytes,
+        .item_cost = ITEM_BYTES / key_bytes,
     };
     TRY(for_each_whole(&p, tally));
     choose_cutting(&p);
-    open_gang(&p, 0);
-    TRY(for_each_whole(&p, deal));
+    open_block_group(&p, 0);
+    TRY(for_each_whole(&p, assign));
 
     if (!plan->options.replayable) {
         decode->num_indices = (uint32_t)p.num_indices;
-        decode->num_gangs = p.gang + !p.gang_is_empty;
+        decode->num_block_groups = p.block_group + !p.block_group_is_empty;
         int64_t total_bytes = p.total_cost * 2 * dim * bytes * attention->num_kv_heads;
         decode->evict_first = l2_evicts_stream_first(plan->device, (double)total_bytes);
     }

@@ -17,7 +17,7 @@ enum {
     FIXED_DECODE_ROWS = 64, /* where the choice may not depend on the batch */
     TILE_ROWS = 128,
     TILE_KEY_COST = 2,
-    START_COST = 128, /* of a piece or a tile */
+    START_COST = 128, /* of an item or a tile */
 };
 
 typedef struct {
@@ -108,7 +108,7 @@ static attnd_status_t run_gpu(const attnd_plan_t *plan, const void *tensors,
                               const attnd_launch_t *launch) {
     const gpu_plan_t *gpu = PLAN_STATE(plan, const gpu_plan_t);
     const attnd_paged_attention_tensors_t *t = tensors;
-    if (gpu->decode.num_gangs > 0 && launch->slice <= 1)
+    if (gpu->decode.num_block_groups > 0 && launch->slice <= 1)
         TRY(decode_launch(plan, &gpu->decode, t, launch));
     if (!gpu->tiles.kernel)
         return ATTND_OK;

@@ -1,14 +1,15 @@
-/* Paged decode: o = softmax(q K^T) V for the pieces of decode.h, at the speed of memory.
+/* Paged decode: o = softmax(q K^T) V for the items of decode.h, at the speed of memory.
  *
  * Warps   8, or 4 for heads of 256. Each takes one KV head, up to 16 rows, and every n-th tile of
- *         the piece's keys, n being the number of warps left for that head and those rows.
+ *         the item's keys, n being the number of warps left for that head and those rows.
  * Tile    16 or 32 keys. Queries, scores and sums stay in registers; sums are FP32.
- * Shared  A ring of three tiles for each warp, holding K and V in turn: 96 KiB in all.
- * Sync    None between warps while they stream. At the end of a piece each warp leaves its rows in
+ * Shared  A ring of three tiles for each warp, holding K and V alternately: 96 KiB in all.
+ * Sync    None between warps while they stream. At the end of an item each warp leaves its rows in
  *         its own ring, and the block merges them.
  * FP8     is widened to FP16 in registers, whatever the type of the queries. */
 #include "kernels/attention/decode_merge.cuh"
-#include "kernels/device/cuda.cuh"
+#include "kernels/tile/mma.cuh"
+#include "kernels/tile/rows.cuh"
 
 namespace {
 
@@ -72,27 +73,27 @@ __device__ __forceinline__ float narrow_queries(query_rows<S> &q, int r) {
  * FP8 the queries' columns are permuted to match. */
 template <typename S>
 __device__ __forceinline__ void load_queries(query_rows<S> &q, const decode_params &p,
-                                             const decode_piece_t &piece, int kv_head,
+                                             const decode_item_t &item, int kv_head,
                                              int first_row) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         int row = first_row + lane_id() / 4 + 8 * r;
-        uint32_t token = (uint32_t)(piece.first_row + row) / p.group;
-        int head = kv_head * p.group + piece.first_row + row - token * p.group;
+        uint32_t token = (uint32_t)(item.first_row + row) / p.group;
+        int head = kv_head * p.group + item.first_row + row - token * p.group;
         const uint32_t *pairs = (const uint32_t *)((const uint16_t *)p.q.data +
-                                                   (piece.first_token + token) * p.q.token_stride +
+                                                   (item.first_token + token) * p.q.token_stride +
                                                    head * p.q.head_stride);
-        int num_steps = row < piece.num_rows ? p.head_dim / 16 : 0;
+        int num_steps = row < item.num_rows ? p.head_dim / 16 : 0;
 #pragma unroll
         for (int step = 0; step < S::DIM / 16; step++) {
             const uint32_t *from = pairs + 8 * step + lane_id() % 4 * (S::FP8 ? 2 : 1);
             q.a[step][0][r] = step < num_steps ? __ldg(from) : 0;
             q.a[step][0][r + 2] = step < num_steps ? __ldg(from + (S::FP8 ? 1 : 4)) : 0;
         }
-        int end = piece.position + token + 1;
+        int end = item.position + token + 1;
         q.unit[r] = 1;
         q.first_key[r] = p.window && end > p.window ? end - p.window : 0;
-        q.key_end[r] = p.causal ? min(end, piece.key_end) : piece.key_end;
+        q.key_end[r] = p.causal ? min(end, item.key_end) : item.key_end;
     }
 }
 
@@ -130,10 +131,7 @@ __device__ __forceinline__ void weigh_keys(float (&s)[S::KEYS / 2], float (&o)[S
         mask_scores_before(s, {q.first_key[0] - key, q.first_key[1] - key});
     if (key + S::KEYS > q.key_end[0])
         mask_scores_from(s, {q.key_end[0] - key, q.key_end[1] - key});
-    float factors[2];
-    if (softmax.raise_max(s, p.scales.to_base_2, factors))
-        scale_rows(o, factors);
-    softmax.exponentiate(s, p.scales.to_base_2);
+    softmax.update(s, o, p.scales.to_base_2);
 }
 
 /* Transposing FP8 as pairs gives a lane two keys of two columns. So of each 16 columns, the even
@@ -164,8 +162,8 @@ __device__ __forceinline__ void add_fp8_values(float (&o)[1][S::DIM / 2],
 
 /* Writes the first `num_rows` rows in the form of partial results. */
 template <typename S>
-__device__ __forceinline__ void leave_rows(float *to, const float (&o)[1][S::DIM / 2],
-                                           const online_softmax &softmax, int num_rows) {
+__device__ __forceinline__ void write_partials(float *to, const float (&o)[1][S::DIM / 2],
+                                               const online_softmax &softmax, int num_rows) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         float sum = quad_sum(softmax.sum[r]);
@@ -189,19 +187,19 @@ __device__ __forceinline__ void leave_rows(float *to, const float (&o)[1][S::DIM
 }
 
 template <typename S>
-__device__ __forceinline__ void attend(const decode_params &p, const decode_piece_t &piece,
+__device__ __forceinline__ void attend(const decode_params &p, const decode_item_t &item,
                                        roles roles, int warp, char *ring) {
     int kv_head = first_kv_head(p) + roles.head(warp), first_row = roles.first_row(warp);
-    if (first_row >= piece.num_rows)
+    if (first_row >= item.num_rows)
         return;
-    int key = piece.key_begin + roles.way(warp) * S::KEYS;
+    int key = item.key_begin + roles.way(warp) * S::KEYS;
     int stride = (S::WARPS >> roles.way_shift) * S::KEYS;
-    kv_stream<S> stream = {p, p.kv_indices + piece.kv_start, kv_head, piece.key_end,
+    kv_stream<S> stream = {p, p.kv_indices + item.kv_start, kv_head, item.key_end,
                            p.evict_first ? l2_evict_first() : l2_evict_normal()};
     int pages[3] = {stream.page_of(key), stream.page_of(key + stride),
                     stream.page_of(key + 2 * stride)};
     query_rows<S> q;
-    load_queries(q, p, piece, kv_head, first_row);
+    load_queries(q, p, item, kv_head, first_row);
 
     uint32_t k_slot = shared_address(ring), v_slot = k_slot + S::tile::BYTES;
     uint32_t next_slot = v_slot + S::tile::BYTES;
@@ -215,7 +213,7 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
 
     float o[1][S::DIM / 2] = {};
     online_softmax softmax;
-    for (; key < piece.key_end; key += stride) {
+    for (; key < item.key_end; key += stride) {
         int later_page = stream.page_of(key + 3 * stride);
         float s[1][S::KEYS / 2] = {};
         cp_async_wait<S::SLOTS - 1>();
@@ -239,17 +237,17 @@ __device__ __forceinline__ void attend(const decode_params &p, const decode_piec
         v_slot = k_slot, k_slot = next_slot, next_slot = refilled;
         pages[1] = pages[2], pages[2] = later_page;
     }
-    leave_rows<S>((float *)ring, o, softmax, piece.num_rows - first_row);
+    write_partials<S>((float *)ring, o, softmax, item.num_rows - first_row);
 }
 
 /* ---- The kernel ---- */
 
-__device__ __forceinline__ decode_piece_t load_piece(const uint4 *from) {
-    static_assert(sizeof(decode_piece_t) == 3 * sizeof(uint4));
+__device__ __forceinline__ decode_item_t load_item(const uint4 *from) {
+    static_assert(sizeof(decode_item_t) == 3 * sizeof(uint4));
     uint4 words[3] = {__ldcg(from), __ldcg(from + 1), __ldcg(from + 2)};
-    decode_piece_t piece;
-    memcpy(&piece, words, sizeof piece);
-    return piece;
+    decode_item_t item;
+    memcpy(&item, words, sizeof item);
+    return item;
 }
 
 /* Asks L2 for the warp's first tile while the stream's previous kernel is still ending. That kernel
@@ -257,7 +255,7 @@ __device__ __forceinline__ decode_piece_t load_piece(const uint4 *from) {
 template <typename S>
 __device__ __forceinline__ void prefetch_first_tile(const decode_params &p, uint32_t link,
                                                     int warp) {
-    decode_piece_t guess = load_piece(p.table + link);
+    decode_item_t guess = load_item(p.table + link);
     roles roles(p, min(guess.num_rows, S::WARPS * DECODE_WARP_ROWS));
     uint32_t key = guess.key_begin + roles.way(warp) * S::KEYS + lane_id() % S::KEYS;
     uint32_t index = guess.kv_start + (key >> p.page_shift);
@@ -279,25 +277,25 @@ __global__ void __launch_bounds__(S::THREADS, 1)
     paged_decode(const __grid_constant__ decode_params p) {
     extern __shared__ __align__(1024) char rings[];
     int warp = warp_index();
-    uint32_t link = blockIdx.y * (sizeof(decode_piece_t) / 16);
+    uint32_t link = blockIdx.y * (sizeof(decode_item_t) / 16);
 #if __CUDA_ARCH__ >= 900
     allow_next_kernel();
     prefetch_first_tile<S>(p, link, warp);
     wait_for_previous_kernel();
 #endif
     for (;;) {
-        decode_piece_t piece = load_piece(p.table + link);
-        if (piece.num_rows == 0)
+        decode_item_t item = load_item(p.table + link);
+        if (item.num_rows == 0)
             return;
-        link = piece.next;
+        link = item.next;
         if (link)
             prefetch_l2(p.table + link + 1);
-        roles roles(p, piece.num_rows);
-        attend<S>(p, piece, roles, warp, rings + warp * S::RING_BYTES);
+        roles roles(p, item.num_rows);
+        attend<S>(p, item, roles, warp, rings + warp * S::RING_BYTES);
         __syncthreads();
-        merge_warps<S>(p, piece, roles, rings);
-        if (piece.num_parts > 1)
-            merge_parts<S>(p, piece);
+        merge_warps<S>(p, item, roles, rings);
+        if (item.num_splits > 1)
+            merge_splits<S>(p, item);
         if (link == 0)
             return;
         __syncthreads();
@@ -363,7 +361,7 @@ attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *deco
     const variant *v = variants;
     while (v->kv_dtype != problem.kv_dtype || v->dim != decode_dim(a.head_dim))
         v++;
-    dim3 grid(a.num_kv_heads / decode->heads_per_block, decode->num_gangs);
+    dim3 grid(a.num_kv_heads / decode->heads_per_block, decode->num_block_groups);
     bool dependent = plan->device->compute_capability >= 90;
     return cuda_launch(v->kernel, {grid, v->threads, v->shared_bytes, 1, dependent}, launch->stream,
                        p);

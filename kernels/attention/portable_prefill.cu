@@ -8,9 +8,11 @@
  */
 #include "kernels/attention/tiles.h"
 
-#include "kernels/attention/portable.cuh"
-#include "kernels/device/cuda.cuh"
-#include "kernels/ptx/barrier.cuh"
+#include "kernels/tile/epilogue.cuh"
+#include "kernels/tile/mma.cuh"
+#include "kernels/tile/paged.cuh"
+#include "kernels/tile/rows.cuh"
+#include "kernels/tile/softmax.cuh"
 
 namespace {
 

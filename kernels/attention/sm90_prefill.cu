@@ -2,7 +2,6 @@
 #include "kernels/attention/sm90_prefill.cuh"
 
 #include "kernels/device/tensor_map.cuh"
-#include "kernels/ptx/math.cuh"
 
 #include <numeric>
 
@@ -16,22 +15,22 @@ static bool covers(const tile_batch_t *batch) {
     return batch->kv_dtype == batch->attention.dtype;
 }
 
-/* Pairs halve the reads from L2, which saves power and so time. They pay where their taller tiles
- * add few masked steps, and are still many enough to fill the GPU. */
-static bool pairs_pay(const attnd_plan_t *plan, const tile_batch_t *batch,
-                      const tile_shape_t &single, const tile_shape_t &pair) {
+/* Clusters of two halve the reads from L2, which saves power and so time. They pay where their
+ * taller tiles add few masked steps. */
+static bool clusters_pay(const attnd_plan_t *plan, const tile_batch_t *batch,
+                         const tile_shape_t &single, const tile_shape_t &clustered) {
     constexpr double GAIN = 1.02;
     if (plan->options.replayable || copy_rows(batch->page_size, single.keys) < MIN_TMA_ROWS)
         return false;
-    return 2 * tiles_count_steps(batch, &pair) < GAIN * tiles_count_steps(batch, &single);
+    return 2 * tiles_count_steps(batch, &clustered) < GAIN * tiles_count_steps(batch, &single);
 }
 
 static tile_shape_t choose_shape(const attnd_plan_t *plan, const tile_batch_t *batch) {
     int heads = tiles_choose_heads(plan, batch, GROUP_ROWS);
     int keys = with_config(batch->attention.head_dim, [](auto config) { return config.KEYS; });
     tile_shape_t single = {GROUPS * (GROUP_ROWS / heads), heads, keys};
-    tile_shape_t pair = {2 * single.tokens, heads, keys};
-    return pairs_pay(plan, batch, single, pair) ? pair : single;
+    tile_shape_t clustered = {2 * single.tokens, heads, keys};
+    return clusters_pay(plan, batch, single, clustered) ? clustered : single;
 }
 
 /* ---- Maps; see clipped_rows ---- */
@@ -101,7 +100,7 @@ const tile_kernel_t tiles_sm90 = {
     .family = FAMILY_SM90,
     .covers = prefill::covers,
     .shape = prefill::choose_shape,
-    .rows_per_unit = prefill::GROUPS * prefill::GROUP_ROWS,
+    .rows_per_unit = prefill::GROUPS * GROUP_ROWS,
     .flop_per_us = 5.3e6,
     .launch = prefill::launch_tiles,
 };

@@ -2,11 +2,11 @@
  * docs/kernels/prefill.md derives it.
  *
  * Tile     64 rows for each of two warp groups, against Keys keys a step, the last keys first. In
- *          a pair of blocks, a tile has four groups, and multicast gives both the same K and V.
- * Warps    0     claims tiles, and loads K (in a pair, only in the first block)
- *          1     loads V (in a pair, only in the second block)
+ *          a cluster of two blocks, a tile has four groups, and K and V are multicast.
+ * Warps    0     claims tiles, and loads K (in a cluster, only in the first block)
+ *          1     loads V (in a cluster, only in the second block)
  *          2, 3  load Q and store O, each for one group
- *          4-11  two groups that compute, taking turns on the tensor cores
+ *          4-11  two groups that compute, alternating on the tensor cores (ping-pong)
  * Shared   For each group, one buffer that Q comes in by and O leaves by. Rings of K, V and tiles.
  * Sync     tile_full        warp 0 -> everybody
  *          k, v: full       TMA -> groups;  empty: groups -> the warp that loads
@@ -17,15 +17,16 @@
 #pragma once
 
 #include "kernels/attention/tiles.h"
-#include "kernels/device/clipped_rows.cuh"
 #include "kernels/profile/record.cuh"
-#include "kernels/ptx/tma.cuh"
+#include "kernels/tile/paged.cuh"
+#include "kernels/tile/ring.cuh"
+#include "kernels/tile/wgmma.cuh"
 
 namespace prefill {
 
-constexpr int GROUPS = 2, GROUP_ROWS = 64;
+constexpr int GROUPS = 2;
 constexpr int THREADS = (1 + GROUPS) * GROUP_THREADS;
-constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
+constexpr int PANEL_COLUMNS = 64;
 
 /* A page of fewer rows is gathered with cp.async, since TMA would need too many copies. */
 constexpr int MIN_TMA_ROWS = 8;
@@ -58,27 +59,15 @@ auto with_config(int head_dim, Use use) {
                              : use(config_256{});
 }
 
-/* Rows of 16-bit values, as swizzled panels. */
-template <int Rows, int Dim>
-struct alignas(1024) panels {
-    static constexpr int COUNT = Dim / PANEL_COLUMNS, PANEL_BYTES = Rows * PANEL_ROW_BYTES;
-    char panel[COUNT][PANEL_BYTES];
-};
-
-template <int Stages>
-struct ring_barriers {
-    mbarrier_t full[Stages], empty[Stages];
-};
-
 template <typename C>
 struct shared_storage {
-    panels<GROUP_ROWS, C::DIM> rows[GROUPS];
-    panels<C::KEYS, C::DIM> k[C::K_STAGES];
-    panels<C::KEYS, C::DIM_V> v[C::V_STAGES];
+    panel_tile<GROUP_ROWS, C::DIM> rows[GROUPS];
+    panel_tile<C::KEYS, C::DIM> k[C::K_STAGES];
+    panel_tile<C::KEYS, C::DIM_V> v[C::V_STAGES];
     alignas(16) tile_t tiles[TILE_SLOTS]; /* a tile of no steps ends the block's work */
     mbarrier_t tile_full[TILE_SLOTS], rows_full[GROUPS], rows_done[GROUPS];
-    ring_barriers<C::K_STAGES> k_ring;
-    ring_barriers<C::V_STAGES> v_ring;
+    barrier_ring<C::K_STAGES> k_ring;
+    barrier_ring<C::V_STAGES> v_ring;
 
     /* The block's tile number `n`, once it is known. */
     __device__ const tile_t &await_tile(uint32_t n) {

@@ -1,7 +1,7 @@
 /* The warp groups that compute for sm90_prefill.cuh.
  *
- * In its turn a group issues the scores of one step and the values of the step before. It runs the
- * softmax while the rest of those values, and then the other group's turn, keep the tensor cores
+ * The groups alternate. Each issues the scores of one step and the values of the step before, and
+ * runs its softmax while those values, and then the other group's products, keep the tensor cores
  * busy:
  *
  *     tensor cores   QK(j) PV(j-1) | QK(j) PV(j-1) | QK(j+1) PV(j) | ...
@@ -13,19 +13,15 @@
 #pragma once
 
 #include "kernels/attention/sm90_prefill.cuh"
-#include "kernels/attention/softmax.cuh"
-#include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/wgmma.cuh"
+#include "kernels/tile/softmax.cuh"
 
 namespace prefill {
 
-enum { BARRIER_TURN = 1 }; /* and one more for each group */
+enum { BARRIER_PING_PONG = 1 }; /* and one more for each group */
 
 template <typename T, typename C, typename Trace>
 struct group_worker {
-    /* Weights are kept unless those of one thread, row and step add up to more than this. */
-    static constexpr float MAX_WEIGHT = is_half<T> ? 0x1p15f : 0x1p30f;
-    /* P V lets go of the weights of these first keys early, so that the softmax can begin. */
+    /* P V finishes these first keys early, so that the softmax can overwrite their weights. */
     static constexpr int EARLY_KEYS = 48, SCORES = C::KEYS / 2;
 
     const params &p;
@@ -56,7 +52,7 @@ struct group_worker {
 
     __device__ __forceinline__ void run() {
         if (group == 1)
-            pass_turn();
+            yield_tensor_cores();
         if constexpr (C::Q_IN_REGISTERS) {
             if (!take_queries())
                 return;
@@ -78,10 +74,10 @@ struct group_worker {
     /* ---- Steps. Each ends with its weights ready, and the next K and V in shared memory. ---- */
 
     __device__ __forceinline__ void first_step() {
-        mbarrier_wait(&shared.k_ring.full[k_at.stage], k_at.parity);
-        await_turn();
+        shared.k_ring.wait_full(k_at);
+        acquire_tensor_cores();
         multiply_qk();
-        pass_turn();
+        yield_tensor_cores();
         open_tile();
         finish_qk<0>();
         start_softmax();
@@ -123,13 +119,13 @@ struct group_worker {
         finish_pv();
         weigh<EARLY_KEYS / 2, SCORES>();
         trace.end(EVENT_SOFTMAX_UPDATE);
-        return __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > MAX_WEIGHT);
+        return softmax.overflows<T>(added);
     }
 
     __device__ __forceinline__ void last_step() {
-        await_turn();
+        acquire_tensor_cores();
         multiply_pv();
-        pass_turn();
+        yield_tensor_cores();
         float factors[2];
         close_tile(factors);
         finish_pv();
@@ -166,7 +162,7 @@ struct group_worker {
             prepare_scores();
         float factors[2];
         softmax = {};
-        /* Spare rows hold leftovers, which must never make the warp weigh again. */
+        /* Unused rows hold stale data, which must not trigger the overflow test. */
         for (int row = 0; row < 2; row++)
             if (token_in_group(row) >= p.group_tokens)
                 softmax.max[row] = INFINITY;
@@ -207,13 +203,9 @@ struct group_worker {
         return row_in_group(row) * p.inverse_heads >> 16;
     }
 
-    /* Where this lane points ldmatrix and stmatrix, for 16 columns of its warp's rows. */
-    __device__ __forceinline__ uint32_t fragment_address(int column) const {
-        int lane = lane_id();
-        uint32_t first = shared_address(&shared.rows[group]) +
-                         swizzle_128b(16 * warp + lane % 16, lane / 16, GROUP_ROWS);
-        return (first ^ column % PANEL_COLUMNS * 2) +
-               column / PANEL_COLUMNS * GROUP_ROWS * PANEL_ROW_BYTES;
+    /* The row that this lane names to ldmatrix and stmatrix. */
+    __device__ __forceinline__ int operand_row() const {
+        return 16 * warp + lane_id() % 16;
     }
 
     /* Waits for the Q of tile n, and for the last O to have left. False if there is no such
@@ -223,11 +215,8 @@ struct group_worker {
         bool exists = uniform(shared.await_tile(n).num_steps) > 0;
         if (exists || (C::Q_IN_REGISTERS && n > 0))
             mbarrier_wait(&shared.rows_full[group], n % 2);
-        if constexpr (C::Q_IN_REGISTERS) {
-#pragma unroll
-            for (int column = 0; column < C::DIM; column += 16)
-                ldmatrix_x4(&q[column / 4], fragment_address(column));
-        }
+        if constexpr (C::Q_IN_REGISTERS)
+            shared.rows[group].read(q, operand_row());
         trace.end(EVENT_WAIT_Q);
         return exists;
     }
@@ -276,7 +265,8 @@ struct group_worker {
                 const float *two = &output[column / 2 + 2 * i];
                 pairs[i] = pack_pair<T>(two[0] * factors[i % 2], two[1] * factors[i % 2]);
             }
-            stmatrix_x4(fragment_address(column), pairs);
+            stmatrix_x4(shared.rows[group].fragment_at(operand_row(), lane_id() / 16, column / 16),
+                        pairs);
         }
         trace.end(EVENT_WRITE_O);
     }
@@ -300,14 +290,14 @@ struct group_worker {
 
     /* ---- The tensor cores ---- */
 
-    __device__ __forceinline__ void await_turn() {
+    __device__ __forceinline__ void acquire_tensor_cores() {
         trace.begin(EVENT_WAIT_PEER);
-        named_barrier_sync(BARRIER_TURN + group, GROUPS * GROUP_THREADS);
+        named_barrier_sync(BARRIER_PING_PONG + group, GROUPS * GROUP_THREADS);
         trace.end(EVENT_WAIT_PEER);
     }
 
-    __device__ __forceinline__ void pass_turn() {
-        named_barrier_arrive(BARRIER_TURN + (group ^ 1), GROUPS * GROUP_THREADS);
+    __device__ __forceinline__ void yield_tensor_cores() {
+        named_barrier_arrive(BARRIER_PING_PONG + (group ^ 1), GROUPS * GROUP_THREADS);
     }
 
     /* In a middle step this also ends a basic block. Within one, ptxas would move finish_pv's wait
@@ -320,31 +310,21 @@ struct group_worker {
     }
 
     __device__ __forceinline__ void multiply_both() {
-        await_turn();
+        acquire_tensor_cores();
         multiply_qk<false>();
         multiply_pv<false>();
-        pass_turn();
+        yield_tensor_cores();
     }
 
     template <bool Alone = true>
     __device__ __forceinline__ void multiply_qk() {
         trace.begin(EVENT_GEMM_QK);
-        uint64_t keys = wgmma_k_major(&shared.k[k_at.stage]);
         wgmma_pin(weights);
         wgmma_fence();
-#pragma unroll
-        for (int column = 0; column < C::DIM; column += 16) {
-            int panel = column / PANEL_COLUMNS * PANEL_ROW_BYTES,
-                within = column % PANEL_COLUMNS * 2;
-            uint64_t b = wgmma_advance(keys, panel * C::KEYS + within);
-            if constexpr (C::Q_IN_REGISTERS)
-                wgmma<T, C::KEYS>(scores, &q[column / 4], b, column > 0);
-            else
-                wgmma<T, C::KEYS>(
-                    scores,
-                    wgmma_advance(wgmma_k_major(&shared.rows[group]), panel * GROUP_ROWS + within),
-                    b, column > 0);
-        }
+        if constexpr (C::Q_IN_REGISTERS)
+            issue_abt<T>(scores, q, shared.k[k_at.stage]);
+        else
+            issue_abt<T>(scores, shared.rows[group], shared.k[k_at.stage]);
         if (Alone)
             wgmma_commit();
     }
@@ -352,21 +332,16 @@ struct group_worker {
     template <bool Alone = true>
     __device__ __forceinline__ void multiply_pv() {
         trace.begin(EVENT_GEMM_PV);
-        uint64_t values = wgmma_mn_major(&shared.v[v_at.stage], C::KEYS * PANEL_ROW_BYTES);
         if (Alone) {
             wgmma_pin(weights);
             wgmma_fence();
         }
-#pragma unroll
-        for (int row = 0; row < C::KEYS; row += 16) {
-            if (row == EARLY_KEYS && !Alone) {
-                wgmma_commit();
-                wgmma_fence();
-            }
-            wgmma<T, C::DIM_V, major::mn>(output, &weights[row / 4],
-                                          wgmma_advance(values, row * PANEL_ROW_BYTES),
-                                          has_output || row > 0);
+        issue_ab<T>(output, weights, shared.v[v_at.stage], has_output, 0, EARLY_KEYS);
+        if (!Alone) {
+            wgmma_commit();
+            wgmma_fence();
         }
+        issue_ab<T>(output, weights, shared.v[v_at.stage], true, EARLY_KEYS);
         wgmma_commit();
     }
 
@@ -375,7 +350,7 @@ struct group_worker {
         wgmma_wait<Pending>();
         wgmma_pin(scores);
         trace.end(EVENT_GEMM_QK);
-        mbarrier_arrive_remote_if(lane_id() == 0, &shared.k_ring.empty[k_at.stage], 0);
+        shared.k_ring.release_to(k_at, 0, lane_id() == 0);
         k_at.advance();
     }
 
@@ -383,7 +358,7 @@ struct group_worker {
         wgmma_wait<0>();
         wgmma_pin(output);
         trace.end(EVENT_GEMM_PV);
-        mbarrier_arrive_remote_if(lane_id() == 0, &shared.v_ring.empty[v_at.stage], p.blocks - 1);
+        shared.v_ring.release_to(v_at, p.blocks - 1, lane_id() == 0);
         v_at.advance();
     }
 };

@@ -2,24 +2,18 @@
 #pragma once
 
 #include "kernels/attention/sm90_prefill_compute.cuh"
-#include "kernels/attention/sm90_prefill_move.cuh"
+#include "kernels/attention/sm90_prefill_load.cuh"
 
 namespace prefill {
 
-constexpr int MOVER_REGISTERS = 40, WORKER_REGISTERS = 232;
-
-template <int Stages>
-__device__ __forceinline__ void init_ring(const params &p, ring_barriers<Stages> &ring) {
-    for (int i = 0; i < Stages; i++) {
-        mbarrier_init(&ring.full[i], p.copy_rows >= MIN_TMA_ROWS ? 1 : 32);
-        mbarrier_init(&ring.empty[i], p.blocks * GROUPS * GROUP_THREADS / 32);
-    }
-}
+constexpr int LOAD_REGISTERS = 40, WORKER_REGISTERS = 232;
 
 template <typename C>
 __device__ __forceinline__ void init_barriers(const params &p, shared_storage<C> &shared) {
-    init_ring(p, shared.k_ring);
-    init_ring(p, shared.v_ring);
+    int fillers = p.copy_rows >= MIN_TMA_ROWS ? 1 : 32,
+        readers = p.blocks * GROUPS * GROUP_THREADS / 32;
+    shared.k_ring.init(fillers, readers);
+    shared.v_ring.init(fillers, readers);
     for (int i = 0; i < TILE_SLOTS; i++)
         mbarrier_init(&shared.tile_full[i], 1);
     for (int i = 0; i < GROUPS; i++) {
@@ -31,9 +25,7 @@ __device__ __forceinline__ void init_barriers(const params &p, shared_storage<C>
 
 template <typename T, typename C, bool Profile>
 __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ params p) {
-    extern __shared__ __align__(1024) char memory[];
-    auto &shared = *reinterpret_cast<shared_storage<C> *>(memory);
-    static_assert(sizeof shared <= 227 * KIB);
+    auto &shared = dynamic_shared<shared_storage<C>>();
     int warp = warp_index();
     if (threadIdx.x == 0)
         init_barriers(p, shared);
@@ -43,7 +35,7 @@ __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ par
 
     recorder<Profile> trace(p.profile);
     if (warp < 4) {
-        warpgroup_shrink_registers<MOVER_REGISTERS>();
+        warpgroup_shrink_registers<LOAD_REGISTERS>();
         if (warp == 0 && cluster_rank() == 0)
             claim_tiles_and_load_k(p, shared, trace);
         else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
@@ -55,7 +47,7 @@ __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ par
         group_worker<T, C, recorder<Profile>>(p, shared, trace, warp - 4).run();
     }
     trace.close();
-    /* A block's barriers must outlive its partner's last arrival. */
+    /* A block's barriers must outlive the other block's last arrival. */
     if (p.blocks == 2)
         cluster_sync();
 }

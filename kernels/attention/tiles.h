@@ -1,7 +1,7 @@
 /* Attention for sequences with many query rows, over dense or paged KV, cut into tiles.
  *
  * A tile is some neighbouring tokens of one sequence, in `heads` neighbouring query heads that
- * share a KV head. Its row r is token r / heads of head r % heads. One worker (a block, or a pair)
+ * share a KV head. Its row r is token r / heads of head r % heads. One worker (a block or cluster)
  * runs a tile through all its keys, so there is nothing to merge, and no sequence's bits depend on
  * its batch.
  *

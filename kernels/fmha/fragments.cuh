@@ -1,12 +1,12 @@
 /* Dropout and the gradient of the softmax on accumulator fragments, for mma.sync and wgmma alike.
- * kernels/attention/softmax.cuh describes a fragment.
+ * kernels/tile/fragment.cuh describes a fragment.
  *
  * With Z the mask (0 or 1), r the rate of keeping and delta = r rowsum(dO O), the kernels compute
  * P Z and dS = P (Z dP - delta), and leave the factors 1 / r and sm_scale to their results. */
 #pragma once
 
-#include "kernels/attention/softmax.cuh"
 #include "kernels/fmha/dropout.h"
+#include "kernels/tile/softmax.cuh"
 
 /* Gives `first` or 0, and `second` or 0, as the two draws are kept or dropped. */
 __device__ __forceinline__ float2 keep_or_zero(float first, float second, uint32_t draws,
@@ -74,7 +74,7 @@ __device__ __forceinline__ int key_of_row(uint32_t row) {
 /* What the backward pass needs to know about COLUMNS queries, in shared memory, in the order in
  * which lanes read it. */
 template <int COLUMNS>
-struct alignas(16) query_facts {
+struct alignas(16) query_stats {
     float log2_lse[COLUMNS]; /* infinite past the sequence's end, which makes P zero */
     float delta[COLUMNS];
     uint32_t key[COLUMNS];
@@ -96,11 +96,11 @@ struct alignas(16) query_facts {
 /* Turns scores into P. */
 template <int N, int COLUMNS>
 __device__ __forceinline__ void recompute_probabilities(float (&scores)[N], float log2_scale,
-                                                        const query_facts<COLUMNS> &facts,
+                                                        const query_stats<COLUMNS> &stats,
                                                         int first = 0) {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        scores[i] = fast_exp2(fmaf(scores[i], log2_scale, -facts.read(facts.log2_lse, first + i)));
+        scores[i] = fast_exp2(fmaf(scores[i], log2_scale, -stats.read(stats.log2_lse, first + i)));
 }
 
 /* Clears each row's columns before `begins[row]`. */
@@ -116,15 +116,15 @@ __device__ __forceinline__ void zero_before(float (&p)[N], const int (&begins)[2
 template <typename T, bool DROPS, int N, int COLUMNS>
 __device__ __forceinline__ void
 differentiate(uint32_t (&kept_pairs)[N / 2], uint32_t (&d_s_pairs)[N / 2], const float (&p)[N],
-              const float (&d_p)[N], const query_facts<COLUMNS> &facts, uint32_t key,
+              const float (&d_p)[N], const query_stats<COLUMNS> &stats, uint32_t key,
               uint32_t thresholds, int first = 0) {
     float kept[N], d_s[N];
 #pragma unroll
     for (int column = 0; column < N / 2; column++) {
         int upper = column / 2 * 4 + column % 2, lower = upper + 2;
-        float delta = facts.read(facts.delta, first + upper);
+        float delta = stats.read(stats.delta, first + upper);
         if constexpr (DROPS) {
-            uint32_t draws = dropout_draws(facts.read(facts.key, first + upper), key);
+            uint32_t draws = dropout_draws(stats.read(stats.key, first + upper), key);
             float2 both = keep_or_zero(p[upper], p[lower], draws, thresholds);
             kept[upper] = both.x;
             kept[lower] = both.y;

@@ -24,7 +24,7 @@ constexpr int STEP = D == 128 ? 32 : 64;
 template <typename T, int D>
 struct query_stage {
     head_tile<T, STEP<D>, D> q, d_o;
-    query_facts<STEP<D>> facts;
+    query_stats<STEP<D>> stats;
 };
 
 template <typename T, int D>
@@ -69,7 +69,7 @@ struct item_rows {
     }
 
     /* A query's lse in base 2, and its delta. */
-    __device__ __forceinline__ float2 facts(int query) const {
+    __device__ __forceinline__ float2 stats(int query) const {
         if (query >= item.length)
             return {INFINITY, 0};
         int64_t row = a.s.row(item.start + query, item.head);
@@ -89,6 +89,7 @@ template <typename T, int D>
 __device__ __forceinline__ void sum_key_gradients(const arguments &a, const fmha_item &item) {
     constexpr int N = STEP<D> / 2;
     auto &shared = dynamic_shared<shared_memory<T, D>>();
+    static_assert(sizeof shared <= 99 * KIB);
     item_rows<T, D> rows = {a, item};
     rows.load(shared.own[0], PART_K, item.first);
     rows.load(shared.own[1], PART_V, item.first);
@@ -101,17 +102,17 @@ __device__ __forceinline__ void sum_key_gradients(const arguments &a, const fmha
     float d_k[D / 2] = {}, d_v[D / 2] = {};
 
     int begin = a.s.causal ? item.first : 0, thread = threadIdx.x;
-    float2 next_facts = thread < STEP<D> ? rows.facts(begin + thread) : float2();
+    float2 next_stats = thread < STEP<D> ? rows.stats(begin + thread) : float2();
     auto load = [&](query_stage<T, D> &stage, int first) {
         rows.load(stage.q, PART_Q, first);
         rows.load_d_o(stage.d_o, first);
         if (thread >= STEP<D>)
             return;
-        int slot = stage.facts.slot(thread);
-        stage.facts.log2_lse[slot] = next_facts.x;
-        stage.facts.delta[slot] = next_facts.y;
-        stage.facts.key[slot] = dropout_row_key(stream, first + thread);
-        next_facts = rows.facts(first + STEP<D> + thread);
+        int slot = stage.stats.slot(thread);
+        stage.stats.log2_lse[slot] = next_stats.x;
+        stage.stats.delta[slot] = next_stats.y;
+        stage.stats.key[slot] = dropout_row_key(stream, first + thread);
+        next_stats = rows.stats(first + STEP<D> + thread);
     };
     auto use = [&](const query_stage<T, D> &stage, int first) {
         if (first == begin) {
@@ -125,11 +126,11 @@ __device__ __forceinline__ void sum_key_gradients(const arguments &a, const fmha
         if (a.s.causal && first < first_key + WARP_ROWS)
             mask_scores_before(p, {own_key - first, own_key + 1 - first});
         v.times_rows(d_p, stage.d_o);
-        recompute_probabilities(p, a.s.log2_scale, stage.facts);
+        recompute_probabilities(p, a.s.log2_scale, stage.stats);
         uint32_t kept[N / 2], d_s[N / 2];
-        differentiate<T, true>(kept, d_s, p, d_p, stage.facts, dropout_key, a.s.thresholds);
-        add_weighted_rows(d_v, kept, stage.d_o);
-        add_weighted_rows(d_k, d_s, stage.q);
+        differentiate<T, true>(kept, d_s, p, d_p, stage.stats, dropout_key, a.s.thresholds);
+        add_weighted_rows<T>(d_v, kept, stage.d_o.view());
+        add_weighted_rows<T>(d_k, d_s, stage.q.view());
     };
     stream_stages<STEP<D>>(shared.queries, begin, item.length, load, use);
     rows.store(d_k, PART_K, operand_row, shared.own[0]);
@@ -146,7 +147,7 @@ __device__ __forceinline__ void sum_query_gradients(const arguments &a, const fm
     rows.load_d_o(shared.own[1], item.first);
     uint64_t stream = dropout_stream(a.s.seed, item.sequence, item.head);
     query_rows queries(item, stream);
-    float2 facts[2] = {rows.facts(queries.own), rows.facts(queries.own + 8)};
+    float2 stats[2] = {rows.stats(queries.own), rows.stats(queries.own + 8)};
     warp_rows<T, D, true> q = {shared.own[0], queries.operand_row};
     warp_rows<T, D, true> d_o = {shared.own[1], queries.operand_row};
     float d_q[D / 2] = {};
@@ -168,14 +169,14 @@ __device__ __forceinline__ void sum_query_gradients(const arguments &a, const fm
         uint32_t d_s[N / 2];
 #pragma unroll
         for (int i = 0; i < N / 2; i++) {
-            float log2_lse = facts[i % 2].x, delta = facts[i % 2].y;
+            float log2_lse = stats[i % 2].x, delta = stats[i % 2].y;
             float2 kept = keep_or_zero(d_p[2 * i], d_p[2 * i + 1],
                                        stage.dropout.draws(i, queries.keys), a.s.thresholds);
             d_s[i] = pack_pair<T>(
                 fast_exp2(fmaf(scores[2 * i], a.s.log2_scale, -log2_lse)) * (kept.x - delta),
                 fast_exp2(fmaf(scores[2 * i + 1], a.s.log2_scale, -log2_lse)) * (kept.y - delta));
         }
-        add_weighted_rows(d_q, d_s, stage.k);
+        add_weighted_rows<T>(d_q, d_s, stage.k.view());
     };
     stream_stages<STEP<D>>(shared.keys, 0, item.visible_keys(a.s.causal), load, use);
     rows.store(d_q, PART_Q, queries.operand_row, shared.own[0]);

@@ -19,6 +19,7 @@ struct shared_memory {
     using stage_t = key_stage<T, KEYS, D>;
     head_tile<T, FMHA_TILE_ROWS, D> q;
     stage_t stages[2];
+    static_assert(sizeof q + sizeof stages <= 99 * KIB);
 };
 
 /* Calls use(scores, stage, first key) for each step of keys that the warp's queries see. */
@@ -56,14 +57,12 @@ __device__ __forceinline__ void attend(const arguments &a, const fmha_item &item
     online_softmax softmax;
     float o[D / 2] = {}, factors[2];
     for_each_step<T, D>(a, item, rows, stream, [&](auto &scores, const auto &stage, int) {
-        if (softmax.raise_max(scores, a.s.log2_scale, factors))
-            scale_rows(o, factors);
-        softmax.exponentiate(scores, a.s.log2_scale);
+        softmax.update(scores, o, a.s.log2_scale);
         uint32_t p[shared_t::KEYS / 4];
         pack_fragment<T>(p, scores);
         if (a.s.thresholds)
             drop_pairs(p, rows.keys, stage.dropout, a.s.thresholds);
-        add_weighted_rows(o, p, stage.v);
+        add_weighted_rows<T>(o, p, stage.v.view());
     });
 
 #pragma unroll

@@ -1,21 +1,21 @@
 #include "kernels/fmha/schedule.h"
 
 #include "kernels/fmha/tiles.h"
+#include "kernels/plan/loads.h"
 
 #include <string.h>
 
 /* Costs count steps, each of FMHA_STEP_QUERIES x FMHA_STEP_KEYS scores. */
 enum {
     KEY_TILE_COST = 1, /* fetching K and V, and writing their gradients */
-    MERGE_COST = 6,    /* what a block may overrun by, before cutting a head pays */
+    MERGE_COST = 6,    /* what a block may overrun by, before splitting a head pays */
 };
 
 enum { SCRATCH_ORDER, SCRATCH_BLOCKS, SCRATCH_HEAP, SCRATCH_MERGES };
-enum { BLOCK_BITS = 12 };
 
 typedef struct {
     int32_t last_task;      /* -1 for none */
-    int32_t sums, num_sums; /* room that its whole heads take turns in */
+    int32_t sums, num_sums; /* workspace that its unsplit heads reuse */
 } block_t;
 
 typedef struct {
@@ -24,8 +24,8 @@ typedef struct {
     const int32_t *order;
     int32_t units, first_task, num_tasks, num_merges;
     block_t *blocks;
-    uint64_t *heap; /* load << BLOCK_BITS | block, least first, then a sentinel */
-    int64_t limit;  /* of a block's load */
+    loads_t loads;
+    int64_t limit; /* of a block's load */
     int64_t next_sum;
 } scheduler_t;
 
@@ -41,34 +41,13 @@ static int64_t cost_of(const scheduler_t *s, int32_t length, int32_t first, int3
     return tiles * (query_steps(length) + KEY_TILE_COST) - (s->problem->causal ? skipped : 0);
 }
 
-static int64_t least_load(const scheduler_t *s) {
-    return (int64_t)(s->heap[0] >> BLOCK_BITS);
-}
-
-static int32_t least_loaded(const scheduler_t *s) {
-    return (int32_t)(s->heap[0] & ((1u << BLOCK_BITS) - 1));
-}
-
-static void charge_least_loaded(scheduler_t *s, int64_t cost) {
-    uint64_t *heap = s->heap, entry = heap[0] + ((uint64_t)cost << BLOCK_BITS);
-    int32_t at = 0;
-    for (int32_t child = 1; child < s->units; child = 2 * at + 1) {
-        child += heap[child + 1] < heap[child];
-        if (entry < heap[child])
-            break;
-        heap[at] = heap[child];
-        at = child;
-    }
-    heap[at] = entry;
-}
-
 static fmha_task_t *task_at(const scheduler_t *s, int32_t index) {
     return PLAN_TABLE(s->plan, fmha_task_t, fmha_tasks_offset(s->plan)) + index;
 }
 
 static attnd_status_t assign(scheduler_t *s, const fmha_task_t *task) {
-    block_t *block = &s->blocks[least_loaded(s)];
-    int32_t index = s->first_task + least_loaded(s);
+    block_t *block = &s->blocks[loads_idlest(&s->loads)];
+    int32_t index = s->first_task + loads_idlest(&s->loads);
     if (block->last_task >= 0) {
         size_t offset;
         TRY(plan_table_add(s->plan, sizeof *task, &offset));
@@ -76,7 +55,7 @@ static attnd_status_t assign(scheduler_t *s, const fmha_task_t *task) {
     }
     *task_at(s, index) = *task;
     block->last_task = index;
-    charge_least_loaded(s, cost_of(s, task->length, task->first_key, task->end_key));
+    loads_add(&s->loads, cost_of(s, task->length, task->first_key, task->end_key));
     return ATTND_OK;
 }
 
@@ -86,7 +65,7 @@ static int32_t take_sums(scheduler_t *s, int32_t count) {
 }
 
 static attnd_status_t assign_whole(scheduler_t *s, fmha_task_t task) {
-    block_t *block = &s->blocks[least_loaded(s)];
+    block_t *block = &s->blocks[loads_idlest(&s->loads)];
     int32_t needed = task.length > FMHA_STEP_KEYS ? query_steps(task.length) - FMHA_SHARED_SUMS : 0;
     if (needed > block->num_sums) {
         block->sums = take_sums(s, needed) - FMHA_SHARED_SUMS;
@@ -97,7 +76,7 @@ static attnd_status_t assign_whole(scheduler_t *s, fmha_task_t task) {
 }
 
 static attnd_status_t add_merges(scheduler_t *s, const fmha_task_t *task, int32_t sums,
-                                 int32_t pieces) {
+                                 int32_t splits) {
     int32_t steps = query_steps(task->length);
     fmha_merge_t *merges = plan_scratch(s->plan, SCRATCH_MERGES,
                                         ((size_t)s->num_merges + (size_t)steps) * sizeof *merges);
@@ -105,16 +84,16 @@ static attnd_status_t add_merges(scheduler_t *s, const fmha_task_t *task, int32_
         return ATTND_OUT_OF_MEMORY;
     for (int32_t i = 0, row = 0; i < steps; i++, row += FMHA_STEP_QUERIES)
         merges[s->num_merges++] = (fmha_merge_t){
-            task->start + row, task->length - row, task->head, sums + i, steps, pieces};
+            task->start + row, task->length - row, task->head, sums + i, steps, splits};
     return ATTND_OK;
 }
 
-/* Each piece fills the least loaded block up to the mean, with one tile of keys at the least. */
-static attnd_status_t assign_pieces(scheduler_t *s, fmha_task_t task) {
-    int32_t length = task.length, sums = (int32_t)s->next_sum, pieces = 0;
-    for (task.end_key = 0; task.end_key < length; pieces++) {
+/* Each split fills the least loaded block up to the mean, with one tile of keys at the least. */
+static attnd_status_t assign_splits(scheduler_t *s, fmha_task_t task) {
+    int32_t length = task.length, sums = (int32_t)s->next_sum, splits = 0;
+    for (task.end_key = 0; task.end_key < length; splits++) {
         task.first_key = task.end_key;
-        int64_t room = s->limit - MERGE_COST - least_load(s);
+        int64_t room = s->limit - MERGE_COST - loads_least(&s->loads);
         do
             task.end_key = (int32_t)min64(task.end_key + FMHA_STEP_KEYS, length);
         while (task.end_key < length && cost_of(s, length, task.first_key, task.end_key) < room);
@@ -123,7 +102,7 @@ static attnd_status_t assign_pieces(scheduler_t *s, fmha_task_t task) {
         task.sums = take_sums(s, query_steps(length));
         TRY(assign(s, &task));
     }
-    return add_merges(s, &task, sums, pieces);
+    return add_merges(s, &task, sums, splits);
 }
 
 /* Head `index` of the batch, counted in order of length. */
@@ -136,19 +115,17 @@ static fmha_task_t whole_head(const scheduler_t *s, int64_t index) {
 /* Schedules heads `first` to `end`, which cost `cost` together. */
 static attnd_status_t schedule_slice(scheduler_t *s, int32_t slice, int64_t first, int64_t end,
                                      int64_t cost) {
-    for (int32_t b = 0; b < s->units; b++) {
+    for (int32_t b = 0; b < s->units; b++)
         s->blocks[b] = (block_t){.last_task = -1};
-        s->heap[b] = (uint64_t)b;
-    }
-    s->heap[s->units] = UINT64_MAX;
+    s->loads = loads_start(s->loads.heap, s->units);
     s->first_task = slice * s->units;
     s->limit = ceil_div(cost, s->units) + MERGE_COST;
     fmha_slice_t header = {.first_merge = s->num_merges};
     for (int64_t i = first; i < end; i++) {
         fmha_task_t task = whole_head(s, i);
-        bool fits = least_load(s) + cost_of(s, task.length, 0, task.length) <= s->limit;
+        bool fits = loads_least(&s->loads) + cost_of(s, task.length, 0, task.length) <= s->limit;
         TRY(fits || s->plan->options.batch_invariant ? assign_whole(s, task)
-                                                     : assign_pieces(s, task));
+                                                     : assign_splits(s, task));
     }
     while (header.num_blocks < s->units && s->blocks[header.num_blocks].last_task >= 0)
         header.num_blocks++;
@@ -208,9 +185,9 @@ attnd_status_t fmha_schedule(attnd_plan_t *plan) {
         .units = (int32_t)units,
         .num_tasks = plan->info.num_slices * (int32_t)units,
         .blocks = plan_scratch(plan, SCRATCH_BLOCKS, units * sizeof *s.blocks),
-        .heap = plan_scratch(plan, SCRATCH_HEAP, (units + 1) * sizeof *s.heap),
+        .loads.heap = plan_scratch(plan, SCRATCH_HEAP, units * sizeof *s.loads.heap),
     };
-    if (!s.order || !s.blocks || !s.heap)
+    if (!s.order || !s.blocks || !s.loads.heap)
         return ATTND_OUT_OF_MEMORY;
     TRY(plan_table_add(plan, fmha_tasks_offset(plan) + (size_t)s.num_tasks * sizeof(fmha_task_t),
                        &offset));

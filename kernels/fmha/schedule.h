@@ -1,7 +1,7 @@
 /* The table of the Hopper backward kernel, in which one block works through a whole head.
  *
  * Heads go to the least loaded block, longest first. A head that would overrun the common finishing
- * time is cut along its keys into pieces. Each piece leaves its share of dQ in the workspace, and a
+ * time is split along its keys. Each split leaves its share of dQ in the workspace, and a
  * second launch adds those up in order.
  *
  * The workspace is delta, FP32 [T, H], and then sums: FP32 tiles of dQ, FMHA_STEP_QUERIES rows
@@ -30,7 +30,7 @@ typedef struct {
 /* Adds up a tile of dQ from the sums at `sums`, `sums` + `stride`... */
 typedef struct {
     int32_t token, rows, head;
-    int32_t sums, stride, pieces;
+    int32_t sums, stride, splits;
 } fmha_merge_t;
 
 /* The table is these, one for each slice, then the tasks and the merges. */

@@ -9,9 +9,9 @@
  *         8-15  hold K, V, dK and dV of 16 keys each, and do the other four products
  * Shared  Three stages of Q, dO and (for the first keys) O; K twice, V once, dS twice; gradients on
  *         their way out; the first sums of dQ.
- * Sync    loader -> loaded -> describers -> described -> key warps -> stage_free -> loader
- *         loader -> kv_full -> key warps -> v_free; query warps -> k_free
- *         key warps -> d_s_full -> query warps -> d_s_free */
+ * Sync    loader -> loaded -> describers -> q_ring -> key warps, which release it to the loader
+ *         loader -> k_ring -> key warps, which signal v_free, and query warps, which release it
+ *         key warps -> d_s_ring -> query warps */
 #include "kernels/fmha/schedule.h"
 #include "kernels/fmha/sm90.cuh"
 
@@ -50,10 +50,11 @@ struct shared_memory {
     panel_tile<KEYS, QUERIES> d_s[2];
     panel_tile<WARP_ROWS, D> d_k[KEY_WARPS], d_v[KEY_WARPS], d_q[GROUP_WARPS];
     query_sum sums[FMHA_SHARED_SUMS];
-    query_facts<QUERIES> facts[STAGES];
+    query_stats<QUERIES> stats[STAGES];
     uint32_t column_keys[KEYS / 2];
-    mbarrier_t loaded[STAGES], described[STAGES], stage_free[STAGES];
-    mbarrier_t kv_full[2], k_free[2], v_free, d_s_full[2], d_s_free[2];
+    barrier_ring<STAGES> q_ring;      /* full once described */
+    barrier_ring<2> k_ring, d_s_ring; /* k_ring.full covers V too */
+    mbarrier_t loaded[STAGES], v_free;
 };
 
 /* Calls visit(task, first key) for each tile of keys of the block's tasks. */
@@ -80,8 +81,8 @@ __device__ __forceinline__ int first_query(const arguments &a, int key) {
 
 __device__ __forceinline__ void load_keys(const arguments &a, shared_memory &shared,
                                           const fmha_task_t &task, int key, uint32_t tiles) {
-    mbarrier_t *full = &shared.kv_full[tiles % 2];
-    mbarrier_wait(&shared.k_free[tiles % 2], tiles / 2 % 2 ^ 1);
+    mbarrier_t *full = shared.k_ring.full_at(tiles);
+    shared.k_ring.wait_empty(tiles);
     mbarrier_wait(&shared.v_free, tiles % 2 ^ 1);
     if (elect_one()) {
         mbarrier_expect(full, 2 * sizeof shared.v);
@@ -102,16 +103,16 @@ __device__ __forceinline__ void load_queries(const arguments &a, shared_memory &
                                              const fmha_task_t &task, int key, int query,
                                              ring_cursor<STAGES> ring) {
     stage &to = shared.stages[ring.stage];
-    query_facts<QUERIES> &facts = shared.facts[ring.stage];
+    query_stats<QUERIES> &stats = shared.stats[ring.stage];
     mbarrier_t *loaded = &shared.loaded[ring.stage];
     int token = task.start + query, remaining = task.length - query;
     bool with_o = key == task.first_key;
     l2_policy policy = key + KEYS < task.length ? L2_EVICT_NORMAL : L2_EVICT_FIRST;
-    mbarrier_wait(&shared.stage_free[ring.stage], ring.parity ^ 1);
+    shared.q_ring.wait_empty(ring);
 #pragma unroll
     for (int row = threadIdx.x % 32; row < QUERIES; row += 32)
         if (row < remaining)
-            cp_async_4(shared_address(&facts.log2_lse[facts.slot(row)]),
+            cp_async_4(shared_address(&stats.log2_lse[stats.slot(row)]),
                        a.lse + ((token + row) * a.s.num_heads + task.head));
     mbarrier_arrive_after_cp_async(loaded);
     if (elect_one()) {
@@ -142,17 +143,17 @@ __device__ __forceinline__ float sum_row(const stage &from, int row) {
     float sum = 0;
 #pragma unroll 2
     for (int chunk = 0; chunk < D / 8; chunk++)
-        sum += dot_chunks<T>(load_shared_16(from.o.at(row, chunk)),
-                             load_shared_16(from.d_o.at(row, chunk)));
+        sum += dot_chunks<T>(load_shared_16(from.o.view().at(row, chunk)),
+                             load_shared_16(from.d_o.view().at(row, chunk)));
     return sum;
 }
 
-/* A thread works out delta at a task's first keys, and reads it back at the others. The pieces of
+/* A thread works out delta at a task's first keys, and reads it back at the others. The splits of
  * a head all write the same value. */
 template <typename T, bool DROPS>
 __device__ __forceinline__ void describe(const arguments &a, shared_memory &shared) {
     ring_cursor<STAGES> ring;
-    int row = threadIdx.x, slot = query_facts<QUERIES>::slot(row);
+    int row = threadIdx.x, slot = query_stats<QUERIES>::slot(row);
     float *deltas = (float *)a.workspace;
     for_each_key_tile(a, [&](const fmha_task_t &task, int key) {
         uint64_t stream = dropout_stream(a.s.seed, task.sequence, task.head);
@@ -168,11 +169,11 @@ __device__ __forceinline__ void describe(const arguments &a, shared_memory &shar
                 if (exists && key + KEYS < task.end_key)
                     deltas[index] = delta;
             }
-            query_facts<QUERIES> &facts = shared.facts[ring.stage];
-            facts.log2_lse[slot] = exists ? facts.log2_lse[slot] * LOG2_E : INFINITY;
-            facts.delta[slot] = delta;
-            facts.key[slot] = dropout_key;
-            warp_arrive(&shared.described[ring.stage]);
+            query_stats<QUERIES> &stats = shared.stats[ring.stage];
+            stats.log2_lse[slot] = exists ? stats.log2_lse[slot] * LOG2_E : INFINITY;
+            stats.delta[slot] = delta;
+            stats.key[slot] = dropout_key;
+            warp_arrive(shared.q_ring.full_at(ring));
             ring.advance();
         }
     });
@@ -204,20 +205,11 @@ struct key_warp {
     }
 
     __device__ __forceinline__ uint32_t operand_at(const panel_tile<KEYS, D> &tile, int i) const {
-        return tile.fragment_at(warp * WARP_ROWS + named_row(), i);
-    }
-
-    /* Starts result = left right^T. */
-    __device__ __forceinline__ void times_rows(float (&result)[N], uint32_t (&left)[D / 4],
-                                               const panel_tile<QUERIES, D> &right) {
-#pragma unroll
-        for (int i = 0; i < D / 16; i++)
-            wgmma<T, QUERIES>(result, left + 4 * i, right.columns(i), i > 0);
-        wgmma_commit();
+        return tile.fragment_at(warp * WARP_ROWS + named_row(), own_side(), i);
     }
 
     __device__ __forceinline__ void fetch_keys(key_state &x) {
-        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
+        shared.k_ring.wait_full(tiles);
         x.dropout_key = shared.column_keys[warp * WARP_ROWS / 2 + threadIdx.x % 32 / 4];
 #pragma unroll
         for (int i = 0; i < D / 16; i++) {
@@ -231,22 +223,24 @@ struct key_warp {
     }
 
     __device__ __forceinline__ void start_scores_and_d_p(key_state &x) {
-        mbarrier_wait(&shared.described[ring.stage], ring.parity);
+        shared.q_ring.wait_full(ring);
         wgmma_fence();
-        times_rows(x.scores, x.k, shared.stages[ring.stage].q);
-        times_rows(x.d_p, x.v, shared.stages[ring.stage].d_o);
+        issue_abt<T>(x.scores, x.k, shared.stages[ring.stage].q);
+        wgmma_commit();
+        issue_abt<T>(x.d_p, x.v, shared.stages[ring.stage].d_o);
+        wgmma_commit();
     }
 
     /* From the scores and dP, which are under way, to P Z and dS. */
     __device__ __forceinline__ void weigh(key_state &x, int first_key, int query, int length) {
-        const query_facts<QUERIES> &facts = shared.facts[ring.stage];
+        const query_stats<QUERIES> &stats = shared.stats[ring.stage];
         wgmma_wait<1>();
         wgmma_pin(x.scores);
         float p[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
             p[i] = x.scores[i];
-        recompute_probabilities(p, a.s.log2_scale, facts);
+        recompute_probabilities(p, a.s.log2_scale, stats);
         wgmma_pin(p);
         wgmma_wait<0>();
         wgmma_pin(x.d_p);
@@ -259,7 +253,7 @@ struct key_warp {
                                                       : 0;
             zero_before(p, hidden);
         }
-        differentiate<T, DROPS>(x.kept, x.d_s, p, x.d_p, facts, x.dropout_key, a.s.thresholds);
+        differentiate<T, DROPS>(x.kept, x.d_s, p, x.d_p, stats, x.dropout_key, a.s.thresholds);
         wgmma_pin(x.kept);
         wgmma_pin(x.d_s);
     }
@@ -271,19 +265,20 @@ struct key_warp {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < QUERIES / 16; i++) {
-            wgmma<T, D, major::mn>(x.d_v, x.kept + 4 * i, from.d_o.rows(i), i > 0 || !is_first);
-            wgmma<T, D, major::mn>(x.d_k, x.d_s + 4 * i, from.q.rows(i), i > 0 || !is_first);
+            wgmma<T, D, major::mn>(x.d_v, x.kept + 4 * i, row_steps(from.d_o)(i),
+                                   i > 0 || !is_first);
+            wgmma<T, D, major::mn>(x.d_k, x.d_s + 4 * i, row_steps(from.q)(i), i > 0 || !is_first);
         }
         wgmma_commit();
     }
 
     __device__ __forceinline__ void write_d_s(key_state &x) {
-        mbarrier_wait(&shared.d_s_free[steps % 2], steps / 2 % 2 ^ 1);
+        shared.d_s_ring.wait_empty(steps);
 #pragma unroll
         for (int i = 0; i < QUERIES / 16; i++)
             stmatrix_x4(operand_at(shared.d_s[steps % 2], i), x.d_s + 4 * i);
         fence_async_shared();
-        warp_arrive(&shared.d_s_full[steps % 2]);
+        warp_arrive(shared.d_s_ring.full_at(steps));
     }
 
     __device__ __forceinline__ void finish_gradients(key_state &x) {
@@ -292,7 +287,7 @@ struct key_warp {
         wgmma_pin(x.d_v);
         wgmma_pin(x.kept);
         wgmma_pin(x.d_s);
-        warp_arrive(&shared.stage_free[ring.stage]);
+        shared.q_ring.release(ring);
     }
 
     __device__ __forceinline__ void store(key_state &x, const fmha_task_t &task, int first_key) {
@@ -304,8 +299,8 @@ struct key_warp {
         scale_rows(x.d_k, {factor * a.s.sm_scale, factor * a.s.sm_scale});
         tma_store_wait_read();
         __syncwarp();
-        write_warp_rows<T>(shared.d_v[warp], named_row(), x.d_v);
-        write_warp_rows<T>(shared.d_k[warp], named_row(), x.d_k);
+        store_fragment<T>(shared.d_v[warp], x.d_v, named_row(), own_side());
+        store_fragment<T>(shared.d_k[warp], x.d_k, named_row(), own_side());
         warp_store([&] {
             a.d_qkv.store(shared.d_v[warp], 0, PART_V * a.s.num_heads + task.head, token,
                           remaining);
@@ -354,17 +349,18 @@ struct query_warp {
     uint32_t tiles = 0, steps = 0;
 
     __device__ __forceinline__ void add_step(float (&d_q)[D / 2], bool is_first) {
-        mbarrier_wait(&shared.d_s_full[steps % 2], steps / 2 % 2);
+        shared.d_s_ring.wait_full(steps);
         wgmma_pin(d_q);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < KEYS / 16; i++)
-            wgmma<T, D, major::mn, major::mn>(d_q, shared.d_s[steps % 2].rows(i),
-                                              shared.k[tiles % 2].rows(i), i > 0 || !is_first);
+            wgmma<T, D, major::mn, major::mn>(d_q, row_steps(shared.d_s[steps % 2])(i),
+                                              row_steps(shared.k[tiles % 2])(i),
+                                              i > 0 || !is_first);
         wgmma_commit();
         wgmma_wait<0>();
         wgmma_pin(d_q);
-        warp_arrive(&shared.d_s_free[steps % 2]);
+        shared.d_s_ring.release(steps);
         steps++;
     }
 
@@ -376,7 +372,7 @@ struct query_warp {
         scale_rows(d_q, {factor, factor});
         tma_store_wait_read();
         __syncwarp();
-        write_warp_rows<T>(shared.d_q[warp], threadIdx.x % 16, d_q);
+        store_fragment<T>(shared.d_q[warp], d_q, threadIdx.x % 16, own_side());
         warp_store([&] {
             a.d_qkv.store(shared.d_q[warp], 0, task.head, task.start + query, task.length - query);
         });
@@ -384,13 +380,13 @@ struct query_warp {
 
     __device__ __forceinline__ void sum_gradients(const fmha_task_t &task, int key) {
         query_sum *sums = (query_sum *)a.workspace + task.sums;
-        bool is_piece = task.first_key > 0 || task.end_key < task.length;
+        bool is_split = task.first_key > 0 || task.end_key < task.length;
         bool is_first = key == task.first_key;
         int begin = first_query(a, key);
-        if (is_piece && is_first) /* the merge reads all of a piece's sums */
+        if (is_split && is_first) /* the merge reads all of a split's sums */
             for (int query = 0; query < begin; query += QUERIES)
                 write_sum(sums[query / QUERIES], {});
-        mbarrier_wait(&shared.kv_full[tiles % 2], tiles / 2 % 2);
+        shared.k_ring.wait_full(tiles);
         for (int query = begin; query < task.length; query += QUERIES) {
             int index = query / QUERIES;
             bool in_shared = index < FMHA_SHARED_SUMS;
@@ -401,30 +397,24 @@ struct query_warp {
             else if (!is_first)
                 read_sum(d_q, sums[index]);
             add_step(d_q, is_first);
-            if (is_final && !is_piece)
+            if (is_final && !is_split)
                 store(d_q, task, query);
             else if (in_shared && !is_final)
                 write_sum(shared.sums[index], d_q);
             else
                 write_sum(sums[index], d_q);
         }
-        warp_arrive(&shared.k_free[tiles % 2]);
+        shared.k_ring.release(tiles);
         tiles++;
     }
 };
 
 __device__ __forceinline__ void init_barriers(shared_memory &shared) {
-    for (int i = 0; i < STAGES; i++) {
-        mbarrier_init(&shared.loaded[i], 32 + 1);
-        mbarrier_init(&shared.described[i], DESCRIBING_WARPS);
-        mbarrier_init(&shared.stage_free[i], KEY_WARPS);
-    }
-    for (int i = 0; i < 2; i++) {
-        mbarrier_init(&shared.kv_full[i], 1);
-        mbarrier_init(&shared.k_free[i], GROUP_WARPS);
-        mbarrier_init(&shared.d_s_full[i], KEY_WARPS);
-        mbarrier_init(&shared.d_s_free[i], GROUP_WARPS);
-    }
+    for (mbarrier_t &loaded : shared.loaded)
+        mbarrier_init(&loaded, 32 + 1);
+    shared.q_ring.init(DESCRIBING_WARPS, KEY_WARPS);
+    shared.k_ring.init(1, GROUP_WARPS);
+    shared.d_s_ring.init(KEY_WARPS, GROUP_WARPS);
     mbarrier_init(&shared.v_free, KEY_WARPS);
     mbarrier_fence_init();
 }
@@ -438,7 +428,7 @@ __device__ __forceinline__ void sum_gradients(Role role) {
 
 template <typename T, bool DROPS>
 __global__ void __launch_bounds__(THREADS, 1) backward(const __grid_constant__ arguments a) {
-    auto &shared = aligned_shared<shared_memory>();
+    auto &shared = dynamic_shared<shared_memory>();
     int warp = warp_index();
     if (warp == 0 && elect_one())
         init_barriers(shared);
@@ -466,7 +456,7 @@ __global__ void __launch_bounds__(THREADS, 1) backward(const __grid_constant__ a
     }
 }
 
-/* ---- Adding up the pieces of dQ. A warp takes two rows of a tile. ---- */
+/* ---- Adding up the splits of dQ. A warp takes two rows of a tile. ---- */
 
 constexpr int MERGE_THREADS = 512, MERGE_REPEATS = sizeof(query_sum) / 16 / MERGE_THREADS;
 
@@ -482,12 +472,12 @@ __global__ void __launch_bounds__(MERGE_THREADS)
         wait_for_previous_kernel();
         float4 totals[MERGE_REPEATS] = {};
 #pragma unroll 4
-        for (int piece = 0; piece < task.pieces; piece++) {
+        for (int split = 0; split < task.splits; split++) {
 #pragma unroll
             for (int i = 0; i < MERGE_REPEATS; i++) {
                 int quad = (threadIdx.x + i * MERGE_THREADS) / 32;
                 float4 part = __ldcg(
-                    &sums[task.sums + piece * task.stride].quads[lane / 4][4 * quad + lane % 4]);
+                    &sums[task.sums + split * task.stride].quads[lane / 4][4 * quad + lane % 4]);
                 totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z,
                              totals[i].w + part.w};
             }

@@ -1,25 +1,25 @@
 /* The forward pass on Hopper: O = (softmax(Q K^T) Z / r) V.
  *
- * Tile    128 queries, 64 keys a step. A block persists, and up to head size 64 holds two teams
+ * Tile    128 queries, 64 keys a step. A block persists, and up to head size 64 holds two pipelines
  *         that work on different items.
- * Warps   In each team, one warp loads and makes the dropout keys. Two warpgroups of 64 queries
- *         each take turns between the softmax and the products (P V with the next Q K^T), and the
+ * Warps   In each pipeline, one warp loads and makes the dropout keys. Two warpgroups of 64 queries
+ *         each alternate between the softmax and the products (P V with the next Q K^T), and the
  *         block's other warpgroups fill the gaps.
- * Shared  For each team: two tiles of Q, through which O leaves; a ring of stages of K and V.
- * Sync    loader -> q_full, full -> warpgroups -> q_free, free -> loader */
+ * Shared  For each pipeline: two tiles of Q, through which O leaves; a ring of stages of K and V.
+ * Sync    A barrier ring for Q and one for K and V, from the loader to the warpgroups. */
 #include "kernels/fmha/sm90.cuh"
 
 namespace {
 
 constexpr int KEYS = 64, QUERY_WARPS = FMHA_TILE_ROWS / WARP_ROWS;
-constexpr int LOAD_REGISTERS = 32, QUERY_REGISTERS = 112; /* with two teams */
+constexpr int LOAD_REGISTERS = 32, QUERY_REGISTERS = 112; /* with two pipelines */
 static_assert(KEYS == GROUP_ROWS, "only a warpgroup's last step is masked");
 
 template <int D>
-constexpr int TEAMS = D <= 64 ? 2 : 1;
+constexpr int PIPELINES = D <= 64 ? 2 : 1;
 
 template <int D>
-constexpr int THREADS = GROUP_THREADS + TEAMS<D> *QUERY_WARPS * 32;
+constexpr int THREADS = GROUP_THREADS + PIPELINES<D> *QUERY_WARPS * 32;
 
 template <int D>
 struct arguments {
@@ -39,17 +39,18 @@ struct shared_memory {
     column_keys<KEYS> dropout[STAGES];
     uint32_t row_keys[2][FMHA_TILE_ROWS];
     fmha_item items[2]; /* a length of 0 ends the block */
-    mbarrier_t q_full[2], q_free[2], full[STAGES], free[STAGES];
+    barrier_ring<2> q_ring;
+    barrier_ring<STAGES> kv_ring;
 };
 
 /* ---- The loader: one warp ---- */
 
 /* Rounds run alternately forwards and backwards, which evens out items of falling cost. */
 template <int D>
-__device__ __forceinline__ fmha_item item_of_round(const arguments<D> &a, int team, int round,
+__device__ __forceinline__ fmha_item item_of_round(const arguments<D> &a, int pipeline, int round,
                                                    int end) {
-    int teams = TEAMS<D> * gridDim.x, own = team * gridDim.x + blockIdx.x;
-    int index = a.items.begin + round * teams + (round % 2 ? teams - 1 - own : own);
+    int pipelines = PIPELINES<D> * gridDim.x, own = pipeline * gridDim.x + blockIdx.x;
+    int index = a.items.begin + round * pipelines + (round % 2 ? pipelines - 1 - own : own);
     return index < end ? a.items.at(index, a.s.num_heads) : fmha_item{};
 }
 
@@ -61,8 +62,8 @@ struct loader {
 
     __device__ __forceinline__ void load_queries(const fmha_item &item, uint32_t round,
                                                  uint64_t stream) {
-        mbarrier_t *full = &shared.q_full[round % 2];
-        mbarrier_wait(&shared.q_free[round % 2], round / 2 % 2 ^ 1);
+        mbarrier_t *full = shared.q_ring.full_at(round);
+        shared.q_ring.wait_empty(round);
         if (elect_one()) {
             shared.items[round % 2] = item;
             if (item.length) {
@@ -78,8 +79,8 @@ struct loader {
     }
 
     __device__ __forceinline__ void load_keys(const fmha_item &item, int key, uint64_t stream) {
-        mbarrier_t *full = &shared.full[ring.stage];
-        mbarrier_wait(&shared.free[ring.stage], ring.parity ^ 1);
+        mbarrier_t *full = shared.kv_ring.full_at(ring);
+        shared.kv_ring.wait_empty(ring);
         if (elect_one()) {
             mbarrier_expect(full, 2 * sizeof shared.k[0]);
             a.kv.load(shared.k[ring.stage], PART_K * a.s.num_heads + item.head, item.start + key,
@@ -93,10 +94,10 @@ struct loader {
         ring.advance();
     }
 
-    __device__ __forceinline__ void run(int team, fmha_item next, int end) {
+    __device__ __forceinline__ void run(int pipeline, fmha_item next, int end) {
         for (uint32_t round = 0;; round++) {
             fmha_item item = next;
-            next = item_of_round(a, team, round + 1, end);
+            next = item_of_round(a, pipeline, round + 1, end);
             uint64_t stream = dropout_stream(a.s.seed, item.sequence, item.head);
             load_queries(item, round, stream);
             if (item.length == 0)
@@ -108,22 +109,6 @@ struct loader {
 };
 
 /* ---- The warpgroups ---- */
-
-/* Whole warp. False if no row needs a higher maximum, at half the cost of finding the maxima: as
- * integers, three floats compare in one instruction, and correctly against a positive limit. */
-__device__ __forceinline__ bool may_overflow(const online_softmax &softmax,
-                                             const float (&scores)[KEYS / 2], float inverse_scale) {
-    bool may = false;
-#pragma unroll
-    for (int row = 0; row < 2; row++) {
-        int top = 0;
-#pragma unroll
-        for (int i = 2 * row; i < KEYS / 2; i += 4)
-            top = __vimax3_s32(top, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
-        may |= top > __float_as_int((softmax.max[row] + softmax.MAX_LAG) * inverse_scale);
-    }
-    return __any_sync(ALL_LANES, may);
-}
 
 /* What a warp knows of its 16 queries. */
 template <int D>
@@ -138,23 +123,18 @@ template <typename T, int D, bool DROPS>
 struct query_warp {
     const arguments<D> &a;
     shared_memory<D> &shared;
-    uint32_t warp; /* among its team's query warps */
+    uint32_t warp; /* among its pipeline's query warps */
     ring_cursor<shared_memory<D>::STAGES> ring;
     uint32_t round = 0;
 
     __device__ __forceinline__ void start_scores(query_state<D> &x, int stage) {
-#pragma unroll
-        for (int i = 0; i < D / 16; i++)
-            wgmma<T, KEYS>(x.scores,
-                           shared.q[round % 2].columns(i, warp / GROUP_WARPS * GROUP_ROWS),
-                           shared.k[stage].columns(i), i > 0);
+        issue_abt<T>(x.scores, shared.q[round % 2], shared.k[stage],
+                     warp / GROUP_WARPS * GROUP_ROWS);
         wgmma_commit();
     }
 
     __device__ __forceinline__ void start_values(query_state<D> &x, int stage, bool is_first) {
-#pragma unroll
-        for (int i = 0; i < KEYS / 16; i++)
-            wgmma<T, D, major::mn>(x.o, x.p + 4 * i, shared.v[stage].rows(i), i > 0 || !is_first);
+        issue_ab<T>(x.o, x.p, shared.v[stage], !is_first);
         wgmma_commit();
     }
 
@@ -162,7 +142,7 @@ struct query_warp {
         wgmma_wait<0>();
         wgmma_pin(x.o);
         wgmma_pin(x.p);
-        warp_arrive(&shared.free[stage]);
+        warp_arrive(&shared.kv_ring.empty[stage]);
     }
 
     /* Turns the scores into the operand P Z. */
@@ -182,7 +162,7 @@ struct query_warp {
     __device__ __forceinline__ void free_previous_queries() {
         tma_store_wait_read();
         if (round > 0)
-            warp_arrive(&shared.q_free[(round - 1) % 2]);
+            shared.q_ring.release(round - 1);
     }
 
     __device__ __forceinline__ int own_row() const {
@@ -203,7 +183,7 @@ struct query_warp {
         }
         scale_rows(x.o, factors);
         int first = warp * WARP_ROWS;
-        write_warp_rows<T>(shared.q[round % 2], first + threadIdx.x % 16, x.o);
+        store_fragment<T>(shared.q[round % 2], x.o, first + threadIdx.x % 16, own_side());
         if (first < rows)
             warp_store(
                 [&] { a.o.store(shared.q[round % 2], first, head, token + first, rows - first); });
@@ -214,7 +194,7 @@ struct query_warp {
         query_state<D> x;
         x.keys[0] = shared.row_keys[round % 2][own_row()];
         x.keys[1] = shared.row_keys[round % 2][own_row() + 8];
-        mbarrier_wait(&shared.full[ring.stage], ring.parity);
+        shared.kv_ring.wait_full(ring);
         wgmma_fence();
         start_scores(x, ring.stage);
         wgmma_wait<0>();
@@ -227,14 +207,14 @@ struct query_warp {
             weigh(x, raise, key == 0);
             int stage = ring.stage;
             ring.advance();
-            mbarrier_wait(&shared.full[ring.stage], ring.parity);
+            shared.kv_ring.wait_full(ring);
             wgmma_pin(x.scores);
             wgmma_fence();
             start_scores(x, ring.stage);
             start_values(x, stage, key == 0);
             wgmma_wait<1>();
             wgmma_pin(x.scores);
-            raise = may_overflow(x.softmax, x.scores, a.s.inverse_log2_scale);
+            raise = x.softmax.may_lag(x.scores, a.s.inverse_log2_scale);
             finish_values(x, stage);
         }
         if (a.s.causal || keys % KEYS) {
@@ -252,7 +232,7 @@ struct query_warp {
 
     __device__ __forceinline__ void run() {
         for (;; round++) {
-            mbarrier_wait(&shared.q_full[round % 2], round / 2 % 2);
+            shared.q_ring.wait_full(round);
             fmha_item item = {};
             item.length = uniform(shared.items[round % 2].length);
             item.first = uniform(shared.items[round % 2].first);
@@ -268,8 +248,8 @@ struct query_warp {
             /* Passes the stages that only the other warpgroup needs. */
             for (int key = (keys + KEYS - 1) / KEYS * KEYS; key < item.visible_keys(a.s.causal);
                  key += KEYS) {
-                mbarrier_wait(&shared.full[ring.stage], ring.parity);
-                warp_arrive(&shared.free[ring.stage]);
+                shared.kv_ring.wait_full(ring);
+                shared.kv_ring.release(ring);
                 ring.advance();
             }
         }
@@ -277,41 +257,31 @@ struct query_warp {
     }
 };
 
-template <int D>
-__device__ __forceinline__ void init_barriers(shared_memory<D> &shared) {
-    for (int i = 0; i < 2; i++) {
-        mbarrier_init(&shared.q_full[i], 1);
-        mbarrier_init(&shared.q_free[i], QUERY_WARPS);
-    }
-    for (int i = 0; i < shared.STAGES; i++) {
-        mbarrier_init(&shared.full[i], 1);
-        mbarrier_init(&shared.free[i], QUERY_WARPS);
-    }
-    mbarrier_fence_init();
-}
-
 template <typename T, int D, bool DROPS>
 __global__ void __launch_bounds__(THREADS<D>, 1) forward(const __grid_constant__ arguments<D> a) {
-    auto &shared = aligned_shared<shared_memory<D>[TEAMS<D>]>();
+    auto &shared = dynamic_shared<shared_memory<D>[PIPELINES<D>]>();
     int warp = warp_index(), end = a.items.end();
-    fmha_item first = warp < TEAMS<D> ? item_of_round(a, warp, 0, end) : fmha_item{};
-    if (warp == TEAMS<D> && elect_one()) {
+    fmha_item first = warp < PIPELINES<D> ? item_of_round(a, warp, 0, end) : fmha_item{};
+    if (warp == PIPELINES<D> && elect_one()) {
         tma_prefetch_map(&a.q.map);
         tma_prefetch_map(&a.kv.map);
         tma_prefetch_map(&a.o.map);
-        for (shared_memory<D> &team : shared)
-            init_barriers(team);
+        for (shared_memory<D> &pipeline : shared) {
+            pipeline.q_ring.init(1, QUERY_WARPS);
+            pipeline.kv_ring.init(1, QUERY_WARPS);
+        }
+        mbarrier_fence_init();
     }
     __syncthreads();
     if (warp >= GROUP_WARPS) {
-        if constexpr (TEAMS<D> == 2)
+        if constexpr (PIPELINES<D> == 2)
             warpgroup_grow_registers<QUERY_REGISTERS>();
         uint32_t index = warp - GROUP_WARPS;
         query_warp<T, D, DROPS>{a, shared[index / QUERY_WARPS], index % QUERY_WARPS}.run();
     } else {
-        if constexpr (TEAMS<D> == 2)
+        if constexpr (PIPELINES<D> == 2)
             warpgroup_shrink_registers<LOAD_REGISTERS>();
-        if (warp < TEAMS<D>)
+        if (warp < PIPELINES<D>)
             loader<D, DROPS>{a, shared[warp]}.run(warp, first, end);
     }
 }
@@ -326,7 +296,7 @@ attnd_status_t launch_forward(const attnd_plan_t *plan, const attnd_fmha_fwd_ten
     TRY(a.o.encode(tensors->o, problem.num_heads));
     unsigned units = plan->device->num_units;
     launch_shape shape = {min(a.items.blocks(units), units), THREADS<D>,
-                          TEAMS<D> * sizeof(shared_memory<D>)};
+                          PIPELINES<D> * sizeof(shared_memory<D>)};
     return cuda_launch(a.s.thresholds ? forward<T, D, true> : forward<T, D, false>, shape,
                        launch->stream, a);
 }

@@ -15,9 +15,10 @@
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/profile/record.cuh"
-#include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/tile/ring.cuh"
+#include "kernels/tile/tile.cuh"
 
 namespace gemm90 {
 
@@ -53,26 +54,18 @@ struct params {
 };
 
 struct alignas(1024) control {
-    mbarrier_t full[GEMM_MAX_STAGES], empty[GEMM_MAX_STAGES];
+    barrier_ring<GEMM_MAX_STAGES> ring;
     gemm_tile tiles[GEMM_MAX_STAGES];
     float token_scales[GEMM_MAX_GROUPS][GEMM_MAX_TOKENS];
 };
 static_assert(sizeof(control) == GEMM_CONTROL_BYTES);
 
-__device__ __forceinline__ char *shared_memory() {
-    extern __shared__ __align__(1024) char memory[];
-    return memory;
-}
-
-__device__ __forceinline__ control &shared_control() {
-    return *(control *)shared_memory();
-}
-
-/* A warp's place in the ring of stages. A stage is the weights, then the tokens. */
+/* A warp's place in the ring of stages. A stage is the weights, then the tokens. Their number and
+ * size are run-time values, so neither ring_cursor nor panel_tile fits. */
 struct cursor {
     const params &p;
     /* Through uniform(), or the compiler would ask the hardware for it again in every step. */
-    uint32_t base = uniform(shared_address(shared_memory()));
+    uint32_t base = uniform(shared_address(&dynamic_shared<control>()));
     uint32_t stage = 0, parity = 0, address = base + p.stages_at;
 
     __device__ void advance() {
@@ -96,10 +89,10 @@ struct cursor {
         return shared().tiles[stage];
     }
     __device__ mbarrier_t *full() const {
-        return &shared().full[stage];
+        return &shared().ring.full[stage];
     }
     __device__ mbarrier_t *empty() const {
-        return &shared().empty[stage];
+        return &shared().ring.empty[stage];
     }
     __device__ void wait_full() const {
         mbarrier_wait(full(), parity);
@@ -231,7 +224,7 @@ __device__ __forceinline__ void group_sync(int group) {
 template <typename Stage, typename Store>
 __device__ __forceinline__ void through_staging(const params &p, int group, Stage stage,
                                                 Store store) {
-    char *staging = shared_memory() + sizeof(control) + group * p.staging_bytes;
+    char *staging = &dynamic_shared<char>() + sizeof(control) + group * p.staging_bytes;
     tma_store_wait_read();
     group_sync(group);
     stage(shared_address(staging));
@@ -332,8 +325,9 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
             tma_prefetch_map(map);
     if (warp >= 4 && elect_one()) {
         for (int stage = warp - 4; stage < GEMM_MAX_STAGES; stage += 8) {
-            mbarrier_init(&shared_control().full[stage], 1);
-            mbarrier_init(&shared_control().empty[stage], p.cluster_size * p.groups * 4);
+            mbarrier_init(&dynamic_shared<control>().ring.full[stage], 1);
+            mbarrier_init(&dynamic_shared<control>().ring.empty[stage],
+                          p.cluster_size * p.groups * 4);
         }
         mbarrier_fence_init();
     }

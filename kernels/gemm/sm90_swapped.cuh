@@ -71,12 +71,13 @@ struct tile_scales {
         group_sync(group);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            shared_control().token_scales[group][i * GROUP_THREADS + slot] = of_token[i];
+            dynamic_shared<control>().token_scales[group][i * GROUP_THREADS + slot] = of_token[i];
         group_sync(group);
     }
 
     __device__ void apply_to_round(int group, int first_token, float *sums) const {
-        const float4 *fours = (const float4 *)&shared_control().token_scales[group][first_token];
+        const float4 *fours =
+            (const float4 *)&dynamic_shared<control>().token_scales[group][first_token];
 #pragma unroll
         for (int i = 0; i < ROUND_SUMS; i += 8) {
             float4 four = fours[i / 2 + group_thread() % 4];

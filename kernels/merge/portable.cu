@@ -4,7 +4,7 @@
 
 #include "kernels/device/cuda.cuh"
 #include "kernels/ptx/copy.cuh"
-#include "kernels/ptx/math.cuh"
+#include "kernels/tile/merge.cuh"
 
 namespace {
 
@@ -23,30 +23,21 @@ __global__ void __launch_bounds__(THREADS) merge_parts(const attnd_merge_states_
         largest = isinf(lse) ? largest : fmaxf(largest, lse);
     }
 
-    float total = 0;
-    float2 sums[4] = {};
+    partial<CHUNK> merged = {.top = 0}; /* relative to `largest`, which is subtracted exactly */
 #pragma unroll 4
     for (int part = 0; part < m.num_parts; part++) {
         float lse = m.lse_parts[part * m.num_rows + row];
         uint4 values =
             load_global_16((const T *)m.o_parts + part * m.num_rows * m.head_dim + element);
-        if (isinf(lse))
-            continue;
-        float weight = __expf(lse - largest);
-        total += weight;
-        uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float2 pair = unpack_pair<T>(pairs[i]);
-            sums[i] = {fmaf(weight, pair.x, sums[i].x), fmaf(weight, pair.y, sums[i].y)};
-        }
+        if (!isinf(lse))
+            merged.add(rounded_partial<T>{values, (lse - largest) * LOG2_E});
     }
 
-    float scale = total == 0 ? 0 : 1 / total;
-    auto packed = [&](int i) { return pack_pair<T>(sums[i].x * scale, sums[i].y * scale); };
+    float scale = merged.sum == 0 ? 0 : 1 / merged.sum;
+    auto packed = [&](int i) { return merged.pair<T>(2 * i, scale); };
     store_global_16((T *)m.o + element, {packed(0), packed(1), packed(2), packed(3)});
     if (m.lse && element == row * m.head_dim)
-        m.lse[row] = largest + logf(total);
+        m.lse[row] = largest + logf(merged.sum);
 }
 
 } // namespace

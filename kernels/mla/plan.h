@@ -2,7 +2,7 @@
  *
  * All heads share one KV, so a sequence's queries are simply rows: row = token * heads + head. An
  * item is up to 64 neighbouring rows against a range of keys, and each block follows a list of
- * items. Rows whose keys are cut into several items leave partial results for a merge. */
+ * items. Rows whose keys are split into several items leave partial results for a merge. */
 #pragma once
 
 #include "kernels/common/plan.h"
@@ -33,12 +33,13 @@ typedef struct {
     float lse[MLA_TILE_ROWS];
 } mla_partial_t;
 
-/* One warp merges 256 / ways columns of a row, with its lanes spread `ways` ways over the parts. */
+/* One warp merges 256 / ways columns of a row, with its lanes spread `ways` ways over the splits.
+ */
 typedef struct {
     int32_t first_row, num_rows;
-    int32_t first_partial, partial_stride, num_parts;
+    int32_t first_partial, partial_stride, num_splits;
     int32_t ways;
-    int32_t task_begin, task_end; /* such pieces, counted over the slice */
+    int32_t task_begin, task_end; /* such tasks, counted over the slice */
 } mla_merge_t;
 
 /* One launch, and one of the merge kernel. Its items follow it, and block b starts with item b. */
@@ -46,7 +47,7 @@ typedef struct {
     int32_t num_blocks, num_items;
     int32_t num_merges; /* they follow the items */
     int32_t num_tasks;
-    int32_t gang; /* this many neighbouring blocks read the same keys */
+    int32_t group_blocks; /* this many neighbouring blocks read the same keys */
     int32_t unused[3];
 } mla_slice_t;
 

@@ -2,20 +2,20 @@
  * columns. 16-bit operands, FP32 sums.
  *
  * Tile    64 query rows x 32 keys. A block works through its list of items (plan.h).
- * Warps   Four pairs, with 16 rows each. A warp keeps every other 16 columns of Q and half of O in
- *         registers, so partners add their halves of S and then both take its softmax.
- * Shared  Two 36 KiB stages of K, and 16 KiB through which partners trade S.
- * Sync    One barrier of the block and one of each pair for every tile. */
+ * Warps   Eight, two for each 16 rows. A warp keeps every other 16 columns of Q and half of O in
+ *         registers, so the two add their halves of S and then both take its softmax.
+ * Shared  Two 36 KiB stages of K, and 16 KiB through which they trade S.
+ * Sync    One barrier of the block and one of each two warps for every tile. */
 #include "kernels/mla/mla.h"
 #include "kernels/mla/work.cuh"
-#include "kernels/ptx/mma.cuh"
+#include "kernels/tile/mma.cuh"
 
 namespace {
 
 constexpr int KEYS = 32, WARPS = MLA_TILE_ROWS / 16 * 2, THREADS = 32 * WARPS;
 constexpr int PANELS = (LATENT + ROPE) / 64, PANEL_BYTES = KEYS * 128;
 constexpr int Q_STEPS = (LATENT + ROPE) / 16 / 2, HALF_COLUMNS = LATENT / 2;
-constexpr int FIRST_PAIR_BARRIER = 1;
+constexpr int FIRST_SCORE_BARRIER = 1;
 static_assert(THREADS == 8 * KEYS, "eight threads copy each key");
 
 struct shared_t {
@@ -73,6 +73,7 @@ __device__ __forceinline__ void load_queries(const mla_params &p, const mla_item
 template <typename T>
 __device__ __forceinline__ void multiply_keys(const char *stage, const uint32_t *q,
                                               float (&s)[KEYS / 2]) {
+    /* Not multiply_rows, whose addresses for every other step would spill registers. */
     uint32_t lane = threadIdx.x % 32;
     uint32_t first = shared_address(stage) +
                      swizzle_128b(lane / 16 * 8 + lane % 8, 2 * warp_half() + lane / 8 % 2, KEYS);
@@ -88,12 +89,12 @@ __device__ __forceinline__ void multiply_keys(const char *stage, const uint32_t 
     }
 }
 
-__device__ __forceinline__ void add_partner_scores(shared_t &shared, float (&s)[KEYS / 2]) {
+__device__ __forceinline__ void add_other_half(shared_t &shared, float (&s)[KEYS / 2]) {
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < KEYS / 8; i++)
         shared.scores[warp][i][lane] = {s[4 * i], s[4 * i + 1], s[4 * i + 2], s[4 * i + 3]};
-    named_barrier_sync(FIRST_PAIR_BARRIER + warp / 2, 64);
+    named_barrier_sync(FIRST_SCORE_BARRIER + warp / 2, 64);
 #pragma unroll
     for (int i = 0; i < KEYS / 8; i++) {
         float4 other = shared.scores[warp ^ 1][i][lane];
@@ -105,21 +106,11 @@ __device__ __forceinline__ void add_partner_scores(shared_t &shared, float (&s)[
 template <typename T>
 __device__ __forceinline__ void multiply_values(const char *stage, const float (&s)[KEYS / 2],
                                                 float (&o)[HALF_COLUMNS / 2]) {
-    uint32_t lane = threadIdx.x % 32;
-    uint32_t first = shared_address(stage) +
-                     swizzle_128b(lane % 16, warp_half() * (HALF_COLUMNS / 8) + lane / 16, KEYS);
+    using half_tile = shared_tile<KEYS, 2 * HALF_COLUMNS>;
     uint32_t weights[KEYS / 4];
     pack_fragment<T>(weights, s);
-#pragma unroll
-    for (int key = 0; key < KEYS; key += 16) {
-#pragma unroll
-        for (int step = 0; step < HALF_COLUMNS / 16; step++) {
-            uint32_t v[4];
-            ldmatrix_x4_trans(v, (first ^ step % 4 * 32) + step / 4 * PANEL_BYTES + key * 128);
-            mma_16x8x16<T>(&o[8 * step], &weights[key / 4], v[0], v[1]);
-            mma_16x8x16<T>(&o[8 * step + 4], &weights[key / 4], v[2], v[3]);
-        }
-    }
+    add_weighted_rows<T>(o, weights,
+                         half_tile{shared_address(stage) + warp_half() * half_tile::BYTES});
 }
 
 template <typename T>
@@ -172,7 +163,7 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
 
         float s[KEYS / 2] = {}, factors[2];
         multiply_keys<T>(shared.stages[stage], q, s);
-        add_partner_scores(shared, s);
+        add_other_half(shared, s);
         if (key + KEYS > unmasked_end(item))
             p.mask_scores(item, own_row(), key, s);
         if (softmax.lags(s, p.scale) && softmax.raise_max(s, p.scale, factors))
@@ -190,11 +181,10 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
 template <typename T>
 __global__ __launch_bounds__(THREADS,
                              1) void mla_portable_kernel(const __grid_constant__ mla_params p) {
-    extern __shared__ __align__(1024) char memory[];
     follow_previous_kernel();
     const mla_item_t *items = mla_items(p.slice);
     for (int at = blockIdx.x; at != MLA_NONE && items[at].num_rows > 0; at = items[at].next)
-        run_item<T>(p, *(shared_t *)memory, items[at]);
+        run_item<T>(p, dynamic_shared<shared_t>(), items[at]);
 }
 
 attnd_status_t plan_portable(attnd_plan_t *plan) {

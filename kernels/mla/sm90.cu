@@ -13,8 +13,6 @@
 #include "kernels/device/tensor_map.cuh"
 #include "kernels/mla/mla.h"
 #include "kernels/mla/sm90.cuh"
-#include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/wgmma.cuh"
 
 namespace {
 
@@ -36,21 +34,13 @@ __device__ __forceinline__ int own_row() {
     return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
-/* This lane's address for ldmatrix or stmatrix on the warp's 16 rows and 16 columns `step`. */
-__device__ __forceinline__ uint32_t matrix_address(const void *tile, int step) {
-    uint32_t row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
-    uint32_t first = shared_address(tile) + swizzle_128b(row, threadIdx.x % 32 / 16, ROWS);
-    return (first ^ step % PANEL_STEPS * 32) + step / PANEL_STEPS * PANEL_BYTES;
+/* For panel_tile::fragment_at. */
+__device__ __forceinline__ uint32_t operand_row() {
+    return warp_row() + threadIdx.x % 16;
 }
 
-/* Rounds an accumulator and stores it as panels. */
-template <typename T, int N>
-__device__ __forceinline__ void store_fragment(char *tile, const float (&values)[N]) {
-    uint32_t pairs[N / 2];
-    pack_fragment<T>(pairs, values);
-#pragma unroll
-    for (int step = 0; step < N / 8; step++)
-        stmatrix_x4(matrix_address(tile, step), &pairs[4 * step]);
+__device__ __forceinline__ uint32_t operand_side() {
+    return threadIdx.x % 32 / 16;
 }
 
 template <typename Pointer>
@@ -67,13 +57,13 @@ __device__ __forceinline__ void take_queries(shared_t &shared, ring_t ring,
     for (int step = 0; step < REGISTER_STEPS; step++) {
         if (step % (LATENT_STEPS / 2) == 0)
             mbarrier_wait(&shared.full[ring.stage][step / (LATENT_STEPS / 2)], ring.parity);
-        ldmatrix_x4(&q[4 * step], matrix_address(stage.latent, step));
+        ldmatrix_x4(&q[4 * step], stage.latent[0].fragment_at(operand_row(), operand_side(), step));
     }
 #pragma unroll
     for (int i = 0; i < PANEL_BYTES; i += GROUP_THREADS * 16) {
         uint32_t at = i + threadIdx.x * 16;
-        store_shared_16(shared_address(shared.q_rope) + at,
-                        load_shared_16(shared_address(stage.rope) + at));
+        store_shared_16(shared_address(&shared.q_rope) + at,
+                        load_shared_16(shared_address(&stage.rope) + at));
     }
     uint32_t row = threadIdx.x / 2, chunk = threadIdx.x % 2;
     store_shared_16(shared_address(shared.q_last_step) + row * 32 + (chunk ^ row / 4 % 2) * 16,
@@ -90,10 +80,7 @@ template <typename T>
 __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, bool holding,
                                               bool ready, const uint32_t *q, float (&s)[KEYS / 2]) {
     mbarrier_t *previous = &shared.scored[ring.stage == 0 ? STAGES - 1 : ring.stage - 1];
-    uint64_t keys = wgmma_k_major(&shared.stages[ring.stage]);
-    auto key_step = [&](int step) {
-        return wgmma_advance(keys, step / PANEL_STEPS * PANEL_BYTES + step % PANEL_STEPS * 32);
-    };
+    auto key_step = column_steps(shared.stages[ring.stage].latent[0]); /* and on, to the rotary */
 #pragma unroll
     for (int step = 0; step < REGISTER_STEPS; step++) {
         if (step % (LATENT_STEPS / 2) == 0) {
@@ -108,8 +95,7 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
     wgmma<T, KEYS>(s, wgmma_k_major<32>(shared.q_last_step), key_step(REGISTER_STEPS));
 #pragma unroll
     for (int step = 0; step < PANEL_STEPS; step++)
-        wgmma<T, KEYS>(s, wgmma_advance(wgmma_k_major(shared.q_rope), step * 32),
-                       key_step(LATENT_STEPS + step));
+        wgmma<T, KEYS>(s, column_steps(shared.q_rope)(step), key_step(LATENT_STEPS + step));
     wgmma_commit();
     wgmma_wait<0>();
     wgmma_pin(s);
@@ -183,7 +169,7 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
             trace.begin(EVENT_WRITE_P_SMEM);
             shared.rescale[ring.stage][own_row()] = factors[0];
             shared.rescale[ring.stage][own_row() + 8] = factors[1];
-            store_fragment<T>(shared.stages[ring.stage].rope, s);
+            store_fragment<T>(shared.stages[ring.stage].rope, s, operand_row(), operand_side());
             trace.end(EVENT_WRITE_P_SMEM);
             holding = true;
         } while (key < key_end);
@@ -208,36 +194,35 @@ __device__ __forceinline__ void multiply_values(const shared_t &shared, int at, 
     const stage_t &stage = shared.stages[at];
     if (half)
         named_barrier_sync(BARRIER_ISSUED + at, LOADER_THREADS);
-    uint64_t weights = wgmma_k_major(stage.rope);
-    uint64_t values = wgmma_mn_major(stage.latent[half][0], PANEL_BYTES);
+    auto weights = column_steps(stage.rope);
+    auto values = row_steps(stage.latent[half]);
     wgmma_pin(o);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; step++)
-        wgmma<T, HALF_COLUMNS, major::k, major::mn>(o, wgmma_advance(weights, step * 32),
-                                                    wgmma_advance(values, step * 16 * 128));
+        wgmma<T, HALF_COLUMNS, major::k, major::mn>(o, weights(step), values(step));
     wgmma_commit();
     named_barrier_arrive_if(!half, BARRIER_ISSUED + at, LOADER_THREADS);
     wgmma_wait<0>();
     wgmma_pin(o);
 }
 
-/* Each warp turns its 16 rows round in the spent stage, and stores 512 bytes at a time. */
+/* Each warp passes its 16 rows through the used stage, and stores 512 bytes at a time. */
 template <typename T>
 __device__ __forceinline__ void write_output(const mla_params &p, const mla_item_t &item,
-                                             char *panels, int half,
+                                             panel_tile<ROWS, HALF_COLUMNS> &staging, int half,
                                              const float (&o)[HALF_COLUMNS / 2]) {
     int first = threadIdx.x / 32 % 4 * 16, lane = threadIdx.x % 32;
     int num_rows = item.num_rows - first;
     if (num_rows <= 0)
         return;
     char *lane_row = p.result_row(item, first + lane % 16) + half * HALF_COLUMNS * sizeof(T);
-    store_fragment<T>(panels, o);
+    store_fragment<T>(staging, o, operand_row(), operand_side());
     __syncwarp();
     uint4 values[16];
 #pragma unroll
     for (int r = 0; r < 16; r++)
-        values[r] = load_shared_16(shared_address(panels) + swizzle_128b(first + r, lane, ROWS));
+        values[r] = load_shared_16(staging.view().at(first + r, lane));
 #pragma unroll
     for (int r = 0; r < 16; r++) {
         char *to = pointer_of_lane(lane_row, r);
@@ -295,7 +280,7 @@ __device__ __forceinline__ void run_accumulator(const mla_params &p, const pool_
         const mla_item_t &item = shared.items[slot % ITEM_SLOTS];
         profile_event_t event = item.partial == MLA_NONE ? EVENT_WRITE_O : EVENT_SPLIT_K;
         trace.begin(event);
-        write_output<T>(p, item, shared.stages[ring.stage].latent[half][0], half, o);
+        write_output<T>(p, item, shared.stages[ring.stage].latent[half], half, o);
         trace.end(event);
         if (item.next == MLA_NONE)
             return;

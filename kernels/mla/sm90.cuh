@@ -2,27 +2,29 @@
 #pragma once
 
 #include "kernels/mla/work.cuh"
-#include "kernels/ptx/tma.cuh"
+#include "kernels/tile/epilogue.cuh"
+#include "kernels/tile/ring.cuh"
+#include "kernels/tile/wgmma.cuh"
 
 constexpr int ROWS = MLA_TILE_ROWS, KEYS = MLA_TILE_KEYS, STAGES = 3, ITEM_SLOTS = 4;
-constexpr int WARP_ROWS = ROWS / GROUP_WARPS;
 constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = KEYS * 128;
 constexpr int HALF_COLUMNS = LATENT / 2, HALF_PANELS = HALF_COLUMNS / PANEL_COLUMNS;
 static_assert(ROWS == KEYS && ROPE == PANEL_COLUMNS, "Q, P and O borrow the stages of K");
 
 /* The rotary panel counts with the second half. */
 struct stage_t {
-    char latent[2][HALF_PANELS][PANEL_BYTES];
-    char rope[PANEL_BYTES]; /* and then P */
+    panel_tile<KEYS, HALF_COLUMNS> latent[2];
+    panel_tile<KEYS, ROPE> rope; /* and then P */
 };
 
 struct shared_t {
     stage_t stages[STAGES];
     /* The part of Q for which the scorer has no registers. */
-    char q_rope[PANEL_BYTES];
+    panel_tile<ROWS, ROPE> q_rope;
     char q_last_step[ROWS * 32];  /* under the 32-byte swizzle */
     float rescale[STAGES][ROWS];  /* O's factor before this tile */
     mla_item_t items[ITEM_SLOTS]; /* each arrives with its Q */
+    /* Not a barrier_ring: the readers of a stage refill it themselves, half by half. */
     mbarrier_t full[STAGES][2], scored[STAGES];
 };
 static_assert(sizeof(shared_t) <= 227 * KIB);
@@ -89,7 +91,7 @@ struct loader {
         uint32_t chunk = threadIdx.x % 8 * 16, first = thread_row(0);
         /* The swizzle comes last: ptxas 13.0 miscompiles a copy with a policy whose shared address
          * is a sum with a uniform term. */
-        auto address = [&](char *panel, int i) {
+        auto address = [&](void *panel, int i) {
             return ((shared_address(panel) + first * 128 + chunk) ^ (first % 4 * 16 + i % 2 * 64)) +
                    i * 4 * 128;
         };
@@ -98,13 +100,13 @@ struct loader {
             const char *from = locate(false, i) + (half * HALF_PANELS * 128 + chunk);
 #pragma unroll
             for (int panel = 0; panel < HALF_PANELS; panel++)
-                cp_async_16(address(shared.stages[stage].latent[half][0], i) + panel * PANEL_BYTES,
+                cp_async_16(address(&shared.stages[stage].latent[half], i) + panel * PANEL_BYTES,
                             from + panel * 128, (int)first < num_rows - 4 * i, policy);
         }
         if (half) {
 #pragma unroll
             for (int i = 0; i < THREAD_ROWS; i++)
-                cp_async_16(address(shared.stages[stage].rope, i), locate(true, i) + chunk,
+                cp_async_16(address(&shared.stages[stage].rope, i), locate(true, i) + chunk,
                             (int)first < num_rows - 4 * i, policy);
         }
         mbarrier_arrive_after_cp_async(&shared.full[stage][half]);

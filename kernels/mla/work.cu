@@ -1,84 +1,38 @@
 /* The launch of a plan's slices, and the kernel that merges partial results. */
 #include "kernels/mla/work.cuh"
+#include "kernels/tile/merge.cuh"
 
 namespace {
 
 constexpr int MERGE_WARPS = 8, MERGE_BLOCKS_PER_SM = 3;
 constexpr int LANE_COLUMNS = 8; /* 16 bytes */
 
-/* A weighted sum of parts, as one lane's columns. Weights are relative to 2^reference. */
-struct blend {
-    float reference = -FLT_MAX, total = 0;
-    float o[LANE_COLUMNS] = {};
-
-    __device__ void raise(float next) {
-        float factor = fast_exp2(reference - next);
-        reference = next;
-        total *= factor;
-        for (float &value : o)
-            value *= factor;
-    }
-
-    template <typename T>
-    __device__ void add(uint4 part, float log2_sum) {
-        float weight = fast_exp2(log2_sum - reference);
-        total += weight;
-        const uint32_t pairs[] = {part.x, part.y, part.z, part.w};
-        for (int i = 0; i < 4; i++) {
-            float2 values = unpack_pair<T>(pairs[i]);
-            o[2 * i] += weight * values.x;
-            o[2 * i + 1] += weight * values.y;
-        }
-    }
-
-    /* Adds the sum of the lane whose number differs in `bit`. */
-    __device__ void join(int bit) {
-        raise(fmaxf(reference, __shfl_xor_sync(ALL_LANES, reference, bit)));
-        total += __shfl_xor_sync(ALL_LANES, total, bit);
-        for (float &value : o)
-            value += __shfl_xor_sync(ALL_LANES, value, bit);
-    }
-};
-
 template <typename T>
 __device__ void merge_task(const mla_params &p, const mla_merge_t &merge, int task) {
-    constexpr int BATCH = 8; /* parts in flight */
+    constexpr int BATCH = 8; /* splits in flight */
     int ways_shift = __ffs(merge.ways) - 1, lanes = 32 >> ways_shift;
     int way = lane_id() >> (5 - ways_shift), r = task >> (ways_shift + 1);
     int column = ((task & (2 * merge.ways - 1)) * lanes + (lane_id() & (lanes - 1))) * LANE_COLUMNS;
 
-    blend sum;
-    for (int first = way; first < merge.num_parts; first += BATCH * merge.ways) {
-        uint4 parts[BATCH];
-        float log2_sums[BATCH], greatest = sum.reference;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            int part = first + i * merge.ways;
-            const mla_partial_t *from =
-                p.partials + merge.first_partial + part * merge.partial_stride;
-            bool exists = part < merge.num_parts;
-            parts[i] = exists ? __ldcg((const uint4 *)&from->o[r][column]) : uint4{};
-            log2_sums[i] = exists ? __ldcg(&from->lse[r]) * LOG2_E : -INFINITY;
-        }
-        for (float log2_sum : log2_sums)
-            greatest = fmaxf(greatest, log2_sum);
-        sum.raise(greatest);
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (first + i * merge.ways < merge.num_parts)
-                sum.add<T>(parts[i], log2_sums[i]);
-    }
+    partial<LANE_COLUMNS> merged;
+    merged.add_splits<BATCH>((merge.num_splits - way + merge.ways - 1) >> ways_shift, [&](int i) {
+        const mla_partial_t *from =
+            p.partials + merge.first_partial + (way + i * merge.ways) * merge.partial_stride;
+        return rounded_partial<T>{__ldcg((const uint4 *)&from->o[r][column]),
+                                  __ldcg(&from->lse[r]) * LOG2_E};
+    });
     for (int bit = lanes; bit < 32; bit *= 2)
-        sum.join(bit);
+        merged.add_lane(bit);
     if (way > 0)
         return;
 
-    float factor = sum.total == 0 ? 0 : fast_reciprocal(sum.total);
-    auto pair = [&](int i) { return pack_pair<T>(sum.o[i] * factor, sum.o[i + 1] * factor); };
+    float factor, lse;
+    finish_row(merged.top, merged.sum, -INFINITY, factor, lse);
+    auto pair = [&](int i) { return merged.pair<T>(i, factor); };
     store_global_16(p.query_row(p.o, merge.first_row + r) + column * sizeof(T),
                     {pair(0), pair(2), pair(4), pair(6)});
     if (p.lse && column == 0)
-        p.lse[merge.first_row + r] = (sum.reference + fast_log2(sum.total)) * LN_2;
+        p.lse[merge.first_row + r] = lse;
 }
 
 /* The merge that holds `task`, which is `from` or a later one. Whole warp. */

@@ -1,11 +1,11 @@
 /* What MLA's GPU kernels share: their parameters, where rows lie, and the launch of a plan. */
 #pragma once
 
-#include "kernels/attention/softmax.cuh"
 #include "kernels/device/cuda.cuh"
 #include "kernels/mla/plan.h"
 #include "kernels/profile/record.cuh"
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/tile/softmax.cuh"
 
 constexpr int LATENT = ATTND_MLA_LATENT_DIM, ROPE = ATTND_MLA_ROPE_DIM;
 
@@ -99,7 +99,7 @@ attnd_status_t mla_launch(void (*kernel)(mla_params, Extras...), int threads, si
         launch_shape shape = {dim3(slice->num_blocks), threads, shared_bytes};
         shape.dependent = plan->device->compute_capability >= 90;
         /* Blocks of a cluster are neighbours, and so share their keys in the same half of L2. */
-        if (plan->kernel->family == FAMILY_SM90 && slice->gang % 2 == 0 &&
+        if (plan->kernel->family == FAMILY_SM90 && slice->group_blocks % 2 == 0 &&
             slice->num_blocks % 2 == 0)
             shape.cluster = 2;
         TRY(cuda_launch(kernel, shape, launch->stream, p, extras...));

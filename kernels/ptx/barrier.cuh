@@ -155,26 +155,6 @@ __device__ __forceinline__ void mbarrier_wait(mbarrier_t *first, uint32_t first_
                  : "memory");
 }
 
-/* A place in a ring of buffers. A reader waits on full[stage] with `parity`, and a writer on
- * empty[stage] with `parity ^ 1`. */
-template <int Stages>
-struct ring_cursor {
-    uint32_t stage = 0, parity = 0;
-
-    __device__ __forceinline__ void advance() {
-        if (++stage == Stages) {
-            stage = 0;
-            parity ^= 1;
-        }
-    }
-
-    __device__ __forceinline__ ring_cursor next() const {
-        ring_cursor copy = *this;
-        copy.advance();
-        return copy;
-    }
-};
-
 /* ---- Clusters ---- */
 
 __device__ __forceinline__ uint32_t cluster_rank() {

@@ -20,14 +20,20 @@ enum l2_policy : uint64_t {
     L2_EVICT_FIRST = 0x12F0000000000000,
 };
 
-#define TMA_LOAD(rank)                                                                             \
-    "cp.async.bulk.tensor." #rank                                                                  \
-    "d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-#define TMA_MULTICAST(rank)                                                                        \
-    "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"          \
-    ".multicast::cluster.L2::cache_hint"
-#define TMA_STORE(rank)                                                                            \
-    "cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group.L2::cache_hint"
+/* The instruction for `Rank` coordinates `at`, which stand between `before` and `after`. They are
+ * operands 0 to 4, so the caller's own count from 5. */
+#define TMA_ASM(rank, coordinates, before, after, ...)                                             \
+    if constexpr (Rank == rank)                                                                    \
+    asm volatile("cp.async.bulk.tensor." #rank "d" before "{" coordinates "}" after ::"r"(at[0]),  \
+                 "r"(at[1]), "r"(at[2 % Rank]), "r"(at[3 % Rank]), "r"(at[4 % Rank]), __VA_ARGS__  \
+                 : "memory")
+#define TMA_COPY(...)                                                                              \
+    static_assert(Rank >= 2 && Rank <= 5);                                                         \
+    TMA_ASM(2, "%0, %1", __VA_ARGS__);                                                             \
+    TMA_ASM(3, "%0, %1, %2", __VA_ARGS__);                                                         \
+    TMA_ASM(4, "%0, %1, %2, %3", __VA_ARGS__);                                                     \
+    TMA_ASM(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
+#define TMA_LOAD ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
 /* Brings the map itself into the descriptor cache, ahead of its first use. */
 __device__ __forceinline__ void tma_prefetch_map(const CUtensorMap *map) {
@@ -41,24 +47,8 @@ __device__ __forceinline__ void tma_load(void *shared, const CUtensorMap *map,
                                          const int (&at)[Rank], mbarrier_t *barrier,
                                          l2_policy policy = L2_EVICT_NORMAL) {
     uint32_t to = shared_address(shared), signal = shared_address(barrier);
-    static_assert(Rank >= 2 && Rank <= 5);
-    if constexpr (Rank == 2)
-        asm volatile(TMA_LOAD(2) " [%0], [%1, {%4, %5}], [%2], %3;" ::"r"(to), "l"(map),
-                     "r"(signal), "l"(policy), "r"(at[0]), "r"(at[1])
-                     : "memory");
-    else if constexpr (Rank == 3)
-        asm volatile(TMA_LOAD(3) " [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(to), "l"(map),
-                     "r"(signal), "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2])
-                     : "memory");
-    else if constexpr (Rank == 4)
-        asm volatile(TMA_LOAD(4) " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(to), "l"(map),
-                     "r"(signal), "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
-                     : "memory");
-    else
-        asm volatile(TMA_LOAD(5) " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(to), "l"(map),
-                     "r"(signal), "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-                     "r"(at[4])
-                     : "memory");
+    TMA_COPY(TMA_LOAD ".L2::cache_hint [%5], [%6, ", "], [%7], %8;", "r"(to), "l"(map), "r"(signal),
+             "l"(policy));
 }
 
 /* Writes the same buffer, and signals the same barrier, in each block of the cluster whose rank's
@@ -68,26 +58,8 @@ __device__ __forceinline__ void
 tma_load_multicast(void *shared, const CUtensorMap *map, const int (&at)[Rank], mbarrier_t *barrier,
                    uint16_t blocks, l2_policy policy = L2_EVICT_NORMAL) {
     uint32_t to = shared_address(shared), signal = shared_address(barrier);
-    static_assert(Rank >= 2 && Rank <= 5);
-    if constexpr (Rank == 2)
-        asm volatile(TMA_MULTICAST(2) " [%0], [%1, {%5, %6}], [%2], %3, %4;" ::"r"(to), "l"(map),
-                     "r"(signal), "h"(blocks), "l"(policy), "r"(at[0]), "r"(at[1])
-                     : "memory");
-    else if constexpr (Rank == 3)
-        asm volatile(TMA_MULTICAST(3) " [%0], [%1, {%5, %6, %7}], [%2], %3, %4;" ::"r"(to),
-                     "l"(map), "r"(signal), "h"(blocks), "l"(policy), "r"(at[0]), "r"(at[1]),
-                     "r"(at[2])
-                     : "memory");
-    else if constexpr (Rank == 4)
-        asm volatile(TMA_MULTICAST(4) " [%0], [%1, {%5, %6, %7, %8}], [%2], %3, %4;" ::"r"(to),
-                     "l"(map), "r"(signal), "h"(blocks), "l"(policy), "r"(at[0]), "r"(at[1]),
-                     "r"(at[2]), "r"(at[3])
-                     : "memory");
-    else
-        asm volatile(TMA_MULTICAST(5) " [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(to),
-                     "l"(map), "r"(signal), "h"(blocks), "l"(policy), "r"(at[0]), "r"(at[1]),
-                     "r"(at[2]), "r"(at[3]), "r"(at[4])
-                     : "memory");
+    TMA_COPY(TMA_LOAD ".multicast::cluster.L2::cache_hint [%5], [%6, ", "], [%7], %8, %9;", "r"(to),
+             "l"(map), "r"(signal), "h"(blocks), "l"(policy));
 }
 
 /* Contiguous bytes into L2, which nothing waits for. The address and size are multiples of 16. */
@@ -104,23 +76,8 @@ template <int Rank>
 __device__ __forceinline__ void tma_store(const CUtensorMap *map, const int (&at)[Rank],
                                           const void *shared, l2_policy policy = L2_EVICT_NORMAL) {
     uint32_t from = shared_address(shared);
-    static_assert(Rank >= 2 && Rank <= 5);
-    if constexpr (Rank == 2)
-        asm volatile(TMA_STORE(2) " [%0, {%3, %4}], [%1], %2;" ::"l"(map), "r"(from), "l"(policy),
-                     "r"(at[0]), "r"(at[1])
-                     : "memory");
-    else if constexpr (Rank == 3)
-        asm volatile(TMA_STORE(3) " [%0, {%3, %4, %5}], [%1], %2;" ::"l"(map), "r"(from),
-                     "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2])
-                     : "memory");
-    else if constexpr (Rank == 4)
-        asm volatile(TMA_STORE(4) " [%0, {%3, %4, %5, %6}], [%1], %2;" ::"l"(map), "r"(from),
-                     "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
-                     : "memory");
-    else
-        asm volatile(TMA_STORE(5) " [%0, {%3, %4, %5, %6, %7}], [%1], %2;" ::"l"(map), "r"(from),
-                     "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-                     : "memory");
+    TMA_COPY(".global.shared::cta.bulk_group.L2::cache_hint [%5, ", "], [%6], %7;", "l"(map),
+             "r"(from), "l"(policy));
 }
 
 /* Closes a group of this thread's stores. */
@@ -136,5 +93,5 @@ __device__ __forceinline__ void tma_store_wait_read() {
 }
 
 #undef TMA_LOAD
-#undef TMA_MULTICAST
-#undef TMA_STORE
+#undef TMA_COPY
+#undef TMA_ASM

@@ -7,16 +7,16 @@
 
 #include <string.h>
 
-enum { MAX_BATCH = 300, MAX_Q_LEN = 6, MAX_PIECES = 1 << 16, ROUNDS = 300 };
+enum { MAX_BATCH = 300, MAX_Q_LEN = 6, MAX_ITEMS = 1 << 16, ROUNDS = 300 };
 
 static attnd_device_t gpu = {.family = FAMILY_PORTABLE, .num_units = 132};
 static int32_t qo_indptr[MAX_BATCH + 1], kv_starts[MAX_BATCH], kv_lens[MAX_BATCH];
 static attnd_paged_attention_problem_t problem;
 
-/* A planned table, with its chains walked in order. kv_start names a piece's sequence. */
+/* A planned table, with its lists walked in order. kv_start names an item's sequence. */
 static decode_plan_t decode;
-static decode_piece_t pieces[MAX_PIECES];
-static int32_t gang_of[MAX_PIECES], num_pieces;
+static decode_item_t items[MAX_ITEMS];
+static int32_t block_group_of[MAX_ITEMS], num_items;
 static size_t workspace_bytes;
 
 static int32_t between(int32_t low, int32_t high) {
@@ -64,15 +64,14 @@ static void plan_problem(attnd_plan_options_t options) {
     CHECK_OK(attnd_plan_create(&gpu, &plan));
     attnd_plan_configure(plan, &options);
     CHECK_OK(plan_into(plan));
-    num_pieces = 0;
-    for (int32_t gang = 0; gang < decode.num_gangs; gang++) {
-        const decode_piece_t *piece = PLAN_TABLE(plan, decode_piece_t, 0) + gang;
-        for (; piece->num_rows;
-             piece = PLAN_TABLE(plan, decode_piece_t, (size_t)piece->next * 16)) {
-            CHECK(num_pieces < MAX_PIECES);
-            gang_of[num_pieces] = gang;
-            pieces[num_pieces++] = *piece;
-            if (!piece->next)
+    num_items = 0;
+    for (int32_t block_group = 0; block_group < decode.num_block_groups; block_group++) {
+        const decode_item_t *item = PLAN_TABLE(plan, decode_item_t, 0) + block_group;
+        for (; item->num_rows; item = PLAN_TABLE(plan, decode_item_t, (size_t)item->next * 16)) {
+            CHECK(num_items < MAX_ITEMS);
+            block_group_of[num_items] = block_group;
+            items[num_items++] = *item;
+            if (!item->next)
                 break;
         }
     }
@@ -80,22 +79,22 @@ static void plan_problem(attnd_plan_options_t options) {
     attnd_plan_destroy(plan);
 }
 
-/* Checks the parts from `piece` on. `partials` counts the workspace rows used so far. */
-static void check_parts(const decode_piece_t *piece, uint32_t *partials) {
+/* Checks the splits from `item` on. `partials` counts the workspace rows used so far. */
+static void check_splits(const decode_item_t *item, uint32_t *partials) {
     const attnd_attention_t *a = &problem.attention;
-    int32_t group = a->num_q_heads / a->num_kv_heads, kv_len = kv_lens[piece->kv_start];
-    int32_t last = piece->position + (piece->first_row + piece->num_rows - 1) / group;
-    int32_t key = keys_begin(a, piece->position + piece->first_row / group);
-    for (int32_t i = 0; i < piece->num_parts; key = piece[i++].key_end) {
-        CHECK_EQ(piece[i].part, i);
-        CHECK_EQ(piece[i].key_begin, key);
-        CHECK(piece[i].key_end > key || piece->num_parts == 1);
-        CHECK(piece[i].counters == piece->counters && piece[i].first_row == piece->first_row);
-        CHECK(piece->num_parts == 1 || piece[i].partials == *partials);
+    int32_t group = a->num_q_heads / a->num_kv_heads, kv_len = kv_lens[item->kv_start];
+    int32_t last = item->position + (item->first_row + item->num_rows - 1) / group;
+    int32_t key = keys_begin(a, item->position + item->first_row / group);
+    for (int32_t i = 0; i < item->num_splits; key = item[i++].key_end) {
+        CHECK_EQ(item[i].split, i);
+        CHECK_EQ(item[i].key_begin, key);
+        CHECK(item[i].key_end > key || item->num_splits == 1);
+        CHECK(item[i].counters == item->counters && item[i].first_row == item->first_row);
+        CHECK(item->num_splits == 1 || item[i].partials == *partials);
     }
     CHECK_EQ(key, keys_end(a, last, kv_len));
-    *partials += piece->num_parts > 1
-                     ? (piece->num_parts + decode_early_merges(piece->num_parts)) * piece->num_rows
+    *partials += item->num_splits > 1
+                     ? (item->num_splits + decode_early_merges(item->num_splits)) * item->num_rows
                      : 0;
 }
 
@@ -111,22 +110,22 @@ TEST(every_row_meets_each_of_its_keys_once) {
         for (int32_t b = 0; b < problem.batch.batch_size; b++) {
             int32_t q_len = qo_indptr[b + 1] - qo_indptr[b], row = 0;
             int32_t rows = q_len > MAX_Q_LEN ? 0 : q_len * a->num_q_heads / a->num_kv_heads;
-            for (; row < rows; row += pieces[at].num_rows, at += pieces[at].num_parts) {
-                CHECK(at < num_pieces && pieces[at].kv_start == b && pieces[at].first_row == row);
-                CHECK(decode_row_warps(pieces[at].num_rows) * decode.heads_per_block <=
+            for (; row < rows; row += items[at].num_rows, at += items[at].num_splits) {
+                CHECK(at < num_items && items[at].kv_start == b && items[at].first_row == row);
+                CHECK(decode_row_warps(items[at].num_rows) * decode.heads_per_block <=
                       DECODE_WARPS(dim));
-                check_parts(&pieces[at], &partials);
+                check_splits(&items[at], &partials);
             }
             CHECK_EQ(row, rows);
         }
-        CHECK_EQ(at, num_pieces);
+        CHECK_EQ(at, num_items);
         CHECK_EQ(workspace_bytes,
                  sizeof(float) * partials * a->num_kv_heads * (dim + DECODE_PARTIAL_EXTRA));
     }
 }
 
 TEST(no_block_gets_much_more_than_an_sms_share) {
-    const int64_t few_keys = 768; /* not worth another piece */
+    const int64_t few_keys = 768; /* not worth another item */
     for (int round = 0; round < ROUNDS; round++) {
         int32_t batch_size = between(1, 1 << between(0, 8));
         even_problem(batch_size, between(32768 / batch_size + 512, 65536));
@@ -134,11 +133,11 @@ TEST(no_block_gets_much_more_than_an_sms_share) {
         for (int32_t b = 0; b < batch_size; b++)
             total += kv_lens[b] = b && round % 2 ? between(512, kv_lens[0]) : kv_lens[0];
         plan_problem((attnd_plan_options_t){0});
-        for (int32_t i = 0; i < num_pieces; i++)
-            keys[gang_of[i]] += pieces[i].key_end - pieces[i].key_begin;
+        for (int32_t i = 0; i < num_items; i++)
+            keys[block_group_of[i]] += items[i].key_end - items[i].key_begin;
         test_case("round %d: %d sequences of up to %d", round, batch_size, kv_lens[0]);
-        for (int32_t gang = 0; gang < decode.num_gangs; gang++)
-            CHECK(keys[gang] * decode.heads_per_block <=
+        for (int32_t block_group = 0; block_group < decode.num_block_groups; block_group++)
+            CHECK(keys[block_group] * decode.heads_per_block <=
                   total * 8 / gpu.num_units * 6 / 5 + few_keys);
     }
 }
@@ -156,24 +155,24 @@ TEST(sequences_that_nearly_fill_the_sms_are_not_split) {
     for (int32_t batch_size = 16; batch_size <= 256; batch_size *= 2) {
         even_problem(batch_size, 1024);
         plan_problem((attnd_plan_options_t){0});
-        CHECK_EQ(num_pieces, batch_size);
+        CHECK_EQ(num_items, batch_size);
     }
 }
 
-TEST(batch_invariant_parts_depend_on_the_sequence_alone) {
-    static decode_piece_t together[MAX_PIECES];
+TEST(batch_invariant_splits_depend_on_the_sequence_alone) {
+    static decode_item_t together[MAX_ITEMS];
     for (int round = 0; round < ROUNDS / 4; round++) {
         random_problem(MAX_Q_LEN);
         plan_problem((attnd_plan_options_t){.batch_invariant = true});
-        memcpy(together, pieces, num_pieces * sizeof *pieces);
+        memcpy(together, items, num_items * sizeof *items);
         int32_t heads = decode.heads_per_block, count = problem.batch.batch_size, at = 0;
         for (int32_t b = 0; b < count; b++) {
             problem.batch = (attnd_paged_batch_t){1, 16, qo_indptr + b, kv_starts + b, kv_lens + b};
             plan_problem((attnd_plan_options_t){.batch_invariant = true});
             CHECK_EQ(decode.heads_per_block, heads);
-            for (int32_t i = 0; i < num_pieces; i++, at++)
-                CHECK(pieces[i].key_end == together[at].key_end &&
-                      pieces[i].num_rows == together[at].num_rows);
+            for (int32_t i = 0; i < num_items; i++, at++)
+                CHECK(items[i].key_end == together[at].key_end &&
+                      items[i].num_rows == together[at].num_rows);
         }
     }
 }
@@ -186,7 +185,8 @@ TEST(a_replayable_launch_does_not_depend_on_the_lengths) {
         for (int32_t b = 0; b < problem.batch.batch_size; b++)
             qo_indptr[b + 1] = b / 2, kv_lens[b] = between(0, 100);
         plan_problem((attnd_plan_options_t){.replayable = true});
-        CHECK(first.num_gangs == decode.num_gangs && first.evict_first == decode.evict_first);
+        CHECK(first.num_block_groups == decode.num_block_groups &&
+              first.evict_first == decode.evict_first);
         CHECK_EQ(decode.heads_per_block, first.heads_per_block);
     }
 }

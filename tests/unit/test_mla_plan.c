@@ -56,20 +56,20 @@ static int32_t visible_keys(int32_t b, int32_t row) {
     return kv_lens[b] - (problem.causal ? later_tokens : 0);
 }
 
-/* `parts` are the items of one tile of rows, in order. Counts the rows in `written`. */
-static void check_rows_done(const mla_item_t *const *parts, int count, uint8_t *written) {
-    const mla_item_t *first = parts[0];
+/* `splits` are the items of one tile of rows, in order. Counts the rows in `written`. */
+static void check_rows_done(const mla_item_t *const *splits, int count, uint8_t *written) {
+    const mla_item_t *first = splits[0];
     int32_t b = first->kv_start, row_end = first->first_row + first->num_rows, covered = 0;
     CHECK(first->num_rows > 0 && first->num_rows <= MLA_TILE_ROWS);
     CHECK(first->first_row >= qo_indptr[b] * problem.num_heads);
     CHECK(row_end <= qo_indptr[b + 1] * problem.num_heads);
     for (int i = 0; i < count; i++) {
-        const mla_item_t *part = parts[i];
-        CHECK(part->first_row == first->first_row && part->num_rows == first->num_rows);
-        CHECK_EQ(part->last_visible, visible_keys(b, first->first_row) - 1);
-        CHECK_EQ(part->key_begin % MLA_TILE_KEYS, 0);
-        CHECK_EQ(part->key_begin, covered);
-        covered = part->key_end;
+        const mla_item_t *split = splits[i];
+        CHECK(split->first_row == first->first_row && split->num_rows == first->num_rows);
+        CHECK_EQ(split->last_visible, visible_keys(b, first->first_row) - 1);
+        CHECK_EQ(split->key_begin % MLA_TILE_KEYS, 0);
+        CHECK_EQ(split->key_begin, covered);
+        covered = split->key_end;
     }
     CHECK(covered >= visible_keys(b, row_end - 1) && covered <= kv_lens[b]);
     for (int32_t row = first->first_row; row < row_end; row++)
@@ -77,7 +77,7 @@ static void check_rows_done(const mla_item_t *const *parts, int count, uint8_t *
 }
 
 static void check_slice(const mla_slice_t *slice, uint8_t *written) {
-    static const mla_item_t *by_partial[MAX_ITEMS], *parts[MAX_ITEMS];
+    static const mla_item_t *by_partial[MAX_ITEMS], *splits[MAX_ITEMS];
     const mla_item_t *items = mla_items(slice);
     int64_t unmerged = 0, num_tasks = 0;
     CHECK(slice->num_blocks <= device.num_units);
@@ -85,7 +85,7 @@ static void check_slice(const mla_slice_t *slice, uint8_t *written) {
         for (int at = block; at != MLA_NONE && items[block].num_rows; at = items[at].next) {
             const mla_item_t *item = &items[at];
             CHECK(at < slice->num_items);
-            const mla_item_t *leader = item - block % slice->gang;
+            const mla_item_t *leader = item - block % slice->group_blocks;
             CHECK(item->kv_start == leader->kv_start && item->key_begin == leader->key_begin &&
                   item->key_end == leader->key_end);
             if (item->partial == MLA_NONE) {
@@ -100,15 +100,16 @@ static void check_slice(const mla_slice_t *slice, uint8_t *written) {
     }
     for (int m = 0; m < slice->num_merges; m++) {
         const mla_merge_t *merge = &mla_merges(slice)[m];
-        for (int i = 0; i < merge->num_parts; i++, unmerged--) {
-            const mla_item_t **part = &by_partial[merge->first_partial + i * merge->partial_stride];
-            CHECK(*part && (*part)->first_row == merge->first_row);
-            parts[i] = *part;
-            *part = NULL;
+        for (int i = 0; i < merge->num_splits; i++, unmerged--) {
+            const mla_item_t **split =
+                &by_partial[merge->first_partial + i * merge->partial_stride];
+            CHECK(*split && (*split)->first_row == merge->first_row);
+            splits[i] = *split;
+            *split = NULL;
         }
-        check_rows_done(parts, merge->num_parts, written);
+        check_rows_done(splits, merge->num_splits, written);
         CHECK_EQ(merge->task_begin, num_tasks);
-        num_tasks += 2L * merge->ways * parts[0]->num_rows;
+        num_tasks += 2L * merge->ways * splits[0]->num_rows;
         CHECK_EQ(merge->task_end, num_tasks);
     }
     CHECK_EQ(unmerged, 0);

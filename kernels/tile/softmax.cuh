@@ -1,28 +1,33 @@
-/* The online softmax, on accumulator fragments of mma.sync or wgmma.
- *
- * Both give each warp 16 rows. Of a fragment's floats, number i lies in row lane / 4 + 8 (i / 2 %
- * 2) and column 8 (i / 4) + 2 (lane % 4) + i % 2, so a thread has two rows, which it shares with
- * its quad. Each step through the keys is
+/* The online softmax, on the fragments of fragment.cuh. Each step through the keys is
  *
  *     cap_scores, mask_scores_from, mask_scores_before    where needed
- *     softmax.raise_max, softmax.exponentiate
- *     scale_rows(output, factors)                         if raise_max said so
- *     pack_fragment                                       the A operand of P V */
+ *     softmax.update(scores, output, scale)               scores become weights
+ *     pack_fragment                                       the A operand of P V
+ *
+ * A kernel that is short of issue slots calls update's three parts itself, and skips raise_max
+ * unless lags, may_lag or the sums of try_weights say that the weights could overflow. */
 #pragma once
 
-#include "kernels/ptx/math.cuh"
+#include "kernels/tile/fragment.cuh"
+#include <attnd/attention.h>
 
 #include <float.h>
 #include <math.h>
 
-__device__ constexpr int fragment_row(int i) {
-    return i / 2 % 2;
-}
+/* Turns q . k into a power of two: cap_scores(before_cap) if capped, then times `to_base_2`. */
+struct score_scales {
+    float before_cap, to_base_2;
 
-/* Less the lane's own 2 (lane % 4). */
-__device__ constexpr int fragment_column(int i) {
-    return i / 4 * 8 + i % 2;
-}
+    score_scales(const attnd_attention_t &attention, float k_scale) {
+        float scale = attention.sm_scale * k_scale, cap = attention.logits_soft_cap;
+        before_cap = cap ? fminf(fmaxf(scale / cap, FLT_MIN), FLT_MAX) : 0;
+        to_base_2 = (cap ? cap : scale) * LOG2_E;
+    }
+
+    __device__ __forceinline__ bool capped() const {
+        return before_cap != 0;
+    }
+};
 
 /* scores = tanh(factor scores). The cap itself then goes into the softmax's scale. */
 template <int N>
@@ -74,30 +79,15 @@ __device__ __forceinline__ void mask_scores_outside(float (&scores)[N], const in
     }
 }
 
-template <int N>
-__device__ __forceinline__ void scale_rows(float (&values)[N], const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        values[i] *= factors[fragment_row(i)];
-}
-
-/* pairs[4 j .. 4 j + 4) becomes the A operand for columns 16 j to 16 j + 15. */
-template <typename T, int N>
-__device__ __forceinline__ void pack_fragment(uint32_t (&pairs)[N / 2], const float (&values)[N]) {
-#pragma unroll
-    for (int i = 0; i < N / 2; i++)
-        pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-}
-
 /* The greatest of this thread's scores in each row. */
 template <int N>
 __device__ __forceinline__ void find_tops(float (&tops)[2], const float (&scores)[N]) {
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+    float maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < N; i++)
-        chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    tops[0] = fmaxf(chains[0], chains[1]);
-    tops[1] = fmaxf(chains[2], chains[3]);
+        maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
+    tops[0] = fmaxf(maxima[0], maxima[1]);
+    tops[1] = fmaxf(maxima[2], maxima[3]);
 }
 
 /* online_softmax::finish, given a row's maximum and its whole sum. */
@@ -125,6 +115,22 @@ struct online_softmax {
         find_tops(tops, scores);
         return __any_sync(ALL_LANES, (tops[0] * scale > max[0] + MAX_LAG) |
                                          (tops[1] * scale > max[1] + MAX_LAG));
+    }
+
+    /* Whole warp. True wherever `lags` is, at half the cost: as integers, three floats compare in
+     * one instruction, and correctly against a positive limit. */
+    template <int N>
+    __device__ __forceinline__ bool may_lag(const float (&scores)[N], float inverse_scale) const {
+        bool may = false;
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            int top = 0;
+#pragma unroll
+            for (int i = 2 * row; i < N; i += 4)
+                top = __vimax3_s32(top, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+            may |= top > __float_as_int((max[row] + MAX_LAG) * inverse_scale);
+        }
+        return __any_sync(ALL_LANES, may);
     }
 
     /* Whole warp. If it returns true, the output so far must be multiplied by `factors`. A row's
@@ -158,7 +164,17 @@ struct online_softmax {
         }
     }
 
-    /* The same for the scores from First up to End, packed as by pack_fragment. It leaves the
+    /* Whole warp. One step: turns scores into weights, and rescales the output to match. */
+    template <int N, int OUTPUT>
+    __device__ __forceinline__ void update(float (&scores)[N], float (&output)[OUTPUT],
+                                           float scale) {
+        float factors[2];
+        if (raise_max(scores, scale, factors))
+            scale_rows(output, factors);
+        exponentiate(scores, scale);
+    }
+
+    /* Exponentiates the scores from First up to End, packed as by pack_fragment. It leaves the
      * scores and the sums as they are: `added` is what the sums would gain from score 0 on. So a
      * step can try the old maximum first, and call raise_max only if the weights turn out large. */
     template <typename T, int First, int End, int N>
@@ -172,6 +188,12 @@ struct online_softmax {
             weights[i / 2] = pack_pair<T>(first, second);
             added[row] = i < 4 ? first + second : added[row] + (first + second);
         }
+    }
+
+    /* Whole warp. Whether the weights that try_weights gave are too large to keep in T. */
+    template <typename T>
+    static __device__ __forceinline__ bool overflows(const float (&added)[2]) {
+        return __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > (is_half<T> ? 0x1p15f : 0x1p30f));
     }
 
     /* Whole warp. Gives what to multiply a row of the output by, and its natural lse. `sink` is

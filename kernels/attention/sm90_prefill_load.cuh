@@ -1,8 +1,7 @@
-/* The four warps that move data for sm90_prefill.cuh. */
+/* The four warps that load and store for sm90_prefill.cuh. */
 #pragma once
 
 #include "kernels/attention/sm90_prefill.cuh"
-#include "kernels/ptx/math.cuh"
 
 namespace prefill {
 
@@ -11,14 +10,13 @@ namespace prefill {
 /* One warp's side of the ring of K or of V. */
 template <int Keys, int Dim, int Stages, typename Trace>
 struct key_ring {
-    using stage_t = panels<Keys, Dim>;
     static constexpr int KEYS = Keys;
 
     const params &p;
     const CUtensorMap &map;
     const attnd_pool_t &pool;
-    stage_t *stages;
-    ring_barriers<Stages> &barriers;
+    panel_tile<Keys, Dim> *stages;
+    barrier_ring<Stages> &barriers;
     Trace &trace;
     ring_cursor<Stages> at = {};
 
@@ -34,7 +32,7 @@ struct key_ring {
 
     __device__ __forceinline__ void open_stage() {
         trace.begin(EVENT_WAIT_EMPTY);
-        mbarrier_wait(&barriers.empty[at.stage], at.parity ^ 1);
+        barriers.wait_empty(at);
         trace.end(EVENT_WAIT_EMPTY);
         trace.begin(EVENT_ISSUE_LOAD_KV);
     }
@@ -48,7 +46,6 @@ struct key_ring {
 /* Loads by TMA: one copy for each page and panel. Each lane looks up one page. */
 template <typename Ring>
 struct key_copier {
-    using stage_t = typename Ring::stage_t;
     Ring ring;
     int64_t origin = 0; /* of the tile's head, and of its sequence in dense KV */
     int next_page = 0;
@@ -87,39 +84,16 @@ struct key_copier {
                         : 0;
     }
 
-    template <bool Paired>
+    template <bool Multicast>
     __device__ __forceinline__ void copy(const clipped_rows &own) {
-        mbarrier_t *full = &ring.barriers.full[ring.at.stage];
-        if (elect_one()) {
-            mbarrier_arrive_expect(full, sizeof(stage_t));
-            if (Paired)
-                mbarrier_arrive_expect_remote(full, sizeof(stage_t), cluster_rank() ^ 1);
-        }
-        char *to = ring.stages[ring.at.stage].panel[0];
-#pragma unroll 4
-        for (int lane = 0; lane < ring.p.copies; lane++, to += ring.p.copy_rows * PANEL_ROW_BYTES) {
-            int row = __shfl_sync(ALL_LANES, own.row, lane);
-            int low = __shfl_sync(ALL_LANES, own.low, lane),
-                high = __shfl_sync(ALL_LANES, own.high, lane);
-#pragma unroll
-            for (int i = 0; i < stage_t::COUNT; i++) {
-                const int from[] = {i * PANEL_COLUMNS, row, low, high};
-                if (!elect_one())
-                    continue;
-                if (Paired)
-                    tma_load_multicast(to + i * stage_t::PANEL_BYTES, &ring.map, from, full, 0b11);
-                else
-                    tma_load(to + i * stage_t::PANEL_BYTES, &ring.map, from, full);
-            }
-        }
+        copy_pages<Multicast>(ring.stages[ring.at.stage], &ring.map, own, ring.p.copies,
+                              ring.p.copy_rows, ring.barriers.full_at(ring.at));
     }
 };
 
-/* Loads small pages by cp.async: eight lanes copy each row, four rows at a time. A step's pages are
- * looked up before the copies of the step before, since a load would queue behind those. */
+/* Loads small pages by cp.async. */
 template <typename Ring>
 struct key_gatherer {
-    using stage_t = typename Ring::stage_t;
     static constexpr int ROUNDS = (Ring::KEYS + 31) / 32;
     Ring ring;
     int64_t origin = 0;          /* of this lane's row in page 0 */
@@ -140,27 +114,11 @@ struct key_gatherer {
             look_up(tile, step - 1);
 
         ring.open_stage();
-        int own_row = lane_id() / 8, chunk = lane_id() % 8;
-        int rows = tile.kv_len - step * Ring::KEYS - own_row;
-        /* A narrow head ends within the last panel. */
-        int last_rows =
-            stage_t::COUNT * PANEL_COLUMNS - 8 * (8 - chunk) < ring.p.args.attention.head_dim ? rows
-                                                                                              : 0;
-        const char *pool = (const char *)ring.pool.data + 16 * chunk;
-        uint32_t stage = shared_address(&ring.stages[ring.at.stage]);
-        uint32_t to[] = {stage + swizzle_128b(own_row, chunk, Ring::KEYS),
-                         stage + swizzle_128b(own_row + 4, chunk, Ring::KEYS)};
-#pragma unroll
-        for (int row = 0; row < Ring::KEYS; row += 4) {
-            int64_t offset = 2 * (origin + pages[row / 32] * ring.pool.page_stride);
-            const char *from = pool + __shfl_sync(ALL_LANES, offset, row % 32 + own_row);
-#pragma unroll
-            for (int i = 0; i < stage_t::COUNT; i++)
-                cp_async_16(to[row / 4 % 2] + row / 8 * 1024 + i * stage_t::PANEL_BYTES,
-                            from + i * PANEL_ROW_BYTES,
-                            row < (i < stage_t::COUNT - 1 ? rows : last_rows));
-        }
-        mbarrier_arrive_after_cp_async(&ring.barriers.full[ring.at.stage]);
+        gather_pages(
+            ring.stages[ring.at.stage], ring.pool.data,
+            [&](int i) { return 2 * (origin + pages[i] * ring.pool.page_stride); },
+            tile.kv_len - step * Ring::KEYS, ring.p.args.attention.head_dim,
+            ring.barriers.full_at(ring.at));
         ring.close_stage();
     }
 
@@ -183,7 +141,7 @@ __device__ __forceinline__ void with_loader(const Ring &ring, Use use) {
         use(key_gatherer<Ring>{ring});
 }
 
-/* Tells this block, and its partner, of their tile number `n`. One thread. */
+/* Tells the blocks of the cluster of their tile number `n`. One thread. */
 template <typename C>
 __device__ __forceinline__ void publish_tile(const params &p, shared_storage<C> &shared, uint32_t n,
                                              const tile_t &tile) {
@@ -230,7 +188,8 @@ __device__ __forceinline__ void claim_tiles_and_load_k(const params &p, shared_s
                 if (i == min(num_steps - 1, STEPS_AFTER_TICKET) && lane_id() == 0)
                     ticket = atomicInc(&args.table->tickets, count - 1);
                 __syncwarp();
-                /* The groups always wait for one more K, so the end has a step of zeros. */
+                /* The groups always wait for one more K, so a step of zeros follows the last tile.
+                 */
                 if (num_steps > 0 || n > 0)
                     loader.load(tile, tile.first_step + i);
                 if (num_steps == 0)
@@ -264,7 +223,7 @@ __device__ __forceinline__ void load_v(const params &p, shared_storage<C> &share
 
 /* One thread's side of a group's buffer. */
 template <typename C>
-struct row_mover {
+struct row_buffer {
     const params &p;
     shared_storage<C> &shared;
     int group;
@@ -275,7 +234,7 @@ struct row_mover {
         clipped_rows rows = rows_of(tile, p.args.tensors.q);
 #pragma unroll
         for (int i = 0; i < C::DIM / PANEL_COLUMNS; i++)
-            tma_load(shared.rows[group].panel[i], &p.q,
+            tma_load(shared.rows[group].panels[i], &p.q,
                      {i * PANEL_COLUMNS, tile.head, rows.row, rows.low, rows.high}, full,
                      L2_EVICT_FIRST);
     }
@@ -285,7 +244,7 @@ struct row_mover {
 #pragma unroll
         for (int i = 0; i < C::DIM_V / PANEL_COLUMNS; i++)
             tma_store(&p.o, {i * PANEL_COLUMNS, tile.head, rows.row, rows.low, rows.high},
-                      shared.rows[group].panel[i], L2_EVICT_FIRST);
+                      shared.rows[group].panels[i], L2_EVICT_FIRST);
         tma_store_commit();
         tma_store_wait_read();
     }
@@ -306,19 +265,19 @@ template <typename C>
 __device__ __forceinline__ void load_q_and_store_o(const params &p, shared_storage<C> &shared,
                                                    int group) {
     constexpr uint32_t LAG = C::Q_IN_REGISTERS ? 1 : 0;
-    row_mover<C> mover{p, shared, group};
+    row_buffer<C> buffer{p, shared, group};
     for (uint32_t n = 0;; n++) {
         const tile_t &tile = shared.await_tile(n);
         bool more = tile.num_steps > 0;
         if (more)
-            mover.load_q(tile);
+            buffer.load_q(tile);
         else if (LAG && n > 0)
             mbarrier_arrive(&shared.rows_full[group]);
         else
             return;
         mbarrier_wait(&shared.rows_done[group], n % 2);
         if (n + 1 > LAG)
-            mover.store_o(shared.tiles[(n - LAG) % TILE_SLOTS]);
+            buffer.store_o(shared.tiles[(n - LAG) % TILE_SLOTS]);
         if (!more)
             return;
     }

@@ -1,0 +1,81 @@
+/* Loading a tile of keys or values from pages. One whole warp calls each function.
+ *
+ * Callers look pages up one tile ahead, before they start the current tile's copies: a global load
+ * returns only after the copies that its SM issued before it. */
+#pragma once
+
+#include "kernels/device/clipped_rows.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/tile/tile.cuh"
+#include <attnd/attention.h>
+
+/* A pool of keys or values, with its strides in bytes. */
+struct pool_view {
+    const char *data;
+    int64_t page_stride, token_stride, head_stride;
+
+    pool_view(const attnd_pool_t &pool, int64_t element_bytes)
+        : data((const char *)pool.data), page_stride(pool.page_stride * element_bytes),
+          token_stride(pool.token_stride * element_bytes),
+          head_stride(pool.head_stride * element_bytes) {
+    }
+
+    __device__ __forceinline__ const char *row(uint32_t page, uint32_t token, uint32_t head) const {
+        return data + head * head_stride + page * page_stride + token * token_stride;
+    }
+};
+
+/* By TMA, in `copies` boxes of `copy_rows` rows, each within a page. Lane i gives the rows of box i
+ * in `own`. With Multicast, both blocks of the cluster receive the tile and its signal. The counts
+ * are references to kernel parameters, which then take no registers. */
+template <bool Multicast, typename Tile>
+__device__ __forceinline__ void copy_pages(Tile &tile, const CUtensorMap *map,
+                                           const clipped_rows &own, const int &copies,
+                                           const int &copy_rows, mbarrier_t *full) {
+    if (elect_one()) {
+        mbarrier_arrive_expect(full, sizeof tile);
+        if (Multicast)
+            mbarrier_arrive_expect_remote(full, sizeof tile, cluster_rank() ^ 1);
+    }
+    char *to = tile.panels[0];
+#pragma unroll 4
+    for (int lane = 0; lane < copies; lane++, to += copy_rows * Tile::ROW_BYTES) {
+        int row = __shfl_sync(ALL_LANES, own.row, lane);
+        int low = __shfl_sync(ALL_LANES, own.low, lane);
+        int high = __shfl_sync(ALL_LANES, own.high, lane);
+#pragma unroll
+        for (int i = 0; i < Tile::PANELS; i++) {
+            const int from[] = {i * Tile::PANEL_COLUMNS, row, low, high};
+            if (!elect_one())
+                continue;
+            if (Multicast)
+                tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11);
+            else
+                tma_load(to + i * Tile::PANEL_BYTES, map, from, full);
+        }
+    }
+}
+
+/* By cp.async, for pages too small for TMA: eight lanes copy each row, four rows at a time. In lane
+ * l, offset_of(i) is where row 32 i + l lies in the pool, in bytes. Rows from `num_rows` on become
+ * zeros, and so do the last panel's columns from `num_columns` on. Every lane arrives on `full`. */
+template <int ROWS, int COLUMNS, typename Offset>
+__device__ __forceinline__ void gather_pages(panel_tile<ROWS, COLUMNS> &tile, const void *pool,
+                                             Offset offset_of, int num_rows, int num_columns,
+                                             mbarrier_t *full) {
+    using tile_t = panel_tile<ROWS, COLUMNS>;
+    int own_row = lane_id() / 8, chunk = lane_id() % 8, rows = num_rows - own_row;
+    int last_rows = COLUMNS - 8 * (8 - chunk) < num_columns ? rows : 0;
+    const char *first = (const char *)pool + 16 * chunk;
+    uint32_t to[] = {tile.view().at(own_row, chunk), tile.view().at(own_row + 4, chunk)};
+#pragma unroll
+    for (int row = 0; row < ROWS; row += 4) {
+        const char *from = first + __shfl_sync(ALL_LANES, offset_of(row / 32), row % 32 + own_row);
+#pragma unroll
+        for (int i = 0; i < tile_t::PANELS; i++)
+            cp_async_16(to[row / 4 % 2] + row / 8 * 1024 + i * tile_t::PANEL_BYTES,
+                        from + i * tile_t::ROW_BYTES,
+                        row < (i < tile_t::PANELS - 1 ? rows : last_rows));
+    }
+    mbarrier_arrive_after_cp_async(full);
+}
