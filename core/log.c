@@ -20,15 +20,6 @@ bool log_enabled(log_level_t level) {
     return level >= lowest_level;
 }
 
-static void add_time(text_t *line) {
-    struct timespec now;
-    struct tm utc;
-    char seconds[32];
-    clock_gettime(CLOCK_REALTIME, &now);
-    strftime(seconds, sizeof seconds, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &utc));
-    text_printf(line, "%s.%03ldZ", seconds, now.tv_nsec / 1000000);
-}
-
 static void add_printable(text_t *line, const char *message) {
     for (const unsigned char *at = (const unsigned char *)message; *at; at++) {
         if (*at < ' ' || *at == 0x7F)
@@ -48,18 +39,17 @@ void log_write(log_level_t level, const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
 
+    struct timespec now;
+    char date[32];
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(date, sizeof date, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
+    bool is_json = line_format == LOG_AS_JSON;
     text_t line = text_within(storage, sizeof storage);
-    if (line_format == LOG_AS_JSON) {
-        text_add(&line, "{\"time\":\"");
-        add_time(&line);
-        text_printf(&line, "\",\"level\":\"%s\",\"message\":", level_names[level]);
-        text_add_quoted(&line, message);
-        text_add_char(&line, '}');
-    } else {
-        add_time(&line);
-        text_printf(&line, " %-7s ", level_names[level]);
-        add_printable(&line, message);
-    }
-    text_add_char(&line, '\n');
+    text_printf(&line,
+                is_json ? "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"message\":"
+                        : "%s.%03ldZ %-7s ",
+                date, now.tv_nsec / 1000000, level_names[level]);
+    (is_json ? text_add_quoted : add_printable)(&line, message);
+    text_add(&line, is_json ? "}\n" : "\n");
     fwrite(line.data, 1, line.length, stderr);
 }

@@ -8,7 +8,6 @@ import mmap
 import os
 import time
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -18,14 +17,9 @@ from .decode import attend
 LATENT, ROTARY, SM_SCALE = 512, 64, 192**-0.5
 
 
-class Region(Protocol):
-    """Memory that is registered with the daemon under the name "mla"."""
-
-    def write(self, data: bytes) -> None: ...
-    def read(self, offset: int, size: int) -> bytes: ...
-
-
 class SystemRegion:
+    """Host memory that is registered with the daemon under the name "mla"."""
+
     def __init__(self, daemon: Daemon, size: int) -> None:
         file = Path("/dev/shm") / f"attnd-load-{os.getpid()}"
         try:
@@ -135,7 +129,7 @@ class MlaStep:
             outputs=[{"name": "o", "parameters": _in_region(self.bytes_in, self.bytes_out)}],
         )
 
-    def _check(self, region: Region) -> None:
+    def _check(self, region: SystemRegion | CudaRegion) -> None:
         o = np.frombuffer(region.read(self.bytes_in, self.bytes_out), np.float16).reshape(
             self.batch, -1, LATENT
         )
@@ -143,7 +137,7 @@ class MlaStep:
         expected = attend(self.q[:, -1].astype(np.float32), np.hstack([ckv, kpe]), ckv, SM_SCALE)
         np.testing.assert_allclose(o[:, -1], expected, atol=0.005 * np.abs(expected).max())
 
-    def run(self, region: Region, seconds: float) -> Json:
+    def run(self, region: SystemRegion | CudaRegion, seconds: float) -> Json:
         """Round trips over the Unix socket. Unregisters the region afterwards."""
         region.write(self.q[..., :LATENT].tobytes() + self.q[..., LATENT:].tobytes())
         result = self.daemon.link.round_trips(self._request(), seconds)

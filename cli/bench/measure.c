@@ -26,11 +26,6 @@ void stopwatch_close(stopwatch_t *watch) {
     fixture_close(&watch->fixture);
 }
 
-attnd_status_t stopwatch_flush(stopwatch_t *watch) {
-    return device_memset(watch->fixture.device, watch->flush, 0, watch->flush_bytes,
-                         watch->fixture.launch.stream);
-}
-
 static int compare_doubles(const void *left, const void *right) {
     double a = *(const double *)left, b = *(const double *)right;
     return (a > b) - (a < b);
@@ -45,7 +40,7 @@ static double median(double *values, int count) {
 static attnd_status_t time_replay(stopwatch_t *watch, graph_t *graph, double *us) {
     const attnd_device_t *device = watch->fixture.device;
     void *stream = watch->fixture.launch.stream;
-    TRY(stopwatch_flush(watch));
+    TRY(device_memset(device, watch->flush, 0, watch->flush_bytes, stream));
     TRY(event_record(device, watch->start, stream));
     TRY(graph_launch(device, graph, stream));
     TRY(event_record(device, watch->end, stream));

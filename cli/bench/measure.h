@@ -26,9 +26,6 @@ typedef struct {
 attnd_status_t stopwatch_open(stopwatch_t *watch, const char *device, const char *kernels);
 void stopwatch_close(stopwatch_t *watch);
 
-/* Queues the write that empties the caches. */
-attnd_status_t stopwatch_flush(stopwatch_t *watch);
-
 /* Of a kernel that only reads. */
 attnd_status_t measure_bandwidth(stopwatch_t *watch, double *gb_per_s);
 

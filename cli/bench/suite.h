@@ -1,4 +1,4 @@
-/* A suite of `attnd bench`: cli/bench/suites/<name>.c defines `const suite_t <name>_suite`.
+/* A suite of `attnd bench`: cli/bench/suites/<name>.c ends with SUITE(<name>, ...).
  *
  * A suite describes its cases by a struct of its own, the shape, whose fields are its flags. For
  * each shape the harness calls prepare, plan, run and check, and then times `plan` and `run`. */
@@ -48,6 +48,12 @@ typedef struct suite {
     /* Compares sampled rows with the reference, in tens of milliseconds. */
     attnd_status_t (*check)(fixture_t *fixture, void *state);
 } suite_t;
+
+/* Defines a suite from its file's `shape_t`, `flags`, `list`, `prepare`, `run` and `check`. */
+#define SUITE(suite, state, planner, text)                                                         \
+    const suite_t suite##_suite = {#suite,          text,          flags, COUNT_OF(flags),         \
+                                   sizeof(shape_t), sizeof(state), list,  prepare,                 \
+                                   planner,         run,           check}
 
 /* The suites in this program, then NULL. */
 extern const suite_t *const bench_suites[];

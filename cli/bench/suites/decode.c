@@ -92,16 +92,5 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return paged_case_check(state, max64(2, 16384 / max64(keys, 512)));
 }
 
-const suite_t decode_suite = {
-    .name = "decode",
-    .summary = "Paged grouped-query attention for a few new tokens of each sequence.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(paged_case_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(decode, paged_case_t, plan,
+      "Paged grouped-query attention for a few new tokens of each sequence.");

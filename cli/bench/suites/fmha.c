@@ -95,16 +95,5 @@ static attnd_status_t check(fixture_t *fixture, void *memory) {
     return fmha_case_check(&state->c, state->shape->backward, state->shape->seq_len > 512 ? 1 : 2);
 }
 
-const suite_t fmha_suite = {
-    .name = "fmha",
-    .summary = "Training attention over packed QKV with dropout, forward and backward.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(state_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(fmha, state_t, plan,
+      "Training attention over packed QKV with dropout, forward and backward.");

@@ -97,16 +97,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return gemm_case_check(state, 6, 1);
 }
 
-const suite_t gemm_suite = {
-    .name = "gemm",
-    .summary = "Multiplies segments of rows by their own weights.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(gemm_case_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(gemm, gemm_case_t, plan, "Multiplies segments of rows by their own weights.");

@@ -98,16 +98,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return mla_case_check(c, 3, 3);
 }
 
-const suite_t mla_suite = {
-    .name = "mla",
-    .summary = "Multi-head latent attention over a paged cache of 576-wide rows.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(mla_case_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(mla, mla_case_t, plan, "Multi-head latent attention over a paged cache of 576-wide rows.");

@@ -88,16 +88,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return moe_case_check(state, 1, 128);
 }
 
-const suite_t moe_suite = {
-    .name = "moe",
-    .summary = "Runs tokens through a mixture-of-experts layer.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(moe_case_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(moe, moe_case_t, plan, "Runs tokens through a mixture-of-experts layer.");

@@ -120,16 +120,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return prefill_case_check(c, max64(2, 16384 / c->kv_lens[0]));
 }
 
-const suite_t prefill_suite = {
-    .name = "prefill",
-    .summary = "Attention of whole sequences, over dense or paged KV.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(prefill_case_t),
-    .list = list,
-    .prepare = prepare,
-    .plan = plan,
-    .run = run,
-    .check = check,
-};
+SUITE(prefill, prefill_case_t, plan, "Attention of whole sequences, over dense or paged KV.");

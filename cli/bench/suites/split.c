@@ -49,15 +49,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return split_case_check(state, 32);
 }
 
-const suite_t split_suite = {
-    .name = "split",
-    .summary = "Splits fused QKV rows into three tensors.",
-    .flags = flags,
-    .num_flags = COUNT_OF(flags),
-    .shape_bytes = sizeof(shape_t),
-    .state_bytes = sizeof(split_case_t),
-    .list = list,
-    .prepare = prepare,
-    .run = run,
-    .check = check,
-};
+SUITE(split, split_case_t, NULL, "Splits fused QKV rows into three tensors.");
