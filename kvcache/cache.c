@@ -2,7 +2,6 @@
 
 #include "core/alloc.h"
 
-#include <assert.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -88,43 +87,26 @@ attnd_status_t cache_create(memory_t *memory, const char *name, const cache_conf
 
 /* ---- Rows in token order ---- */
 
-/* Moves rows through one half of the ring with one launch. The other half holds the spans. */
-static attnd_status_t move_some_rows(const cache_t *cache, transfer_t *transfer,
-                                     const cache_rows_t *rows, char *host, bool writes) {
-    size_t row_bytes = cache->parts[rows->part].row_bytes, bytes = (size_t)rows->count * row_bytes;
-    span_t *spans = (span_t *)(transfer->ring + TRANSFER_CHUNK_BYTES);
-    for (int32_t i = 0; i < rows->count; i++) {
-        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, rows->first + i);
-        char *packed = transfer->ring + (size_t)i * row_bytes;
-        spans[i] = writes ? (span_t){paged, packed, row_bytes} : (span_t){packed, paged, row_bytes};
-    }
-    if (writes)
-        memcpy(transfer->ring, host, bytes);
-    TRY(device_copy_spans(transfer->device, spans, (size_t)rows->count, row_bytes,
-                          transfer->stream));
-    TRY(transfer_wait(transfer));
-    if (!writes)
-        memcpy(host, transfer->ring, bytes);
-    return ATTND_OK;
-}
-
+/* On a GPU the rows are packed in the pinned ring on their way. */
 static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
                                 const cache_rows_t *rows, char *host, bool writes) {
     size_t row_bytes = cache->parts[rows->part].row_bytes;
-    static_assert(sizeof(span_t) <= 32, "a span is no larger than the smallest row");
-    int64_t most = transfer->ring ? (int64_t)(TRANSFER_CHUNK_BYTES / row_bytes) : 1;
-    cache_rows_t some = *rows;
-    for (int32_t done = 0; done < rows->count; done += some.count) {
-        some.first = rows->first + done;
-        some.count = (int32_t)min64(rows->count - done, most);
-        char *packed = host + (size_t)done * row_bytes;
-        char *paged = cache_row(cache, rows->sequence, rows->layer, rows->part, some.first);
-        if (transfer->ring)
-            TRY(move_some_rows(cache, transfer, &some, packed, writes));
-        else if (writes)
-            memcpy(paged, packed, row_bytes);
-        else
-            memcpy(packed, paged, row_bytes);
+    for (int32_t done = 0, count; done < rows->count;
+         done += count, host += (size_t)count * row_bytes) {
+        count = (int32_t)min64(rows->count - done, (int64_t)(TRANSFER_CHUNK_BYTES / row_bytes));
+        char *packed = transfer->ring ? transfer->ring : host;
+        if (writes && packed != host)
+            memcpy(packed, host, (size_t)count * row_bytes);
+        for (int32_t i = 0; i < count; i++) {
+            char *row = packed + (size_t)i * row_bytes;
+            char *paged =
+                cache_row(cache, rows->sequence, rows->layer, rows->part, rows->first + done + i);
+            TRY(transfer_gather(transfer, writes ? paged : row, writes ? row : paged, row_bytes));
+        }
+        TRY(transfer_launch(transfer));
+        TRY(transfer_finish(transfer));
+        if (!writes && packed != host)
+            memcpy(host, packed, (size_t)count * row_bytes);
     }
     return ATTND_OK;
 }

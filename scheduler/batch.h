@@ -2,7 +2,6 @@
 #pragma once
 
 #include "scheduler/job.h"
-#include "scheduler/worker/copies.h"
 
 #include <attnd/attnd.h>
 
@@ -37,7 +36,7 @@ struct batch {
 
     /* The executor's. */
     store_t *store;
-    copy_batch_t *copies;
+    transfer_t *transfer;
     arena_t *scratch;
     section_t sections[NUM_SECTIONS];
 };

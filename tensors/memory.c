@@ -17,9 +17,7 @@ struct memory {
     pthread_mutex_t lock;
     block_t spares[MAX_SPARES];
 
-    pthread_mutex_t deferred_lock;
-    list_t deferred;
-    atomic_bool has_deferred;
+    _Atomic(resource_t *) deferred; /* a stack, which the loop pushes without waiting */
 };
 
 attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, memory_t **result) {
@@ -33,12 +31,7 @@ attnd_status_t memory_create(const attnd_device_t *device, size_t limit_bytes, m
         return ATTND_OUT_OF_MEMORY;
     memory->device = device;
     memory->limit_bytes = limit_bytes;
-    pthread_mutexattr_t recursive;
-    pthread_mutexattr_init(&recursive);
-    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
-    pthread_mutex_init(&memory->lock, &recursive);
-    pthread_mutexattr_destroy(&recursive);
-    pthread_mutex_init(&memory->deferred_lock, NULL);
+    memory->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     return ATTND_OK;
 }
 
@@ -64,11 +57,9 @@ size_t memory_used(const memory_t *memory) {
 
 static void defer_free(named_t *named) {
     resource_t *resource = (resource_t *)named;
-    memory_t *memory = resource->memory;
-    pthread_mutex_lock(&memory->deferred_lock);
-    list_append(&memory->deferred, &resource->link);
-    memory->has_deferred = true;
-    pthread_mutex_unlock(&memory->deferred_lock);
+    do
+        resource->next = resource->memory->deferred;
+    while (!atomic_compare_exchange_weak(&resource->memory->deferred, &resource->next, resource));
 }
 
 void resource_init(resource_t *resource, memory_t *memory, const char *name,
@@ -78,18 +69,16 @@ void resource_init(resource_t *resource, memory_t *memory, const char *name,
 }
 
 bool memory_has_deferred(const memory_t *memory) {
-    return memory->has_deferred;
+    return memory->deferred != NULL;
 }
 
 void memory_sweep(memory_t *memory) {
     pthread_mutex_lock(&memory->lock);
-    pthread_mutex_lock(&memory->deferred_lock);
-    list_t taken = memory->deferred;
-    memory->deferred = (list_t){0};
-    memory->has_deferred = false;
-    pthread_mutex_unlock(&memory->deferred_lock);
-    for (resource_t *resource; (resource = LIST_ITEM(list_shift(&taken), resource_t, link));)
+    for (resource_t *resource = atomic_exchange(&memory->deferred, NULL), *next; resource;
+         resource = next) {
+        next = resource->next;
         resource->destroy(resource);
+    }
     pthread_mutex_unlock(&memory->lock);
 }
 

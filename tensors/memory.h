@@ -4,7 +4,6 @@
  * it has finished with, and a worker frees that later. */
 #pragma once
 
-#include "core/list.h"
 #include "core/registry.h"
 #include "kernels/device/device.h"
 
@@ -39,11 +38,11 @@ void memory_trim(memory_t *memory);
 
 /* A named object that cannot be destroyed on the loop. Its last release queues `destroy` for the
  * next sweep. Such objects start with RESOURCE_HEAD. */
-typedef struct {
+typedef struct resource {
     named_t named;
     memory_t *memory;
     void (*destroy)(void *object);
-    link_t link;
+    struct resource *next;
 } resource_t;
 #define RESOURCE_HEAD                                                                              \
     union {                                                                                        \

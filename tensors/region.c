@@ -173,10 +173,7 @@ attnd_status_t region_read(const region_t *region, transfer_t *transfer, size_t 
                : move_through_file(region, offset, to, bytes, false);
 }
 
-attnd_status_t region_write(const region_t *region, transfer_t *transfer, size_t offset,
-                            const void *from, size_t bytes) {
+attnd_status_t region_write(const region_t *region, size_t offset, const void *from, size_t bytes) {
     TRY(region_check(region, offset, bytes));
-    return region->kind == REGION_CUDA
-               ? transfer_upload(transfer, region->data + offset, from, bytes)
-               : move_through_file(region, offset, (char *)from, bytes, true);
+    return move_through_file(region, offset, (char *)from, bytes, true);
 }

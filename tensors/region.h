@@ -34,9 +34,8 @@ attnd_status_t region_open_cuda(memory_t *memory, const char *name, const void *
 /* Any thread. Whether the region has these bytes, and a system region's file still does too. */
 attnd_status_t region_check(const region_t *region, size_t offset, size_t bytes);
 
-/* Copies to or from host memory, after region_check. A system region needs no `transfer`, so the
- * loop may read a small part of one. */
+/* Copies to host memory, or from it into a system region, after region_check. A system region
+ * needs no `transfer`, so the loop may read a small part of one. */
 attnd_status_t region_read(const region_t *region, transfer_t *transfer, size_t offset, void *to,
                            size_t bytes);
-attnd_status_t region_write(const region_t *region, transfer_t *transfer, size_t offset,
-                            const void *from, size_t bytes);
+attnd_status_t region_write(const region_t *region, size_t offset, const void *from, size_t bytes);

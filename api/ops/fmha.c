@@ -39,7 +39,7 @@ static attnd_status_t check(call_t *call) {
 static attnd_status_t join_problem(batch_t *batch, attnd_fmha_problem_t *problem) {
     *problem = *(const attnd_fmha_problem_t *)batch_settings(batch);
     problem->batch_size = batch_total(batch, SEQUENCES);
-    return join_indptrs(batch, CU_SEQLENS, false, &problem->cu_seqlens);
+    return join_indices(batch, CU_SEQLENS, AS_INDPTR, &problem->cu_seqlens);
 }
 
 /* clang-format off */

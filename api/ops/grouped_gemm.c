@@ -94,9 +94,8 @@ static attnd_status_t plan(batch_t *batch) {
     problem_t problem = *(const problem_t *)batch_settings(batch);
     problem.m = batch_total(batch, TOKENS);
     problem.num_segments = batch_total(batch, SEQUENCES);
-    const int32_t *staged;
-    TRY(join_indptrs(batch, SEG_INDPTR, true, &problem.expected_indptr));
-    TRY(join_indices(batch, WEIGHT_INDICES, true, &staged));
+    TRY(join_indices(batch, SEG_INDPTR, AS_INDPTR | FOR_DEVICE, &problem.expected_indptr));
+    TRY(join_indices(batch, WEIGHT_INDICES, FOR_DEVICE, NULL));
     return attnd_grouped_gemm_plan(batch->plan, &problem);
 }
 

@@ -3,7 +3,6 @@
 #include "kernels/common/check.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 attnd_status_t check_indices(const call_t *call, int slot, int64_t low, int64_t high) {
     const argument_t *arg = &call->args[slot];
@@ -58,37 +57,21 @@ int32_t batch_total(const batch_t *batch, axis_t axis) {
     return total;
 }
 
-static int32_t *room_to_join(batch_t *batch, int slot, bool for_device) {
+attnd_status_t join_indices(batch_t *batch, int slot, unsigned how, const int32_t **joined) {
     size_t bytes = 0;
     for (int j = 0; j < batch->num_jobs; j++)
         bytes += (size_t)batch->jobs[j]->operands[slot].num_indices * sizeof(int32_t);
-    return for_device ? batch_stage(batch, slot, bytes) : batch_scratch(batch, bytes);
-}
-
-attnd_status_t join_indices(batch_t *batch, int slot, bool for_device, const int32_t **joined) {
-    int32_t *to = room_to_join(batch, slot, for_device);
+    int32_t *to = how & FOR_DEVICE ? batch_stage(batch, slot, bytes) : batch_scratch(batch, bytes);
     if (!to)
         return ATTND_OUT_OF_MEMORY;
-    *joined = to;
+    if (joined)
+        *joined = to;
     for (int j = 0; j < batch->num_jobs; j++) {
         const operand_t *operand = &batch->jobs[j]->operands[slot];
-        memcpy(to, operand->indices, (size_t)operand->num_indices * sizeof *to);
-        to += operand->num_indices;
-    }
-    return ATTND_OK;
-}
-
-attnd_status_t join_indptrs(batch_t *batch, int slot, bool for_device, const int32_t **joined) {
-    int32_t *to = room_to_join(batch, slot, for_device);
-    if (!to)
-        return ATTND_OUT_OF_MEMORY;
-    *joined = to;
-    *to = 0;
-    for (int j = 0; j < batch->num_jobs; j++) {
-        const operand_t *operand = &batch->jobs[j]->operands[slot];
-        int32_t base = *to;
-        for (int64_t i = 1; i < operand->num_indices; i++)
-            *++to = base + operand->indices[i];
+        bool continues = how & AS_INDPTR && j > 0;
+        int32_t base = continues ? to[-1] : 0;
+        for (int64_t i = continues; i < operand->num_indices; i++)
+            *to++ = base + operand->indices[i];
     }
     return ATTND_OK;
 }

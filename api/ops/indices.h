@@ -26,7 +26,10 @@ static inline const void *batch_settings(const batch_t *batch) {
 /* The sum of an axis over the jobs. */
 int32_t batch_total(const batch_t *batch, axis_t axis);
 
-/* The jobs' indices end to end, with each indptr continuing from the one before. If `for_device`,
- * the result is also the slot's data in `run`. */
-attnd_status_t join_indices(batch_t *batch, int slot, bool for_device, const int32_t **joined);
-attnd_status_t join_indptrs(batch_t *batch, int slot, bool for_device, const int32_t **joined);
+enum {
+    AS_INDPTR = 1,  /* each job's continues from the one before */
+    FOR_DEVICE = 2, /* the result is also the slot's data in `run` */
+};
+
+/* The jobs' indices end to end. `joined` may be NULL. */
+attnd_status_t join_indices(batch_t *batch, int slot, unsigned how, const int32_t **joined);

@@ -33,8 +33,7 @@ static attnd_status_t check(call_t *call) {
 static attnd_status_t plan(batch_t *batch) {
     attnd_moe_problem_t problem = *(const attnd_moe_problem_t *)batch_settings(batch);
     problem.num_tokens = batch_total(batch, TOKENS);
-    const int32_t *staged;
-    TRY(join_indices(batch, TOPK_IDS, true, &staged));
+    TRY(join_indices(batch, TOPK_IDS, FOR_DEVICE, NULL));
     return attnd_moe_plan(batch->plan, &problem);
 }
 

@@ -167,11 +167,10 @@ attnd_status_t plan_callers_pages(batch_t *batch) {
     batch->num_pages = SIZE(first, PAGES);
     paged->page_size = SIZE(first, PAGE_SLOTS);
     paged->batch_size = batch_total(batch, SEQUENCES);
-    const int32_t *staged;
-    TRY(join_indptrs(batch, QO_INDPTR, false, &paged->qo_indptr));
-    TRY(join_indptrs(batch, KV_INDPTR, false, &paged->kv_starts));
-    TRY(join_indices(batch, KV_LENS, false, &paged->kv_lens));
-    return join_indices(batch, KV_INDICES, true, &staged);
+    TRY(join_indices(batch, QO_INDPTR, AS_INDPTR, &paged->qo_indptr));
+    TRY(join_indices(batch, KV_INDPTR, AS_INDPTR, &paged->kv_starts));
+    TRY(join_indices(batch, KV_LENS, 0, &paged->kv_lens));
+    return join_indices(batch, KV_INDICES, FOR_DEVICE, NULL);
 }
 
 void locate_callers_pages(batch_t *batch) {

@@ -45,8 +45,8 @@ static attnd_status_t plan(batch_t *batch) {
         .attention = *(const attnd_attention_t *)batch_settings(batch),
         .batch_size = batch_total(batch, SEQUENCES),
     };
-    TRY(join_indptrs(batch, QO_INDPTR, false, &problem.qo_indptr));
-    TRY(join_indptrs(batch, KV_INDPTR, false, &problem.kv_indptr));
+    TRY(join_indices(batch, QO_INDPTR, AS_INDPTR, &problem.qo_indptr));
+    TRY(join_indices(batch, KV_INDPTR, AS_INDPTR, &problem.kv_indptr));
     return attnd_prefill_plan(batch->plan, &problem);
 }
 

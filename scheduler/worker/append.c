@@ -39,24 +39,24 @@ attnd_status_t append_stage_slots(batch_t *batch) {
     return ATTND_OK;
 }
 
-static attnd_status_t copy_shared_pages(const job_t *job, copy_batch_t *copies) {
+static attnd_status_t copy_shared_pages(const job_t *job, transfer_t *transfer) {
     const cache_t *cache = job->cache;
     for (size_t i = 0; i < job->access.num_copies; i++)
         for (int32_t layer = 0; layer < cache->kv.num_layers; layer++)
-            TRY(copy_batch_add(copies, cache_page(cache, layer, job->access.copies[i].to),
-                               cache_page(cache, layer, job->access.copies[i].from),
-                               cache->page_bytes));
+            TRY(transfer_gather(transfer, cache_page(cache, layer, job->access.copies[i].to),
+                                cache_page(cache, layer, job->access.copies[i].from),
+                                cache->page_bytes));
     return ATTND_OK;
 }
 
 static attnd_status_t copy_rows(const job_t *job, int part, const char *from,
-                                copy_batch_t *copies) {
+                                transfer_t *transfer) {
     size_t row_bytes = job->cache->parts[part].row_bytes;
     for (int32_t i = 0; i < job->access.num_entries; i++) {
         const kv_entry_t *entry = &job->access.entries[i];
         for (int32_t at = entry->length - entry->num_rows; at < entry->length; at++) {
             char *to = cache_row(job->cache, entry->sequence, job->access.layer, part, at);
-            TRY(copy_batch_add(copies, to, from, row_bytes));
+            TRY(transfer_gather(transfer, to, from, row_bytes));
             from += row_bytes;
         }
     }
@@ -81,27 +81,27 @@ static attnd_status_t launch_append(const batch_t *batch) {
         .k_pool = batch->pools[PART_K],
         .v_pool = batch->pools[PART_V],
     };
-    return attnd_kv_append(batch->device, &append, batch->copies->transfer.stream);
+    return attnd_kv_append(batch->device, &append, batch->transfer->stream);
 }
 
 attnd_status_t append_rows(const batch_t *batch, append_method_t method) {
-    copy_batch_t *copies = batch->copies;
+    transfer_t *transfer = batch->transfer;
     if (method == APPEND_NOTHING)
         return ATTND_OK;
     bool has_copies = false;
     for (int j = 0; j < batch->num_jobs; j++) {
         has_copies |= batch->jobs[j]->access.num_copies > 0;
-        TRY(copy_shared_pages(batch->jobs[j], copies));
+        TRY(copy_shared_pages(batch->jobs[j], transfer));
     }
     if (has_copies || method == APPEND_BY_KERNEL)
-        TRY(copy_batch_launch(copies));
+        TRY(transfer_launch(transfer));
     if (method == APPEND_BY_KERNEL)
         return launch_append(batch);
 
     for (int j = 0; j < batch->num_jobs; j++)
         for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++) {
             const job_t *job = batch->jobs[j];
-            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part)), copies));
+            TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part)), transfer));
         }
     return ATTND_OK;
 }

@@ -17,5 +17,5 @@ append_method_t append_method(const batch_t *batch);
 /* For APPEND_BY_KERNEL: stages the slot in the cache of each new row. */
 attnd_status_t append_stage_slots(batch_t *batch);
 
-/* Copies may be left for the caller's next copy_batch_launch. */
+/* Copies may be left for the caller's next transfer_launch. */
 attnd_status_t append_rows(const batch_t *batch, append_method_t method);

@@ -20,7 +20,7 @@ attnd_status_t executor_init(executor_t *executor, int index, bool is_urgent,
     const store_t *store = executor->store;
     /* A table fills up before it is reused. On a CPU that is resident memory, so it is small. */
     size_t table_bytes = workspace_bytes / (device_is_gpu(store->device) ? 8 : 1024);
-    TRY(copy_batch_init(&executor->copies, store->device, is_urgent));
+    TRY(transfer_init(&executor->transfer, store->device, is_urgent));
     TRY(tables_init(&executor->tables, store->memory, index, table_bytes));
     TRY(memory_alloc(store->memory, "a worker's workspace", workspace_bytes, &executor->workspace));
     return attnd_plan_create(store->device, &executor->plan);
@@ -33,7 +33,7 @@ void executor_destroy(executor_t *executor) {
     attnd_plan_destroy(executor->plan);
     memory_free(executor->store->memory, &executor->workspace);
     tables_destroy(&executor->tables);
-    copy_batch_destroy(&executor->copies);
+    transfer_destroy(&executor->transfer);
 }
 
 /* ---- Preparing: nothing here changes a sequence's rows ---- */
@@ -120,18 +120,19 @@ static attnd_status_t lay_out(run_t *run) {
 
 static attnd_status_t copy_in(run_t *run) {
     executor_t *executor = run->executor;
-    copy_batch_t *copies = &executor->copies;
+    transfer_t *transfer = &executor->transfer;
     for (int i = 0; i < NUM_SECTIONS; i++) {
         const section_t *section = &run->batch.sections[i];
         if (section->contents)
-            TRY(copy_batch_upload(copies, run->batch.data[i], section->contents, section->bytes));
+            TRY(transfer_gather_upload(transfer, run->batch.data[i], section->contents,
+                                       section->bytes));
         else if (i < MAX_OPERANDS && section->is_used && !run->first->operands[i].is_output)
             TRY(operands_gather(&run->batch, i));
     }
     if (!run->first->op->run)
         return ATTND_OK;
     run->has_uploaded_tables = true;
-    return tables_upload(&executor->tables, run->entries, run->num_entries, copies);
+    return tables_upload(&executor->tables, run->entries, run->num_entries, transfer);
 }
 
 static attnd_status_t prepare(run_t *run, int32_t slice_us) {
@@ -151,7 +152,7 @@ static attnd_status_t prepare(run_t *run, int32_t slice_us) {
 static attnd_status_t launch_slices(run_t *run) {
     executor_t *executor = run->executor;
     attnd_launch_t launch = {
-        .stream = executor->copies.transfer.stream,
+        .stream = executor->transfer.stream,
         .table = run->batch.data[SECTION_TABLE],
         .workspace = run->batch.data[SECTION_WORKSPACE],
     };
@@ -160,7 +161,7 @@ static attnd_status_t launch_slices(run_t *run) {
         return run->first->op->run(&run->batch, &launch);
     for (launch.slice = 1; launch.slice <= num_slices; launch.slice++) {
         if (launch.slice > 1) {
-            TRY(copy_batch_wait(&executor->copies));
+            TRY(transfer_finish(&executor->transfer));
             executor->between_slices(executor);
         }
         TRY(run->first->op->run(&run->batch, &launch));
@@ -176,7 +177,7 @@ static bool is_copied_out(const run_t *run, int slot) {
 static attnd_status_t compute(run_t *run) {
     executor_t *executor = run->executor;
     TRY(append_rows(&run->batch, run->append));
-    TRY(copy_batch_launch(&executor->copies));
+    TRY(transfer_launch(&executor->transfer));
     for (int j = 0; j < run->batch.num_jobs; j++)
         run->batch.jobs[j]->took_effect = true;
     if (run->first->op->run)
@@ -184,8 +185,8 @@ static attnd_status_t compute(run_t *run) {
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
             TRY(operands_scatter(&run->batch, slot));
-    TRY(copy_batch_launch(&executor->copies));
-    return copy_batch_wait(&executor->copies);
+    TRY(transfer_launch(&executor->transfer));
+    return transfer_finish(&executor->transfer);
 }
 
 static void finish(run_t *run, int64_t launched_ns) {
@@ -212,7 +213,7 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
                   .device = executor->store->device,
                   .plan = executor->plan,
                   .store = executor->store,
-                  .copies = &executor->copies,
+                  .transfer = &executor->transfer,
                   .scratch = &executor->scratch},
         .executor = executor,
         .first = jobs[0],
@@ -227,7 +228,7 @@ static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32
     } else {
         for (int j = 0; is_settled && j < num_jobs; j++)
             job_fail(jobs[j], status);
-        copy_batch_wait(&executor->copies);
+        transfer_finish(&executor->transfer);
         if (run.has_uploaded_tables)
             tables_forget(&executor->tables);
     }

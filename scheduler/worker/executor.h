@@ -9,7 +9,7 @@ typedef struct executor {
     store_t *store;
     void (*between_slices)(struct executor *executor);
 
-    copy_batch_t copies;
+    transfer_t transfer;
     tables_t tables;
     block_t workspace; /* a batch that needs more borrows a block instead */
     attnd_plan_t *plan;

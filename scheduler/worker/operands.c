@@ -58,7 +58,7 @@ static attnd_status_t read_region(void *context, void *host, size_t offset, size
 
 static attnd_status_t write_region(void *context, void *host, size_t offset, size_t bytes) {
     const operand_t *operand = context;
-    return region_write(operand->region, NULL, operand->offset + offset, host, bytes);
+    return region_write(operand->region, operand->offset + offset, host, bytes);
 }
 
 attnd_status_t operands_gather(const batch_t *batch, int slot) {
@@ -67,11 +67,11 @@ attnd_status_t operands_gather(const batch_t *batch, int slot) {
         operand_t *operand = &batch->jobs[j]->operands[slot];
         const char *from = operand_address(batch, operand);
         if (from)
-            TRY(copy_batch_add(batch->copies, to, from, operand->bytes));
+            TRY(transfer_gather(batch->transfer, to, from, operand->bytes));
         else if (operand->place == PLACE_HOST)
-            TRY(copy_batch_upload(batch->copies, to, operand->host, operand->bytes));
+            TRY(transfer_gather_upload(batch->transfer, to, operand->host, operand->bytes));
         else
-            TRY(transfer_in(&batch->copies->transfer, to, operand->bytes, read_region, operand));
+            TRY(transfer_in(batch->transfer, to, operand->bytes, read_region, operand));
         to += operand->bytes;
     }
     return ATTND_OK;
@@ -83,14 +83,14 @@ attnd_status_t operands_scatter(const batch_t *batch, int slot) {
         const operand_t *operand = &batch->jobs[j]->operands[slot];
         char *to = operand_address(batch, operand);
         if (to)
-            TRY(copy_batch_add(batch->copies, to, from, operand->bytes));
+            TRY(transfer_gather(batch->transfer, to, from, operand->bytes));
         from += operand->bytes;
     }
     return ATTND_OK;
 }
 
 static attnd_status_t collect(const batch_t *batch, operand_t *operand, const char *from) {
-    transfer_t *transfer = &batch->copies->transfer;
+    transfer_t *transfer = batch->transfer;
     bool is_region = operand->place == PLACE_REGION;
     if (operand->place == PLACE_DEVICE || operand_address(batch, operand))
         return is_region ? region_check(operand->region, operand->offset, operand->bytes)

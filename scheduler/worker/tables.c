@@ -74,7 +74,7 @@ attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_
 }
 
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                             copy_batch_t *copies) {
+                             transfer_t *transfer) {
     for (int32_t i = 0; i < count; i++) {
         const kv_entry_t *entry = entries[i];
         if (!is_read(entry))
@@ -83,9 +83,9 @@ attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32
         int32_t first = copy->num_current;
         if (first >= entry->num_pages)
             continue;
-        TRY(copy_batch_upload(copies, (int32_t *)tables->block.data + copy->start + first,
-                              entry->sequence->pages + first,
-                              (size_t)(entry->num_pages - first) * sizeof(int32_t)));
+        TRY(transfer_gather_upload(transfer, (int32_t *)tables->block.data + copy->start + first,
+                                   entry->sequence->pages + first,
+                                   (size_t)(entry->num_pages - first) * sizeof(int32_t)));
         copy->num_current = entry->num_pages;
     }
     return ATTND_OK;

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kvcache/pages/access.h"
-#include "scheduler/worker/copies.h"
 #include "tensors/memory.h"
+#include "tensors/transfer.h"
 
 typedef struct {
     memory_t *memory;
@@ -26,5 +26,5 @@ attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_
 
 /* Brings those lists up to date. If the copies are then not launched, call tables_forget. */
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                             copy_batch_t *copies);
+                             transfer_t *transfer);
 void tables_forget(tables_t *tables);

@@ -28,7 +28,7 @@ static void run_task(worker_t *worker) {
         memory_trim(memory);
     if (worker->num_jobs)
         job_fail(worker->jobs[0],
-                 worker->jobs[0]->task(worker->jobs[0], &worker->executor.copies.transfer));
+                 worker->jobs[0]->task(worker->jobs[0], &worker->executor.transfer));
 }
 
 /* A refused launch leaves the device usable. After a lasting fault even waiting fails. */
@@ -36,7 +36,7 @@ static void check_device(worker_t *worker) {
     bool is_suspect = false;
     for (int j = 0; j < worker->num_jobs; j++)
         is_suspect |= worker->jobs[j]->status == ATTND_DEVICE_ERROR;
-    if (is_suspect && transfer_wait(&worker->executor.copies.transfer) != ATTND_OK)
+    if (is_suspect && transfer_wait(&worker->executor.transfer) != ATTND_OK)
         snprintf(worker->fault, sizeof worker->fault, "%s", attnd_last_error());
 }
 
@@ -62,12 +62,10 @@ static bool await_work(worker_t *worker) {
         if (worker->state == WORKER_BUSY)
             return true;
 
-    pthread_mutex_lock(&worker->lock);
     worker->is_asleep = true;
     while (worker->state != WORKER_BUSY && !worker->should_stop)
-        pthread_cond_wait(&worker->assigned, &worker->lock);
+        sem_wait(&worker->wakeups);
     worker->is_asleep = false;
-    pthread_mutex_unlock(&worker->lock);
     return worker->state == WORKER_BUSY;
 }
 
@@ -81,17 +79,11 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-static void wake_worker(worker_t *worker) {
-    pthread_mutex_lock(&worker->lock);
-    pthread_mutex_unlock(&worker->lock); /* the worker has now seen the change, or is waiting */
-    pthread_cond_signal(&worker->assigned);
-}
-
 void worker_assign(worker_t *worker, int64_t now_ns) {
     worker->progress_ns = now_ns;
     worker->state = WORKER_BUSY;
     if (worker->is_asleep)
-        wake_worker(worker);
+        sem_post(&worker->wakeups);
 }
 
 attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, lane_t lane) {
@@ -100,13 +92,12 @@ attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, la
     executor_t *executor = &worker->executor;
     *executor = (executor_t){.store = pool->store, .between_slices = give_way};
     TRY(lane == LANE_TASK
-            ? transfer_init(&executor->copies.transfer, pool->store->device, false)
+            ? transfer_init(&executor->transfer, pool->store->device, false)
             : executor_init(executor, index, lane == LANE_QUICK, pool->workspace_bytes));
     if (pool->is_simulated)
         return ATTND_OK;
 
-    pthread_mutex_init(&worker->lock, NULL);
-    pthread_cond_init(&worker->assigned, NULL);
+    sem_init(&worker->wakeups, 0, 0);
     int error = pthread_create(&worker->thread, NULL, serve, worker);
     if (error)
         return FAIL(ATTND_OUT_OF_MEMORY, "cannot start a worker: %s", strerror(error));
@@ -117,7 +108,7 @@ attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, la
 void worker_stop(worker_t *worker) {
     if (worker->has_thread) {
         worker->should_stop = true;
-        wake_worker(worker);
+        sem_post(&worker->wakeups);
         pthread_join(worker->thread, NULL);
     }
     executor_destroy(&worker->executor);

@@ -7,6 +7,7 @@
 #include "scheduler/worker/executor.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 
 /* What all workers share. */
@@ -33,11 +34,10 @@ typedef struct {
     bool should_trim;                /* the task worker frees spare memory too */
     char fault[ERROR_MESSAGE_BYTES]; /* set if the device is lost */
 
-    executor_t executor; /* the task worker has only its `copies.transfer` */
+    executor_t executor; /* the task worker has only its `transfer` */
 
     pthread_t thread;
-    pthread_mutex_t lock;
-    pthread_cond_t assigned;
+    sem_t wakeups;
     atomic_bool is_asleep, should_stop;
     bool has_thread;
 } worker_t;

@@ -93,7 +93,7 @@ TEST(a_region_that_shrinks_is_an_error_and_not_a_signal) {
     CHECK_INVALID(region_check(region, SIZE_MAX, 2), "reach past");
     CHECK(ftruncate(fd, 4096) == 0);
     CHECK_INVALID(region_read(region, NULL, 4001, text, 5), "shrunk");
-    CHECK_INVALID(region_write(region, NULL, 4001, text, 5), "shrunk");
+    CHECK_INVALID(region_write(region, 4001, text, 5), "shrunk");
     CHECK_EQ(lseek(fd, 0, SEEK_END), 4096);
     close(fd);
     named_release(region);
