@@ -1,4 +1,4 @@
-"""Load-tests a private daemon over loopback. Needs wrk and numpy."""
+"""Load-tests a private daemon over loopback. Needs wrk and the attnd package."""
 
 import argparse
 import json

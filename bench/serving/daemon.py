@@ -1,4 +1,4 @@
-"""A private daemon on loopback, and the thinnest client, so that its own time hardly counts."""
+"""A private daemon on loopback, and for the timed requests a client so thin that it hardly counts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attnd
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,17 +19,8 @@ Json = dict[str, Any]
 Floats = NDArray[np.float32]
 
 
-def to_bf16(values: Floats) -> NDArray[np.uint16]:
-    """Rounds toward zero."""
-    return (np.ascontiguousarray(values).view(np.uint32) >> 16).astype(np.uint16)
-
-
-def from_bf16(bits: NDArray[np.uint16]) -> Floats:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
-
-
-def frame(method: str, path: str, body: bytes = b"", header: str = "") -> bytes:
-    head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n{header}\r\n"
+def post(path: str, body: bytes, header: str = "") -> bytes:
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n{header}\r\n"
     return head.encode() + body
 
 
@@ -45,8 +37,7 @@ def inference(op: str, inputs: Mapping[str, NDArray[Any] | Json], **fields: Any)
         tail += value.tobytes()
     fields["parameters"] = {**fields["parameters"], "binary_data_output": True}
     head = json.dumps({"inputs": entries, **fields}, separators=(",", ":")).encode()
-    header = f"Inference-Header-Content-Length: {len(head)}\r\n"
-    return frame("POST", f"/v2/models/{op}/infer", head + tail, header)
+    return post(f"/v2/models/{op}/infer", head + tail, f"Inference-Header-Content-Length: {len(head)}\r\n")
 
 
 class Link:
@@ -67,10 +58,6 @@ class Link:
         if not head.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(f"the daemon refused a request: {body.decode()}")
         return body
-
-    def call(self, method: str, path: str, body: Json | None = None) -> Json:
-        reply: Json = json.loads(self.ask(frame(method, path, json.dumps(body).encode() if body else b"")))
-        return reply
 
     def round_trips(self, request: bytes, seconds: float) -> Json:
         """Repeats one request, and drops the first tenth of the times."""
@@ -98,6 +85,7 @@ class Daemon:
             [binary, "serve", *listen, "--allow-shm", "--log-level=warning", *flags]
         )
         self.link = self._connect()
+        self.client = attnd.Client(f"unix:{self.socket_path}")
 
     def _connect(self) -> Link:
         while self.process.poll() is None:
@@ -108,26 +96,19 @@ class Daemon:
         raise RuntimeError(f"the daemon exited with {self.process.returncode}")
 
     def metric(self, sample: str) -> float:
-        lines = self.link.ask(frame("GET", "/metrics")).decode().splitlines()
+        lines = self.client.metrics().splitlines()
         return next((float(line.split()[-1]) for line in lines if line.startswith(sample + " ")), 0.0)
 
-    def random_tensor(self, name: str, datatype: str, shape: Sequence[int], seed: int) -> None:
-        sides = ",".join(map(str, shape))
-        self.link.call("PUT", f"/v2/tensors/{name}?datatype={datatype}&shape={sides}&fill=normal&seed={seed}")
-
-    def tensor_values(self, name: str) -> Floats:
-        about = self.link.call("GET", f"/v2/tensors/{name}")
-        data = self.link.ask(frame("GET", f"/v2/tensors/{name}/data"))
-        if about["datatype"] == "BF16":
-            return from_bf16(np.frombuffer(data, np.uint16)).reshape(about["shape"])
-        return np.frombuffer(data, np.float16).astype(np.float32).reshape(about["shape"])
-
-    def fill(self, cache: str, sequences: int, bindings: Mapping[str, str]) -> None:
-        """Writes the same resident rows to sequences 0, 1, 2..., each on pages of its own."""
-        parameters = {"cache": cache} | {f"bind.{name}": tensor for name, tensor in bindings.items()}
-        for sequence in range(sequences):
-            inputs = {"seq_ids": np.array([sequence]), "start_pos": np.array([0])}
-            self.link.ask(inference("kv_append", inputs, parameters=parameters))
+    def fill(self, cache: attnd.Cache, sequences: int, shapes: Mapping[str, Sequence[int]]) -> list[Floats]:
+        """Writes the same random rows to sequences 0, 1, 2..., each on pages of its own, and returns them."""
+        k, v = (
+            self.client.random_tensor(name, shape, cache.datatype, seed)
+            for seed, (name, shape) in enumerate(shapes.items())
+        )
+        rows = [np.asarray(self.client.get_tensor(tensor), np.float32) for tensor in (k, v)]
+        for seq_id in range(sequences):
+            cache.append(cache.sequence(seq_id), k, v, counts=[len(rows[0])])
+        return rows
 
     def __enter__(self) -> Daemon:
         return self

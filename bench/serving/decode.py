@@ -7,13 +7,15 @@ import math
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import attnd
 import numpy as np
 
-from .daemon import Daemon, Floats, Json, from_bf16, inference, to_bf16
+from .daemon import Daemon, Floats, Json, inference
 
 PAGE_SIZE = 16
 DISTINCT_QUERIES = 7  # prime, so that a reply sent to the wrong client is almost always wrong
@@ -41,41 +43,35 @@ class DecodeLoad:
 
     def __init__(self, daemon: Daemon, sequences: int, context: int, heads: Heads) -> None:
         self.daemon, self.heads = daemon, heads
-        self.name = f"load-{sequences}-{context}-{heads.queries}"
         self.kv_bytes = 2 * context * heads.kv * heads.size * 2  # that one request reads
-        self.folder = Path(daemon.folder.name) / self.name
-        self.folder.mkdir()
-        cache = {"kind": "gqa", "datatype": "BF16", "num_kv_heads": heads.kv, "head_dim": heads.size}
-        pages = {"num_pages": sequences * math.ceil(context / PAGE_SIZE), "page_size": PAGE_SIZE}
-        daemon.link.call("PUT", f"/v2/caches/{self.name}", cache | pages)
-        for seed, part in enumerate("kv"):
-            daemon.random_tensor(part, "BF16", (context, heads.kv, heads.size), seed)
-        daemon.fill(self.name, sequences, {"k": "k", "v": "v"})
-        self._write_requests(sequences, daemon.tensor_values("k"), daemon.tensor_values("v"))
+        self.folder = Path(tempfile.mkdtemp(dir=daemon.folder.name))
+        pages, shape = sequences * math.ceil(context / PAGE_SIZE), (context, heads.kv, heads.size)
+        self.cache = daemon.client.create_cache("gqa", pages, num_kv_heads=heads.kv, head_dim=heads.size)
+        self._write_requests(sequences, *daemon.fill(self.cache, sequences, {"k": shape, "v": shape}))
 
     def _write_requests(self, sequences: int, k: Floats, v: Floats) -> None:
         heads = self.heads
         shape = (DISTINCT_QUERIES, heads.kv, heads.queries // heads.kv, heads.size)
-        q = to_bf16(2 * np.random.default_rng(0).standard_normal(shape, np.float32))
+        q = attnd.bfloat16(2 * np.random.default_rng(0).standard_normal(shape, np.float32))
         expected = np.empty(shape, np.float32)
         for head in range(heads.kv):
-            rows = from_bf16(q[:, head]).reshape(-1, heads.size)
+            rows = np.asarray(q[:, head]).reshape(-1, heads.size)
             result = attend(rows, k[:, head], v[:, head], heads.size**-0.5)
             expected[:, head] = result.reshape(DISTINCT_QUERIES, -1, heads.size)
         for n in range(sequences):
             inputs = {
-                "q": q[n % DISTINCT_QUERIES].reshape(1, heads.queries, heads.size),
-                "k": to_bf16(k[-1:]),
-                "v": to_bf16(v[-1:]),
+                "q": q.bits[n % DISTINCT_QUERIES].reshape(1, heads.queries, heads.size),
+                "k": attnd.bfloat16(k[-1:]).bits,
+                "v": attnd.bfloat16(v[-1:]).bits,
                 "seq_ids": np.array([n]),
                 "start_pos": np.array([len(k) - 1]),
             }
-            request = inference("paged_attention", inputs, id=str(n), parameters={"cache": self.name})
+            request = inference("paged_attention", inputs, id=str(n), parameters={"cache": self.cache.name})
             (self.folder / f"{n}.http").write_bytes(request)
             (self.folder / f"{n}.expected").write_bytes(expected[n % DISTINCT_QUERIES].tobytes())
 
     def _batches(self) -> tuple[int, int]:
-        stats = self.daemon.link.call("GET", "/v2/models/paged_attention/stats")["model_stats"][0]
+        stats = self.daemon.client.stats("paged_attention")[0]
         return stats["inference_count"], stats["execution_count"]
 
     def _wrk(self, connections: int, seconds: float) -> Json:
@@ -111,7 +107,4 @@ class DecodeLoad:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.daemon.link.call("DELETE", f"/v2/caches/{self.name}")
-        for file in self.folder.iterdir():
-            file.unlink()
-        self.folder.rmdir()
+        self.cache.delete()

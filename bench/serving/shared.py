@@ -4,38 +4,16 @@ from __future__ import annotations
 
 import base64
 import ctypes
-import mmap
-import os
+import json
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 
-from .daemon import Daemon, Json, inference
+from .daemon import Daemon, Json, inference, post
 from .decode import attend
 
 LATENT, ROTARY, SM_SCALE = 512, 64, 192**-0.5
-
-
-class SystemRegion:
-    """Host memory that is registered with the daemon under the name "mla"."""
-
-    def __init__(self, daemon: Daemon, size: int) -> None:
-        file = Path("/dev/shm") / f"attnd-load-{os.getpid()}"
-        try:
-            with file.open("x+b") as opened:
-                opened.truncate(size)
-                self.memory = mmap.mmap(opened.fileno(), size)
-            body = {"key": f"/{file.name}", "offset": 0, "byte_size": size}
-            daemon.link.call("POST", "/v2/systemsharedmemory/region/mla/register", body)
-        finally:
-            file.unlink()
-
-    def write(self, data: bytes) -> None:
-        self.memory[: len(data)] = data
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self.memory[offset : offset + size]
 
 
 class Cuda:
@@ -75,49 +53,42 @@ class Cuda:
         return round(float(np.median(times_us)), 1)
 
 
-class CudaRegion:
-    def __init__(self, daemon: Daemon, size: int, cuda: Cuda) -> None:
-        self.cuda, self.address = cuda, cuda.allocate("cuMemAlloc_v2", size)
-        handle = ctypes.create_string_buffer(64)
-        cuda.call("cuIpcGetMemHandle", handle, ctypes.c_void_p(self.address))
-        body = {
-            "raw_handle": {"b64": base64.b64encode(handle.raw).decode()},
-            "device_id": 0,
-            "byte_size": size,
-        }
-        daemon.link.call("POST", "/v2/cudasharedmemory/region/mla/register", body)
-
-    def write(self, data: bytes) -> None:
-        self.cuda.copy(self.address, np.frombuffer(data, np.uint8).ctypes.data, len(data))
-
-    def read(self, offset: int, size: int) -> bytes:
-        data = np.empty(size, np.uint8)
-        self.cuda.copy(data.ctypes.data, self.address + offset, size)
-        return data.tobytes()
-
-
-def _in_region(offset: int, size: int) -> Json:
-    return {"shared_memory_region": "mla", "shared_memory_offset": offset, "shared_memory_byte_size": size}
-
-
 class MlaStep:
     """A filled FP16 cache with pages of one token, and one query token for each sequence."""
 
     def __init__(self, daemon: Daemon, batch: int, context: int, heads: int) -> None:
-        self.daemon, self.batch = daemon, batch
-        cache = {"kind": "mla", "datatype": "FP16", "num_pages": batch * context, "page_size": 1}
-        daemon.link.call("PUT", "/v2/caches/mla", cache)
-        daemon.random_tensor("ckv", "FP16", (context, LATENT), seed=1)
-        daemon.random_tensor("kpe", "FP16", (context, ROTARY), seed=2)
-        daemon.fill("mla", batch, {"ckv": "ckv", "kpe": "kpe"})
-        self.q = np.random.default_rng(0).standard_normal((batch, heads, LATENT + ROTARY), np.float32)
-        self.q = self.q.astype(np.float16)
+        self.daemon = daemon
+        self.cache = daemon.client.create_cache("mla", batch * context, dtype="FP16", page_size=1)
+        self.ckv, self.kpe = daemon.fill(
+            self.cache, batch, {"ckv": (context, LATENT), "kpe": (context, ROTARY)}
+        )
+        self.q = np.random.default_rng(0).standard_normal((batch, heads, LATENT + ROTARY)).astype(np.float16)
         self.bytes_in, self.bytes_out = self.q.nbytes, self.q[..., :LATENT].nbytes
 
-    def _request(self) -> bytes:
+    def through_system_memory(self, seconds: float) -> Json:
+        with self.daemon.client.shared_tensor([self.bytes_in + self.bytes_out], np.uint8) as shared:
+            return self._run(shared.region, shared.array.ctypes.data, ctypes.memmove, seconds)
+
+    def through_cuda_memory(self, cuda: Cuda, seconds: float) -> Json:
+        size, handle = self.bytes_in + self.bytes_out, ctypes.create_string_buffer(64)
+        address = cuda.allocate("cuMemAlloc_v2", size)
+        cuda.call("cuIpcGetMemHandle", handle, ctypes.c_void_p(address))
+        fields = {
+            "raw_handle": {"b64": base64.b64encode(handle.raw).decode()},
+            "device_id": 0,
+            "byte_size": size,
+        }
+        self.daemon.link.ask(post("/v2/cudasharedmemory/region/mla/register", json.dumps(fields).encode()))
+        return self._run("mla", address, cuda.copy, seconds)
+
+    def _request(self, region: str) -> bytes:
+        def at(offset: int, size: int) -> Json:
+            return dict(
+                shared_memory_region=region, shared_memory_offset=offset, shared_memory_byte_size=size
+            )
+
         batch, heads, _ = self.q.shape
-        nope = _in_region(0, self.bytes_out)
-        rotary = _in_region(self.bytes_out, self.bytes_in - self.bytes_out)
+        nope, rotary = at(0, self.bytes_out), at(self.bytes_out, self.bytes_in - self.bytes_out)
         return inference(
             "mla",
             {
@@ -125,23 +96,21 @@ class MlaStep:
                 "q_pe": {"datatype": "FP16", "shape": [batch, heads, ROTARY], "parameters": rotary},
                 "seq_ids": np.arange(batch),
             },
-            parameters={"cache": "mla", "sm_scale": SM_SCALE},
-            outputs=[{"name": "o", "parameters": _in_region(self.bytes_in, self.bytes_out)}],
+            parameters={"cache": self.cache.name, "sm_scale": SM_SCALE},
+            outputs=[{"name": "o", "parameters": at(self.bytes_in, self.bytes_out)}],
         )
 
-    def _check(self, region: SystemRegion | CudaRegion) -> None:
-        o = np.frombuffer(region.read(self.bytes_in, self.bytes_out), np.float16).reshape(
-            self.batch, -1, LATENT
+    def _run(
+        self, region: str, address: int, copy: Callable[[int, int, int], object], seconds: float
+    ) -> Json:
+        """Round trips over the Unix socket. `copy` takes a destination, a source and a size."""
+        queries = np.concatenate([self.q[..., :LATENT].ravel(), self.q[..., LATENT:].ravel()])
+        copy(address, queries.ctypes.data, self.bytes_in)
+        result = self.daemon.link.round_trips(self._request(region), seconds)
+        o = np.empty((*self.q.shape[:2], LATENT), np.float16)
+        copy(o.ctypes.data, address + self.bytes_in, self.bytes_out)
+        expected = attend(
+            self.q[:, -1].astype(np.float32), np.hstack([self.ckv, self.kpe]), self.ckv, SM_SCALE
         )
-        ckv, kpe = self.daemon.tensor_values("ckv"), self.daemon.tensor_values("kpe")
-        expected = attend(self.q[:, -1].astype(np.float32), np.hstack([ckv, kpe]), ckv, SM_SCALE)
         np.testing.assert_allclose(o[:, -1], expected, atol=0.005 * np.abs(expected).max())
-
-    def run(self, region: SystemRegion | CudaRegion, seconds: float) -> Json:
-        """Round trips over the Unix socket. Unregisters the region afterwards."""
-        region.write(self.q[..., :LATENT].tobytes() + self.q[..., LATENT:].tobytes())
-        result = self.daemon.link.round_trips(self._request(), seconds)
-        self._check(region)
-        for kind in ("system", "cuda"):
-            self.daemon.link.call("POST", f"/v2/{kind}sharedmemory/unregister")
         return result

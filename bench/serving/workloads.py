@@ -13,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from .client import client_overhead
 from .daemon import Daemon, Json, Link, inference
 from .decode import WRK_START_S, DecodeLoad, Heads
-from .shared import Cuda, CudaRegion, MlaStep, SystemRegion
+from .shared import Cuda, MlaStep
 
 TINY_HEADS = Heads(queries=2, kv=1, size=32)  # leaves the host as the only cost
 
@@ -40,7 +41,7 @@ class Bench:
     def __init__(self, daemon: Daemon, binary: Path, device_flags: Sequence[str], seconds: float) -> None:
         self.daemon, self.binary, self.device_flags, self.seconds = daemon, binary, device_flags, seconds
         self.first_reply_s = self._first_reply()
-        self.server = daemon.link.call("GET", "/v2")
+        self.server = daemon.client.metadata()
         self.on_gpu = self.server["kernels"] != "cpu"
         self.sizes = Sizes() if self.on_gpu else CPU_SIZES
 
@@ -124,8 +125,6 @@ def lone_request(bench: Bench) -> Json:
 
 def python_client(bench: Bench) -> Json:
     """One GQA token through the Python client, and through a bare socket."""
-    from .client import client_overhead  # the other workloads do not need the package
-
     return client_overhead(bench.daemon, bench.sizes.short_context, bench.seconds / 2)
 
 
@@ -133,15 +132,13 @@ def cuda_shared_memory(bench: Bench) -> Json:
     """A batch of MLA tokens through CUDA shared memory and a Unix socket."""
     if not bench.on_gpu:
         return {"skipped": "needs a GPU"}
-    step = bench.mla_step
-    region = CudaRegion(bench.daemon, step.bytes_in + step.bytes_out, bench.cuda)
-    return _with_overhead(step.run(region, bench.seconds / 4), bench.mla_kernel)
+    return _with_overhead(bench.mla_step.through_cuda_memory(bench.cuda, bench.seconds / 4), bench.mla_kernel)
 
 
 def system_shared_memory(bench: Bench) -> Json:
     """The same through system shared memory; the overhead is what lies beyond the PCIe copies."""
     step = bench.mla_step
-    result = step.run(SystemRegion(bench.daemon, step.bytes_in + step.bytes_out), bench.seconds / 4)
+    result = step.through_system_memory(bench.seconds / 4)
     copies_us = bench.cuda.copies_us(step.bytes_in, step.bytes_out) if bench.on_gpu else 0
     return _with_overhead(result | {"copies_us": copies_us}, bench.mla_kernel, copies_us)
 
@@ -149,7 +146,7 @@ def system_shared_memory(bench: Bench) -> Json:
 def decode_beside_prefill(bench: Bench) -> Json:
     """One decoding client, alone and while causal prefills on resident tensors run end to end."""
     daemon, tokens = bench.daemon, bench.sizes.prefill_tokens
-    daemon.random_tensor("prompt", "BF16", (tokens, 32, 128), seed=3)
+    daemon.client.random_tensor("prompt", (tokens, 32, 128), "BF16", seed=3)
     bindings = {"bind.q": "prompt", "bind.k": "prompt", "bind.v": "prompt", "bind.o": "prefilled"}
     request = inference("prefill", {}, parameters={"causal": True, **bindings})
     prefill_alone = daemon.link.round_trips(request, 0)
@@ -158,7 +155,7 @@ def decode_beside_prefill(bench: Bench) -> Json:
         prefills = pool.submit(Link(daemon.address).round_trips, request, bench.seconds + 2 * WRK_START_S)
         beside = load.run(1, bench.seconds)
     for name in ("prompt", "prefilled"):
-        daemon.link.call("DELETE", f"/v2/tensors/{name}")
+        daemon.client.delete_tensor(name)
     return beside | {
         "alone_p99_us": alone["p99_us"],
         "added_p99_us": round(beside["p99_us"] - alone["p99_us"], 1),

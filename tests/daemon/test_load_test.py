@@ -9,12 +9,13 @@ import pytest
 from harness import BINARY, ROOT
 
 from bench.serving.daemon import Daemon
-from bench.serving.decode import Crowd, Heads
+from bench.serving.decode import DecodeLoad, Heads
 
 pytestmark = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
 
 
-def test_it_measures_and_writes_its_results(tmp_path):
+def test_it_measures_and_writes_its_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "clients/python/src"))
     command = [sys.executable, "-m", "bench.serving", "--attnd", BINARY, "--device=cpu", "--seconds=0.2"]
     workloads = ["start_up", "short_contexts", "system_shared_memory"]
     subprocess.run([*command, "--json", tmp_path / "results.json", *workloads], cwd=ROOT, check=True)
@@ -27,8 +28,8 @@ def test_it_measures_and_writes_its_results(tmp_path):
 
 @pytest.mark.concurrent
 def test_it_notices_wrong_values():
-    with Daemon(BINARY, ["--device=cpu"]) as daemon, Crowd(daemon, 2, 16, Heads(2, 1, 32)) as crowd:
-        assert crowd.run(1, 0.1)["replies"] > 0
-        shutil.copy(crowd.folder / "1.expected", crowd.folder / "0.expected")
+    with Daemon(BINARY, ["--device=cpu"]) as daemon, DecodeLoad(daemon, 2, 16, Heads(2, 1, 32)) as load:
+        assert load.run(1, 0.1)["replies"] > 0
+        shutil.copy(load.folder / "1.expected", load.folder / "0.expected")
         with pytest.raises(RuntimeError, match="wrong"):
-            crowd.run(1, 0.1)
+            load.run(1, 0.1)
