@@ -9,7 +9,7 @@
 
 static void wake(void *context) {
     api_t *api = context;
-    api->config.wake(api->config.context);
+    api->config.sched.wake(api->config.sched.context);
 }
 
 static attnd_status_t before_write(void *api) {
@@ -18,17 +18,10 @@ static attnd_status_t before_write(void *api) {
 
 static attnd_status_t start(api_t *api) {
     const api_config_t *config = &api->config;
-    sched_config_t sched_config = {
-        .device = config->device,
-        .num_workers = config->num_workers,
-        .memory_limit_bytes = config->memory_limit_bytes,
-        .max_queue = config->max_queue,
-        .poll_us = config->poll_us,
-        .launch_timeout_ms = config->launch_timeout_ms,
-        .context = api,
-        .wake = wake,
-        .before_write = before_write,
-    };
+    sched_config_t sched_config = config->sched;
+    sched_config.context = api;
+    sched_config.wake = wake;
+    sched_config.before_write = before_write;
     api->routes = routes;
     api->num_routes = num_routes;
     TRY(telemetry_init(&api->telemetry, num_routes));
@@ -87,10 +80,6 @@ int64_t api_poll(api_t *api) {
 
 const char *api_fault(const api_t *api) {
     return sched_fault(api->sched);
-}
-
-void api_set_connections(api_t *api, int64_t count) {
-    api->connections = count;
 }
 
 void api_drain(api_t *api) {

@@ -14,9 +14,6 @@ void api_destroy(api_t *api);
  * after which it must be called again, or -1. */
 int64_t api_poll(api_t *api);
 
-/* For the metrics. */
-void api_set_connections(api_t *api, int64_t count);
-
 /* ---- Stopping ---- */
 
 /* Turns readiness off, and refuses the requests that arrive from now on. */

@@ -139,14 +139,16 @@ static attnd_status_t open_device(server_t *server, const settings_t *settings) 
 
 static attnd_status_t create_api(server_t *server, const settings_t *settings) {
     api_config_t config = {
-        .device = server->device,
-        .num_workers = settings->workers,
-        .memory_limit_bytes = settings->memory_limit,
+        .sched = {.device = server->device,
+                  .num_workers = settings->workers,
+                  .memory_limit_bytes = settings->memory_limit,
+                  .max_queue = (size_t)settings->max_queue,
+                  .poll_us = settings->poll_us,
+                  .launch_timeout_ms = settings->launch_timeout_ms,
+                  .wake = loop_wake,
+                  .context = &server->loop},
         .max_body_bytes = settings->max_body,
         .max_inflight_bytes = settings->max_inflight,
-        .max_queue = (size_t)settings->max_queue,
-        .poll_us = settings->poll_us,
-        .launch_timeout_ms = settings->launch_timeout_ms,
         .access = {.key = settings->api_key_file ? server->api_key : NULL,
                    .allowed_hosts = settings->allow_host.items,
                    .num_allowed_hosts = settings->allow_host.count},
@@ -155,11 +157,9 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .num_weights = settings->weights.count,
         .stack_experts = settings->stack_experts,
         .state_dir = settings->state_dir,
-        .wake = loop_wake,
-        .context = &server->loop,
     };
-    if (!config.launch_timeout_ms && device_is_gpu(server->device))
-        config.launch_timeout_ms = GPU_LAUNCH_TIMEOUT_MS;
+    if (!config.sched.launch_timeout_ms && device_is_gpu(server->device))
+        config.sched.launch_timeout_ms = GPU_LAUNCH_TIMEOUT_MS;
     return api_create(&config, &server->loop.api);
 }
 

@@ -41,6 +41,12 @@ attnd_status_t json_as_array(const cJSON *value, const char *name);
 attnd_status_t json_as_object(const cJSON *value, const char *name, const char *const *keys);
 #define JSON_KEYS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+/* The place of `key` in a list that ends with NULL, or -1. */
+int json_find_key(const char *const *keys, const char *key);
+
+/* Continues the thread's message with such a list, or with "none". */
+attnd_status_t json_suggest_keys(const char *const *keys);
+
 /* Fails with "<name> is <value, briefly>; use <wanted>". */
 attnd_status_t json_refuse(const cJSON *value, const char *name, const char *wanted);
 

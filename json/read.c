@@ -81,23 +81,27 @@ attnd_status_t json_as_array(const cJSON *value, const char *name) {
     return cJSON_IsArray(value) ? ATTND_OK : json_refuse(value, name, "an array");
 }
 
-static attnd_status_t refuse_key(const char *key, const char *name, const char *const *keys) {
-    set_last_error("%s has the unknown field \"%.80s\"; it takes %s", name, key,
-                   keys[0] ? keys[0] : "none");
-    for (size_t i = 1; keys[0] && keys[i]; i++)
-        set_last_error("%s, %s", attnd_last_error(), keys[i]);
-    return ATTND_INVALID_ARGUMENT;
+int json_find_key(const char *const *keys, const char *key) {
+    for (int i = 0; keys[i]; i++)
+        if (*keys[i] == *key && strcmp(keys[i], key) == 0)
+            return i;
+    return -1;
+}
+
+attnd_status_t json_suggest_keys(const char *const *keys) {
+    for (size_t i = 0; keys[i]; i++)
+        set_last_error("%s%s %s", attnd_last_error(), i ? "," : "", keys[i]);
+    return INVALID("%s%s", attnd_last_error(), keys[0] ? "" : " none");
 }
 
 attnd_status_t json_as_object(const cJSON *value, const char *name, const char *const *keys) {
     if (!value || !cJSON_IsObject(value))
         return json_refuse(value, name, "an object");
     for (const cJSON *member = value->child; member && keys; member = member->next) {
-        const char *const *key = keys;
-        while (*key && strcmp(*key, member->string) != 0)
-            key++;
-        if (!*key)
-            return refuse_key(member->string, name, keys);
+        if (json_find_key(keys, member->string) < 0) {
+            set_last_error("%s has the unknown field \"%.80s\"; it takes", name, member->string);
+            return json_suggest_keys(keys);
+        }
     }
     return ATTND_OK;
 }

@@ -187,26 +187,8 @@ static inline const char *skip_spaces(const char *at) {
     return at;
 }
 
-scan_kind_t scan_kind(const scan_t *scan) {
-    switch (*scan->at) {
-    case '{':
-        return SCAN_OBJECT;
-    case '[':
-        return SCAN_ARRAY;
-    case '"':
-        return SCAN_STRING;
-    case 't':
-    case 'f':
-        return SCAN_BOOL;
-    case 'n':
-        return SCAN_NULL;
-    default:
-        return SCAN_NUMBER;
-    }
-}
-
 bool scan_enter(scan_t *scan, scan_kind_t kind) {
-    bool matches = scan_kind(scan) == kind;
+    bool matches = *scan->at == (char)kind;
     scan->at += matches;
     return matches;
 }
@@ -274,95 +256,80 @@ bool scan_string(scan_t *scan, char *text, size_t capacity) {
     return true;
 }
 
-static bool read_number(scan_t *scan, double *value) {
-    if (scan_kind(scan) != SCAN_NUMBER)
-        return false;
-    *value = strtod(scan->at, (char **)&scan->at);
-    return true;
+static const char *skip_string(const char *at) {
+    for (at++; *at != '"'; at++)
+        at += *at == '\\';
+    return at + 1;
 }
 
-/* A long double holds every 64-bit integer exactly. strtoll is several times as fast, and reads
- * nearly every number that a request has. */
-static bool read_whole(scan_t *scan, long double low, long double high, long double *value) {
-    char *end;
-    if (scan_kind(scan) != SCAN_NUMBER)
-        return false;
-    *value = (long double)strtoll(scan->at, &end, 10);
-    if (end == scan->at || end - scan->at > 18 || *end == '.' || *end == 'e' || *end == 'E') {
-        *value = strtold(scan->at, &end);
-        if (*value != truncl(*value))
-            return false;
-    }
-    if (*value < low || *value > high)
-        return false;
-    scan->at = end;
-    return true;
-}
-
-static bool read_bool(scan_t *scan, bool *value) {
-    if (scan_kind(scan) != SCAN_BOOL)
-        return false;
-    *value = *scan->at == 't';
-    scan->at += strlen(*value ? "true" : "false");
-    return true;
-}
-
-/* The contents of a string, as a value of their own. */
-typedef struct {
-    char text[64];
-    scan_t inside, after;
-} unquoted_t;
-
-/* Where to read a scalar: inside the string at hand if that holds one, or else in place. */
-static scan_t *unquote(scan_t *scan, unquoted_t *copy) {
-    copy->after = *scan;
+/* Finds the text of the number or word at hand, which may stand in quotes. NULL if there is none.
+ */
+static const char *find_scalar(const scan_t *scan) {
     if (*scan->at != '"')
-        return scan;
-    memset(copy->text, 0, sizeof copy->text);
-    scan_string(&copy->after, copy->text, sizeof copy->text);
-    if (copy->text[0] == 'T' || copy->text[0] == 'F') /* as Python's str() spells them */
-        copy->text[0] = (char)tolower(copy->text[0]);
-    checker_t checker = {.end = copy->text + strlen(copy->text)};
-    copy->inside.at = copy->text;
-    return check_scalar(&checker, copy->text) == checker.end ? &copy->inside : scan;
+        return scan->at;
+    checker_t checker = {.end = skip_string(scan->at) - 1};
+    return check_scalar(&checker, scan->at + 1) == checker.end ? scan->at + 1 : NULL;
 }
 
-static bool pass_quotes(scan_t *scan, const unquoted_t *copy) {
-    if (scan->at < copy->after.at)
-        *scan = copy->after;
+static bool move_past(scan_t *scan, const char *scalar_end) {
+    scan->at = scalar_end + (*scan->at == '"');
     return true;
 }
 
 bool scan_number(scan_t *scan, double *value) {
-    unquoted_t copy;
-    return read_number(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
+    const char *at = find_scalar(scan);
+    char *end;
+    if (!at)
+        return false;
+    double number = strtod(at, &end);
+    *value = end > at ? number : *value;
+    return end > at && move_past(scan, end);
+}
+
+/* A long double holds every 64-bit integer exactly. strtoll is several times as fast, and reads
+ * nearly every number that a request has. */
+static bool scan_whole(scan_t *scan, long double low, long double high, long double *value) {
+    const char *at = find_scalar(scan);
+    char *end;
+    if (!at)
+        return false;
+    *value = (long double)strtoll(at, &end, 10);
+    bool is_plain = end - at <= 18 && *end != '.' && *end != 'e' && *end != 'E';
+    if (!is_plain)
+        *value = strtold(at, &end);
+    return end > at && (is_plain || *value == truncl(*value)) && *value >= low && *value <= high &&
+           move_past(scan, end);
 }
 
 bool scan_integer(scan_t *scan, int64_t *value) {
-    unquoted_t copy;
     long double whole;
-    if (!read_whole(unquote(scan, &copy), INT64_MIN, INT64_MAX, &whole))
-        return false;
-    *value = (int64_t)whole;
-    return pass_quotes(scan, &copy);
+    bool fits = scan_whole(scan, INT64_MIN, INT64_MAX, &whole);
+    *value = fits ? (int64_t)whole : 0;
+    return fits;
 }
 
 bool scan_unsigned(scan_t *scan, uint64_t *value) {
-    unquoted_t copy;
     long double whole;
-    if (!read_whole(unquote(scan, &copy), 0, UINT64_MAX, &whole))
-        return false;
-    *value = (uint64_t)whole;
-    return pass_quotes(scan, &copy);
+    bool fits = scan_whole(scan, 0, UINT64_MAX, &whole);
+    *value = fits ? (uint64_t)whole : 0;
+    return fits;
 }
 
 bool scan_bool(scan_t *scan, bool *value) {
-    unquoted_t copy;
-    return read_bool(unquote(scan, &copy), value) && pass_quotes(scan, &copy);
+    static const char *const words[] = {"false", "true", "False", "True",
+                                        NULL}; /* as Python prints */
+    char word[8] = "";
+    scan_t after = *scan;
+    if (!scan_string(&after, word, sizeof word))
+        memcpy(word, scan->at, (size_t)min64((int64_t)scan_skip(&after), sizeof word - 1));
+    int found = json_find_key(words, word);
+    *value = found % 2 == 1;
+    *scan = found < 0 ? *scan : after;
+    return found >= 0;
 }
 
 bool scan_null(scan_t *scan) {
-    if (scan_kind(scan) != SCAN_NULL)
+    if (*scan->at != 'n')
         return false;
     scan->at += strlen("null");
     return true;
@@ -377,12 +344,6 @@ bool scan_sizes(scan_t *scan, int64_t *sizes, int capacity, int *count) {
             return false;
     *scan = inside;
     return true;
-}
-
-static const char *skip_string(const char *at) {
-    for (at++; *at != '"'; at++)
-        at += *at == '\\';
-    return at + 1;
 }
 
 size_t scan_skip(scan_t *scan) {

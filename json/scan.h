@@ -19,20 +19,12 @@ typedef struct {
     const char *at;
 } scan_t;
 
-typedef enum {
-    SCAN_OBJECT,
-    SCAN_ARRAY,
-    SCAN_STRING,
-    SCAN_NUMBER,
-    SCAN_BOOL,
-    SCAN_NULL
-} scan_kind_t;
+/* By its first character. */
+typedef enum { SCAN_OBJECT = '{', SCAN_ARRAY = '[' } scan_kind_t;
 
 /* The text must be one object in UTF-8, perhaps after a byte-order mark. NaN and Infinity, which
  * Python writes, count as numbers. `what` names the text in messages. */
 attnd_status_t scan_open(scan_t *scan, const char *what, const char *text, size_t bytes);
-
-scan_kind_t scan_kind(const scan_t *scan);
 
 /* Steps into an object or an array. */
 bool scan_enter(scan_t *scan, scan_kind_t kind);

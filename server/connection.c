@@ -77,7 +77,7 @@ static void on_closed(uv_handle_t *handle) {
     if (c->is_runnable)
         list_remove(&loop->runnable, &c->runnable_link);
     list_remove(&loop->connections, &c->link);
-    api_set_connections(loop->api, (int64_t)loop->connections.count);
+    loop->api->connections--;
     http_free(&c->parser);
     text_free(&c->backlog);
     mem_free(c);
@@ -495,7 +495,7 @@ bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
     c->loop = loop;
     c->via_loopback = via_loopback;
     c->is_spare = others >= loop->max_connections;
-    api_set_connections(loop->api, others + 1);
+    loop->api->connections++;
     http_init(&c->parser);
     list_append(&loop->connections, &c->link);
     restart_clock(c);

@@ -84,7 +84,7 @@ attnd_status_t infer_decode_data(arena_t *arena, scan_t data, size_t json_bytes,
 
     reader_t reader = {.scan = data, .name = name, .input = input};
     bool is_nested =
-        scan_enter(&data, SCAN_ARRAY) && scan_next(&data) && scan_kind(&data) == SCAN_ARRAY;
+        scan_enter(&data, SCAN_ARRAY) && scan_next(&data) && scan_enter(&data, SCAN_ARRAY);
     return is_nested ? read_array(&reader, input->type.sides, input->type.rank)
                      : read_array(&reader, &input->count, 1);
 }

@@ -29,13 +29,6 @@ static inline bool same(const char *a, const char *b) {
     return *a == *b && strcmp(a, b) == 0;
 }
 
-static int find_word(const char *const *words, const char *word) {
-    for (int i = 0; words[i]; i++)
-        if (same(words[i], word))
-            return i;
-    return -1;
-}
-
 /* Continues the thread's error message with one more of the things that would work. */
 static void suggest(const char *word, int *count) {
     set_last_error("%s%s %s", attnd_last_error(), (*count)++ ? "," : "; use one of", word);
@@ -55,7 +48,7 @@ static bool has_seen(const members_t *members, int key) {
 static bool next_member(scan_t *scan, members_t *members) {
     char key[KEY_BYTES];
     while (members->status == ATTND_OK && scan_member(scan, key, sizeof key)) {
-        members->key = find_word(members->keys, key);
+        members->key = json_find_key(members->keys, key);
         if (members->key < 0) {
             set_last_error("%s has the unknown %s \"%s\"", members->owner, members->kind, key);
             members->status = suggest_all(members->keys, 0);
@@ -104,7 +97,7 @@ static attnd_status_t read_choice(scan_t *scan, const parameter_spec_t *spec, in
     char text[KEY_BYTES];
     if (!scan_string(scan, text, sizeof text))
         return scan_refuse(scan, "a string", "%s", spec->name);
-    *choice = find_word(spec->choices, text);
+    *choice = json_find_key(spec->choices, text);
     if (*choice >= 0)
         return ATTND_OK;
     set_last_error("%s is \"%s\"", spec->name, text);
@@ -407,7 +400,7 @@ static attnd_status_t read_parameter(decoder_t *d, const char *key, uint32_t *se
         if (same(specs[count].name, key))
             return values[count].is_given ? given_twice(key)
                                           : read_value(d, &specs[count], NULL, &values[count]);
-    int common = find_word(common_keys, key);
+    int common = json_find_key(common_keys, key);
     if (common >= 0 && *seen_common >> common & 1)
         return given_twice(key);
     if (common >= 0) {
@@ -441,7 +434,7 @@ static attnd_status_t read_parameters(decoder_t *d) {
 
 static attnd_status_t read_id(decoder_t *d) {
     const char *json = d->scan.at;
-    if (scan_kind(&d->scan) != SCAN_STRING)
+    if (*json != '"')
         return scan_refuse(&d->scan, "a string", "id");
     d->call->id = arena_copy(d->call->arena, json, scan_skip(&d->scan));
     return d->call->id ? ATTND_OK : ATTND_OUT_OF_MEMORY;

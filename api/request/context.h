@@ -8,12 +8,8 @@
 #include "storage/state_dir.h"
 
 typedef struct {
-    const attnd_device_t *device;
-    int num_workers;           /* 0 for the default */
-    size_t memory_limit_bytes; /* 0 for the default */
-    size_t max_body_bytes, max_inflight_bytes, max_queue;
-    int64_t poll_us, launch_timeout_ms;
-
+    sched_config_t sched; /* its `wake` is called when api_poll has something to do */
+    size_t max_body_bytes, max_inflight_bytes;
     access_config_t access;
     bool allow_shm;
 
@@ -22,9 +18,6 @@ typedef struct {
     const char *stack_experts; /* or NULL */
     const char *state_dir;     /* or NULL */
 
-    /* Called on other threads when api_poll has something to do. */
-    void (*wake)(void *context);
-    void *context;
 } api_config_t;
 
 typedef struct {

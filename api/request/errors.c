@@ -9,41 +9,26 @@ const char reply_without_memory[] =
     "{\"error\":\"the host is out of memory\",\"code\":\"out_of_memory\"}";
 
 const char *error_status_line(attnd_status_t status) {
-    switch (status) {
-    case ATTND_OK:
-        return "200 OK";
-    case ATTND_INVALID_ARGUMENT:
-        return "400 Bad Request";
-    case ATTND_UNAUTHENTICATED:
-        return "401 Unauthorized";
-    case ATTND_FORBIDDEN:
-        return "403 Forbidden";
-    case ATTND_NOT_FOUND:
-    case ATTND_SEQUENCE_NOT_FOUND:
-        return "404 Not Found";
-    case ATTND_METHOD_NOT_ALLOWED:
-        return "405 Method Not Allowed";
-    case ATTND_REQUEST_TIMEOUT:
-        return "408 Request Timeout";
-    case ATTND_CONTEXT_GAP:
-    case ATTND_STALE_STEP:
-    case ATTND_ALREADY_EXISTS:
-    case ATTND_CONFLICT:
-        return "409 Conflict";
-    case ATTND_TOO_LARGE:
-        return "413 Content Too Large";
-    case ATTND_DEVICE_ERROR:
-    case ATTND_IO_ERROR:
-        break;
-    case ATTND_OVERLOADED:
-        return "503 Service Unavailable";
-    case ATTND_DEADLINE_EXCEEDED:
-        return "504 Gateway Timeout";
-    case ATTND_OUT_OF_MEMORY:
-    case ATTND_OUT_OF_PAGES:
-        return "507 Insufficient Storage";
-    }
-    return "500 Internal Server Error";
+    static const char *const lines[STATUS_COUNT] = {
+        [ATTND_OK] = "200 OK",
+        [ATTND_INVALID_ARGUMENT] = "400 Bad Request",
+        [ATTND_UNAUTHENTICATED] = "401 Unauthorized",
+        [ATTND_FORBIDDEN] = "403 Forbidden",
+        [ATTND_NOT_FOUND] = "404 Not Found",
+        [ATTND_SEQUENCE_NOT_FOUND] = "404 Not Found",
+        [ATTND_METHOD_NOT_ALLOWED] = "405 Method Not Allowed",
+        [ATTND_REQUEST_TIMEOUT] = "408 Request Timeout",
+        [ATTND_CONTEXT_GAP] = "409 Conflict",
+        [ATTND_STALE_STEP] = "409 Conflict",
+        [ATTND_ALREADY_EXISTS] = "409 Conflict",
+        [ATTND_CONFLICT] = "409 Conflict",
+        [ATTND_TOO_LARGE] = "413 Content Too Large",
+        [ATTND_OVERLOADED] = "503 Service Unavailable",
+        [ATTND_DEADLINE_EXCEEDED] = "504 Gateway Timeout",
+        [ATTND_OUT_OF_MEMORY] = "507 Insufficient Storage",
+        [ATTND_OUT_OF_PAGES] = "507 Insufficient Storage",
+    };
+    return lines[status] ? lines[status] : "500 Internal Server Error";
 }
 
 static void put_sequences_at_fault(text_t *text, const kv_access_t *access) {

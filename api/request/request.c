@@ -110,8 +110,7 @@ void request_start(request_t *r, const request_head_t *head) {
 }
 
 const char *request_query(const request_t *r, const char *key) {
-    int index = route_query_index(r->route, key);
-    return index < 0 ? NULL : r->query[index];
+    return r->query[json_find_key(r->route->query, key)];
 }
 
 attnd_status_t request_query_int(const request_t *r, const char *key, int64_t low, int64_t high,

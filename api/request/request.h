@@ -101,7 +101,7 @@ void request_detach(request_t *r);
 
 /* ======== For handlers ======== */
 
-/* A query parameter, decoded, or NULL. The route lists those that are accepted. */
+/* One of the query parameters that the route lists, decoded; NULL if it is absent. */
 const char *request_query(const request_t *r, const char *key);
 
 /* The same as a number. `value` is left alone if the parameter is absent. */

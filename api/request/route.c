@@ -1,8 +1,8 @@
 #include "api/request/route.h"
 
 #include "core/registry.h"
-#include "core/text.h"
 #include "kvcache/pages/kv.h"
+#include "json/json.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -121,21 +121,6 @@ attnd_status_t route_read_variables(const route_t *route, const path_t *path, co
 
 /* ---- The query ---- */
 
-int route_query_index(const route_t *route, const char *key) {
-    for (int i = 0; route->query && route->query[i] && i < MAX_QUERY_KEYS; i++)
-        if (strcmp(route->query[i], key) == 0)
-            return i;
-    return -1;
-}
-
-static attnd_status_t refuse_query_key(const route_t *route, const char *key) {
-    set_last_error("the query has the unknown parameter \"%.80s\"; this route takes %s", key,
-                   route->query[0]);
-    for (int i = 1; route->query[i]; i++)
-        set_last_error("%s, %s", attnd_last_error(), route->query[i]);
-    return ATTND_INVALID_ARGUMENT;
-}
-
 /* The protocol's clients may add a query to any request, so routes without one ignore it. */
 attnd_status_t route_read_query(const route_t *route, char *query,
                                 const char *values[MAX_QUERY_KEYS]) {
@@ -144,9 +129,11 @@ attnd_status_t route_read_query(const route_t *route, char *query,
         if (!*key && !value)
             continue;
         TRY(decode(key));
-        int slot = route_query_index(route, key);
-        if (slot < 0)
-            return refuse_query_key(route, key);
+        int slot = json_find_key(route->query, key);
+        if (slot < 0) {
+            set_last_error("the query has the unknown parameter \"%.80s\"; this route takes", key);
+            return json_suggest_keys(route->query);
+        }
         if (values[slot])
             return INVALID("the query has %s twice; give it once", key);
         if (value)

@@ -52,6 +52,3 @@ attnd_status_t route_read_variables(const route_t *route, const path_t *path, co
 /* Decodes `query` in place, and puts each value at its key's place in route->query. */
 attnd_status_t route_read_query(const route_t *route, char *query,
                                 const char *values[MAX_QUERY_KEYS]);
-
-/* That place, or -1. */
-int route_query_index(const route_t *route, const char *key);

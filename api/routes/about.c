@@ -4,7 +4,7 @@
 #include "api/routes/routes.h"
 
 attnd_status_t route_server_metadata(request_t *r) {
-    const attnd_device_t *device = r->api->config.device;
+    const attnd_device_t *device = r->api->store->device;
     text_t *text = &r->text;
     json_begin_object(text, NULL);
     json_put_string(text, "name", "attnd");

@@ -128,22 +128,19 @@ static void put_holdings(text_t *text, const api_t *api) {
 /* ---- The process ---- */
 
 static void put_resident_memory(text_t *text) {
-    char line[128] = "";
+    size_t pages;
     FILE *file = fopen("/proc/self/statm", "re");
-    if (!file)
-        return;
-    char *fields = fgets(line, sizeof line, file);
-    fclose(file);
-    int64_t pages;
-    if (strsep(&fields, " ") && fields && parse_count(strsep(&fields, " "), &pages))
+    if (file && fscanf(file, "%*s %zu", &pages) == 1) /* NOLINT(cert-err34-c): the kernel's own */
         put_gauge(text, "process_resident_memory_bytes", "Resident host memory.",
-                  (size_t)(pages * sysconf(_SC_PAGESIZE)));
+                  pages * (size_t)sysconf(_SC_PAGESIZE));
+    if (file)
+        fclose(file);
 }
 
 static void put_process(text_t *text, const api_t *api) {
     put_family(text, "attnd_build_info", "gauge", "The version, and the first kernel family.");
     text_printf(text, "attnd_build_info{version=\"%s\",kernels=\"%s\"} 1\n", attnd_version(),
-                attnd_device_family(api->config.device));
+                attnd_device_family(api->store->device));
     put_family(text, "process_start_time_seconds", "gauge", "When the daemon started.");
     text_printf(text, "process_start_time_seconds %.3f\n",
                 (double)api->telemetry.started_unix_ms / 1000);

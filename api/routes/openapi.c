@@ -9,10 +9,10 @@ static const char components[] = {
 #include "components.inc"
     '\0'};
 
-static void put_reference(text_t *text, const char *key, const char *section, const char *name,
-                          size_t name_bytes) {
+static void put_reference(text_t *text, const char *key, const char *section, const char *name) {
     char reference[96];
-    snprintf(reference, sizeof reference, "#/components/%s/%.*s", section, (int)name_bytes, name);
+    snprintf(reference, sizeof reference, "#/components/%s/%.*s", section, (int)strcspn(name, "}"),
+             name);
     json_begin_object(text, key);
     json_put_string(text, "$ref", reference);
     json_end_object(text);
@@ -20,7 +20,7 @@ static void put_reference(text_t *text, const char *key, const char *section, co
 
 static void put_content(text_t *text, const char *type, const char *schema) {
     json_begin_object(text, type);
-    put_reference(text, "schema", "schemas", schema, strlen(schema));
+    put_reference(text, "schema", "schemas", schema);
     json_end_object(text);
 }
 
@@ -45,12 +45,12 @@ static void put_parameters(text_t *text, const route_t *route) {
         if (strncmp(at, "{op}", 4) == 0)
             put_op_parameter(text);
         else
-            put_reference(text, NULL, "parameters", at + 1, strcspn(at + 1, "}"));
+            put_reference(text, NULL, "parameters", at + 1);
     }
     for (const char *const *key = route->query; key && *key; key++)
-        put_reference(text, NULL, "parameters", *key, strlen(*key));
+        put_reference(text, NULL, "parameters", *key);
     if (route->body == BODY_TENSORS)
-        put_reference(text, NULL, "parameters", "json_length", strlen("json_length"));
+        put_reference(text, NULL, "parameters", "json_length");
     json_end_array(text);
 }
 
@@ -76,8 +76,8 @@ static void put_responses(text_t *text, const route_t *route) {
         put_content(text, route->reply_type, "Bytes");
     json_end_object(text);
     json_end_object(text);
-    put_reference(text, "4XX", "responses", "Error", strlen("Error"));
-    put_reference(text, "5XX", "responses", "Error", strlen("Error"));
+    put_reference(text, "4XX", "responses", "Error");
+    put_reference(text, "5XX", "responses", "Error");
     json_end_object(text);
 }
 

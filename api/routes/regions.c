@@ -90,8 +90,13 @@ attnd_status_t route_register_cuda_region(request_t *r) {
 
 /* ---- Listing and unregistering: the region that the path names, or else all of a kind ---- */
 
-static bool is_meant(const request_t *r, const region_t *region, region_kind_t kind) {
-    return region->kind == kind && (!r->name || strcmp(r->name, region->named.name) == 0);
+static region_kind_t kind_in_path(const request_t *r) {
+    return strstr(r->route->path, "cuda") ? REGION_CUDA : REGION_SYSTEM;
+}
+
+static bool is_meant(const request_t *r, const region_t *region) {
+    return region->kind == kind_in_path(r) &&
+           (!r->name || strcmp(r->name, region->named.name) == 0);
 }
 
 static void put_region(text_t *text, const region_t *region) {
@@ -107,43 +112,27 @@ static void put_region(text_t *text, const region_t *region) {
     json_end_object(text);
 }
 
-static attnd_status_t list(request_t *r, region_kind_t kind) {
+attnd_status_t route_list_regions(request_t *r) {
     const registry_t *regions = &r->api->store->regions;
     const region_t *named = r->name ? registry_find(regions, r->name) : NULL;
-    if (r->name && (!named || named->kind != kind))
+    if (r->name && (!named || !is_meant(r, named)))
         return FAIL(ATTND_NOT_FOUND, "there is no %s region \"%s\"; register it first",
-                    kind == REGION_SYSTEM ? "system" : "CUDA", r->name);
+                    kind_in_path(r) == REGION_SYSTEM ? "system" : "CUDA", r->name);
     json_begin_array(&r->text, NULL);
     for (size_t i = 0; i < regions->count; i++)
-        if (is_meant(r, regions->items[i], kind))
+        if (is_meant(r, regions->items[i]))
             put_region(&r->text, regions->items[i]);
     json_end_array(&r->text);
     return request_reply(r);
 }
 
-static attnd_status_t unregister(request_t *r, region_kind_t kind) {
+attnd_status_t route_unregister_regions(request_t *r) {
     registry_t *regions = &r->api->store->regions;
     TRY(json_as_object(r->json, "the body", (const char *const[]){NULL}));
     for (size_t i = regions->count; i-- > 0;) {
         const region_t *region = regions->items[i];
-        if (is_meant(r, region, kind))
+        if (is_meant(r, region))
             registry_remove(regions, region->named.name);
     }
     return request_reply_empty(r);
-}
-
-attnd_status_t route_list_system_regions(request_t *r) {
-    return list(r, REGION_SYSTEM);
-}
-
-attnd_status_t route_list_cuda_regions(request_t *r) {
-    return list(r, REGION_CUDA);
-}
-
-attnd_status_t route_unregister_system_regions(request_t *r) {
-    return unregister(r, REGION_SYSTEM);
-}
-
-attnd_status_t route_unregister_cuda_regions(request_t *r) {
-    return unregister(r, REGION_CUDA);
 }

@@ -10,8 +10,24 @@
 #define QUERY(...) .query = JSON_KEYS(__VA_ARGS__)
 
 #define SEQUENCE "/v2/caches/{cache}/sequences/{id}"
-#define SYSTEM_SHM "/v2/systemsharedmemory"
-#define CUDA_SHM "/v2/cudasharedmemory"
+
+/* The five routes of one kind of shared memory. */
+#define REGION_ROUTE(method, kind, path, ...)                                                      \
+    ROUTE(method, "/v2/" #kind "sharedmemory" path, __VA_ARGS__, .needs_shm = true)
+#define REGION_ROUTES(kind, Kind, noun, what)                                                      \
+    REGION_ROUTE("POST", kind, "/region/{region}/register", route_register_##kind##_region,        \
+                 "register_" #kind "_region", "Register " what, .body = BODY_JSON,                 \
+                 .request = #Kind "RegionRequest", .reply = "Empty"),                              \
+        REGION_ROUTE("POST", kind, "/region/{region}/unregister", route_unregister_regions,        \
+                     "unregister_" #kind "_region", "Unregister a " noun, .body = BODY_JSON,       \
+                     .request = "Empty", .reply = "Empty"),                                        \
+        REGION_ROUTE("POST", kind, "/unregister", route_unregister_regions,                        \
+                     "unregister_" #kind "_regions", "Unregister every " noun, .body = BODY_JSON,  \
+                     .request = "Empty", .reply = "Empty"),                                        \
+        REGION_ROUTE("GET", kind, "/region/{region}/status", route_list_regions,                   \
+                     "get_" #kind "_region", "Describe a " noun, .reply = #Kind "RegionList"),     \
+        REGION_ROUTE("GET", kind, "/status", route_list_regions, "list_" #kind "_regions",         \
+                     "List the " noun "s", .reply = #Kind "RegionList")
 
 /* The first path that matches wins, so inference leads and /v2/models/stats precedes {op}. */
 const route_t routes[] = {
@@ -75,34 +91,8 @@ const route_t routes[] = {
     ROUTE("GET", "/v2/tensors/{tensor}/data", route_get_tensor_data, "get_tensor_data",
           "Read a resident tensor's bytes", .reply_type = CONTENT_BYTES),
 
-    ROUTE("POST", SYSTEM_SHM "/region/{region}/register", route_register_system_region,
-          "register_system_region", "Register POSIX shared memory", .body = BODY_JSON,
-          .request = "SystemRegionRequest", .reply = "Empty", .needs_shm = true),
-    ROUTE("POST", SYSTEM_SHM "/region/{region}/unregister", route_unregister_system_regions,
-          "unregister_system_region", "Unregister a system region", .body = BODY_JSON,
-          .request = "Empty", .reply = "Empty", .needs_shm = true),
-    ROUTE("POST", SYSTEM_SHM "/unregister", route_unregister_system_regions,
-          "unregister_system_regions", "Unregister every system region", .body = BODY_JSON,
-          .request = "Empty", .reply = "Empty", .needs_shm = true),
-    ROUTE("GET", SYSTEM_SHM "/region/{region}/status", route_list_system_regions,
-          "get_system_region", "Describe a system region", .reply = "SystemRegionList",
-          .needs_shm = true),
-    ROUTE("GET", SYSTEM_SHM "/status", route_list_system_regions, "list_system_regions",
-          "List the system regions", .reply = "SystemRegionList", .needs_shm = true),
-
-    ROUTE("POST", CUDA_SHM "/region/{region}/register", route_register_cuda_region,
-          "register_cuda_region", "Register a CUDA IPC allocation", .body = BODY_JSON,
-          .request = "CudaRegionRequest", .reply = "Empty", .needs_shm = true),
-    ROUTE("POST", CUDA_SHM "/region/{region}/unregister", route_unregister_cuda_regions,
-          "unregister_cuda_region", "Unregister a CUDA region", .body = BODY_JSON,
-          .request = "Empty", .reply = "Empty", .needs_shm = true),
-    ROUTE("POST", CUDA_SHM "/unregister", route_unregister_cuda_regions, "unregister_cuda_regions",
-          "Unregister every CUDA region", .body = BODY_JSON, .request = "Empty", .reply = "Empty",
-          .needs_shm = true),
-    ROUTE("GET", CUDA_SHM "/region/{region}/status", route_list_cuda_regions, "get_cuda_region",
-          "Describe a CUDA region", .reply = "CudaRegionList", .needs_shm = true),
-    ROUTE("GET", CUDA_SHM "/status", route_list_cuda_regions, "list_cuda_regions",
-          "List the CUDA regions", .reply = "CudaRegionList", .needs_shm = true),
+    REGION_ROUTES(system, System, "system region", "POSIX shared memory"),
+    REGION_ROUTES(cuda, Cuda, "CUDA region", "a CUDA IPC allocation"),
 
     ROUTE("GET", "/v2", route_server_metadata, "get_server", "Describe the daemon",
           .reply = "Server"),

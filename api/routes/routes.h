@@ -49,11 +49,9 @@ attnd_status_t route_stack_tensors(request_t *r);
 
 /* regions.c */
 attnd_status_t route_register_system_region(request_t *r);
-attnd_status_t route_unregister_system_regions(request_t *r);
-attnd_status_t route_list_system_regions(request_t *r);
+attnd_status_t route_unregister_regions(request_t *r);
+attnd_status_t route_list_regions(request_t *r);
 attnd_status_t route_register_cuda_region(request_t *r);
-attnd_status_t route_unregister_cuda_regions(request_t *r);
-attnd_status_t route_list_cuda_regions(request_t *r);
 
 /* stats.c, metrics.c, trace.c and openapi.c */
 attnd_status_t route_model_stats(request_t *r);

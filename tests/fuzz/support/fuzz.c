@@ -98,14 +98,14 @@ api_t *fuzz_daemon(void) {
     sem_init(&woken, 0, 0);
     REQUIRE(attnd_device_open("cpu", NULL, &device) == ATTND_OK);
     api_config_t config = {
-        .device = device,
-        .num_workers = 1,
-        .memory_limit_bytes = 128 * MIB,
+        .sched = {.device = device,
+                  .num_workers = 1,
+                  .memory_limit_bytes = 128 * MIB,
+                  .max_queue = 16,
+                  .wake = wake},
         .max_body_bytes = 8 * MIB,
         .max_inflight_bytes = 64 * MIB,
-        .max_queue = 16,
         .allow_shm = true, /* with no region registered */
-        .wake = wake,
     };
     REQUIRE(api_create(&config, &api) == ATTND_OK);
     return api;
