@@ -92,7 +92,8 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
     }
     fence_async_shared();
     mbarrier_arrive_if(holding, previous);
-    wgmma<T, KEYS>(s, wgmma_k_major<32>(shared.q_last_step), key_step(REGISTER_STEPS));
+    wgmma<T, KEYS>(s, wgmma_k_major<32>(shared_address(shared.q_last_step)),
+                   key_step(REGISTER_STEPS));
 #pragma unroll
     for (int step = 0; step < PANEL_STEPS; step++)
         wgmma<T, KEYS>(s, column_steps(shared.q_rope)(step), key_step(LATENT_STEPS + step));

@@ -1,5 +1,5 @@
 /* Hopper's warpgroup matrix multiply: D[64, N] (+)= A[64, k] B[N, k]^T with FP32 sums, where k is
- * 32 bytes of half, __nv_bfloat16 or __nv_fp8_e4m3, and N is a multiple of 8 up to 256.
+ * 32 bytes of half, __nv_bfloat16 or __nv_fp8_e4m3, and N is 8 or a multiple of 16 up to 256.
  *
  * All 128 threads of a warpgroup call everything here together, in this order:
  *
@@ -38,20 +38,10 @@ __device__ __forceinline__ uint64_t wgmma_k_major(uint32_t address) {
     return wgmma_descriptor<SwizzleBytes>(address, 16);
 }
 
-template <int SwizzleBytes = 128>
-__device__ __forceinline__ uint64_t wgmma_k_major(const void *tile) {
-    return wgmma_k_major<SwizzleBytes>((uint32_t)__cvta_generic_to_shared(tile));
-}
-
 /* An MN-major operand whose panels lie `panel_bytes` apart. The next k step is 16 rows on. */
 template <int SwizzleBytes = 128>
 __device__ __forceinline__ uint64_t wgmma_mn_major(uint32_t address, uint32_t panel_bytes) {
     return wgmma_descriptor<SwizzleBytes>(address, panel_bytes);
-}
-
-template <int SwizzleBytes = 128>
-__device__ __forceinline__ uint64_t wgmma_mn_major(const void *tile, uint32_t panel_bytes) {
-    return wgmma_mn_major<SwizzleBytes>((uint32_t)__cvta_generic_to_shared(tile), panel_bytes);
 }
 
 /* The same layout `bytes` further on. Adds to the low word alone, which cannot carry. */
@@ -168,69 +158,40 @@ __device__ __forceinline__ void wgmma(float *d, const uint32_t *a, uint64_t b,
         }                                                                                          \
     };
 
-#define WGMMA_D8(FIRST, NEXT) FIRST(0, 1, 2, 3)
-#define WGMMA_D16(FIRST, NEXT) WGMMA_D8(FIRST, NEXT) NEXT(4, 5, 6, 7)
-#define WGMMA_D24(FIRST, NEXT) WGMMA_D16(FIRST, NEXT) NEXT(8, 9, 10, 11)
-#define WGMMA_D32(FIRST, NEXT) WGMMA_D24(FIRST, NEXT) NEXT(12, 13, 14, 15)
-#define WGMMA_D40(FIRST, NEXT) WGMMA_D32(FIRST, NEXT) NEXT(16, 17, 18, 19)
-#define WGMMA_D48(FIRST, NEXT) WGMMA_D40(FIRST, NEXT) NEXT(20, 21, 22, 23)
-#define WGMMA_D56(FIRST, NEXT) WGMMA_D48(FIRST, NEXT) NEXT(24, 25, 26, 27)
-#define WGMMA_D64(FIRST, NEXT) WGMMA_D56(FIRST, NEXT) NEXT(28, 29, 30, 31)
-#define WGMMA_D72(FIRST, NEXT) WGMMA_D64(FIRST, NEXT) NEXT(32, 33, 34, 35)
-#define WGMMA_D80(FIRST, NEXT) WGMMA_D72(FIRST, NEXT) NEXT(36, 37, 38, 39)
-#define WGMMA_D88(FIRST, NEXT) WGMMA_D80(FIRST, NEXT) NEXT(40, 41, 42, 43)
-#define WGMMA_D96(FIRST, NEXT) WGMMA_D88(FIRST, NEXT) NEXT(44, 45, 46, 47)
-#define WGMMA_D104(FIRST, NEXT) WGMMA_D96(FIRST, NEXT) NEXT(48, 49, 50, 51)
-#define WGMMA_D112(FIRST, NEXT) WGMMA_D104(FIRST, NEXT) NEXT(52, 53, 54, 55)
-#define WGMMA_D120(FIRST, NEXT) WGMMA_D112(FIRST, NEXT) NEXT(56, 57, 58, 59)
-#define WGMMA_D128(FIRST, NEXT) WGMMA_D120(FIRST, NEXT) NEXT(60, 61, 62, 63)
-#define WGMMA_D136(FIRST, NEXT) WGMMA_D128(FIRST, NEXT) NEXT(64, 65, 66, 67)
-#define WGMMA_D144(FIRST, NEXT) WGMMA_D136(FIRST, NEXT) NEXT(68, 69, 70, 71)
-#define WGMMA_D152(FIRST, NEXT) WGMMA_D144(FIRST, NEXT) NEXT(72, 73, 74, 75)
-#define WGMMA_D160(FIRST, NEXT) WGMMA_D152(FIRST, NEXT) NEXT(76, 77, 78, 79)
-#define WGMMA_D168(FIRST, NEXT) WGMMA_D160(FIRST, NEXT) NEXT(80, 81, 82, 83)
-#define WGMMA_D176(FIRST, NEXT) WGMMA_D168(FIRST, NEXT) NEXT(84, 85, 86, 87)
-#define WGMMA_D184(FIRST, NEXT) WGMMA_D176(FIRST, NEXT) NEXT(88, 89, 90, 91)
-#define WGMMA_D192(FIRST, NEXT) WGMMA_D184(FIRST, NEXT) NEXT(92, 93, 94, 95)
-#define WGMMA_D200(FIRST, NEXT) WGMMA_D192(FIRST, NEXT) NEXT(96, 97, 98, 99)
-#define WGMMA_D208(FIRST, NEXT) WGMMA_D200(FIRST, NEXT) NEXT(100, 101, 102, 103)
-#define WGMMA_D216(FIRST, NEXT) WGMMA_D208(FIRST, NEXT) NEXT(104, 105, 106, 107)
-#define WGMMA_D224(FIRST, NEXT) WGMMA_D216(FIRST, NEXT) NEXT(108, 109, 110, 111)
-#define WGMMA_D232(FIRST, NEXT) WGMMA_D224(FIRST, NEXT) NEXT(112, 113, 114, 115)
-#define WGMMA_D240(FIRST, NEXT) WGMMA_D232(FIRST, NEXT) NEXT(116, 117, 118, 119)
-#define WGMMA_D248(FIRST, NEXT) WGMMA_D240(FIRST, NEXT) NEXT(120, 121, 122, 123)
-#define WGMMA_D256(FIRST, NEXT) WGMMA_D248(FIRST, NEXT) NEXT(124, 125, 126, 127)
+/* F spells the first four registers, and N four more. */
+#define WGMMA_D8(F, N) F(0, 1, 2, 3)
+#define WGMMA_D16(F, N) WGMMA_D8(F, N) N(4, 5, 6, 7)
+#define WGMMA_D32(F, N) WGMMA_D16(F, N) N(8, 9, 10, 11) N(12, 13, 14, 15)
+#define WGMMA_D48(F, N) WGMMA_D32(F, N) N(16, 17, 18, 19) N(20, 21, 22, 23)
+#define WGMMA_D64(F, N) WGMMA_D48(F, N) N(24, 25, 26, 27) N(28, 29, 30, 31)
+#define WGMMA_D80(F, N) WGMMA_D64(F, N) N(32, 33, 34, 35) N(36, 37, 38, 39)
+#define WGMMA_D96(F, N) WGMMA_D80(F, N) N(40, 41, 42, 43) N(44, 45, 46, 47)
+#define WGMMA_D112(F, N) WGMMA_D96(F, N) N(48, 49, 50, 51) N(52, 53, 54, 55)
+#define WGMMA_D128(F, N) WGMMA_D112(F, N) N(56, 57, 58, 59) N(60, 61, 62, 63)
+#define WGMMA_D144(F, N) WGMMA_D128(F, N) N(64, 65, 66, 67) N(68, 69, 70, 71)
+#define WGMMA_D160(F, N) WGMMA_D144(F, N) N(72, 73, 74, 75) N(76, 77, 78, 79)
+#define WGMMA_D176(F, N) WGMMA_D160(F, N) N(80, 81, 82, 83) N(84, 85, 86, 87)
+#define WGMMA_D192(F, N) WGMMA_D176(F, N) N(88, 89, 90, 91) N(92, 93, 94, 95)
+#define WGMMA_D208(F, N) WGMMA_D192(F, N) N(96, 97, 98, 99) N(100, 101, 102, 103)
+#define WGMMA_D224(F, N) WGMMA_D208(F, N) N(104, 105, 106, 107) N(108, 109, 110, 111)
+#define WGMMA_D240(F, N) WGMMA_D224(F, N) N(112, 113, 114, 115) N(116, 117, 118, 119)
+#define WGMMA_D256(F, N) WGMMA_D240(F, N) N(120, 121, 122, 123) N(124, 125, 126, 127)
 
 WGMMA_SHAPE(8, 4, 5, 6, 7, 8, 9, 10)
 WGMMA_SHAPE(16, 8, 9, 10, 11, 12, 13, 14)
-WGMMA_SHAPE(24, 12, 13, 14, 15, 16, 17, 18)
 WGMMA_SHAPE(32, 16, 17, 18, 19, 20, 21, 22)
-WGMMA_SHAPE(40, 20, 21, 22, 23, 24, 25, 26)
 WGMMA_SHAPE(48, 24, 25, 26, 27, 28, 29, 30)
-WGMMA_SHAPE(56, 28, 29, 30, 31, 32, 33, 34)
 WGMMA_SHAPE(64, 32, 33, 34, 35, 36, 37, 38)
-WGMMA_SHAPE(72, 36, 37, 38, 39, 40, 41, 42)
 WGMMA_SHAPE(80, 40, 41, 42, 43, 44, 45, 46)
-WGMMA_SHAPE(88, 44, 45, 46, 47, 48, 49, 50)
 WGMMA_SHAPE(96, 48, 49, 50, 51, 52, 53, 54)
-WGMMA_SHAPE(104, 52, 53, 54, 55, 56, 57, 58)
 WGMMA_SHAPE(112, 56, 57, 58, 59, 60, 61, 62)
-WGMMA_SHAPE(120, 60, 61, 62, 63, 64, 65, 66)
 WGMMA_SHAPE(128, 64, 65, 66, 67, 68, 69, 70)
-WGMMA_SHAPE(136, 68, 69, 70, 71, 72, 73, 74)
 WGMMA_SHAPE(144, 72, 73, 74, 75, 76, 77, 78)
-WGMMA_SHAPE(152, 76, 77, 78, 79, 80, 81, 82)
 WGMMA_SHAPE(160, 80, 81, 82, 83, 84, 85, 86)
-WGMMA_SHAPE(168, 84, 85, 86, 87, 88, 89, 90)
 WGMMA_SHAPE(176, 88, 89, 90, 91, 92, 93, 94)
-WGMMA_SHAPE(184, 92, 93, 94, 95, 96, 97, 98)
 WGMMA_SHAPE(192, 96, 97, 98, 99, 100, 101, 102)
-WGMMA_SHAPE(200, 100, 101, 102, 103, 104, 105, 106)
 WGMMA_SHAPE(208, 104, 105, 106, 107, 108, 109, 110)
-WGMMA_SHAPE(216, 108, 109, 110, 111, 112, 113, 114)
 WGMMA_SHAPE(224, 112, 113, 114, 115, 116, 117, 118)
-WGMMA_SHAPE(232, 116, 117, 118, 119, 120, 121, 122)
 WGMMA_SHAPE(240, 120, 121, 122, 123, 124, 125, 126)
-WGMMA_SHAPE(248, 124, 125, 126, 127, 128, 129, 130)
 WGMMA_SHAPE(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on

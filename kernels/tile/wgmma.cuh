@@ -22,7 +22,7 @@ __device__ __forceinline__ auto column_steps(const panel_tile<ROWS, D> &tile, in
 template <int ROWS, int D>
 __device__ __forceinline__ auto row_steps(const panel_tile<ROWS, D> &tile) {
     using tile_t = panel_tile<ROWS, D>;
-    uint64_t first = wgmma_mn_major<tile_t::ROW_BYTES>(&tile, tile_t::PANEL_BYTES);
+    uint64_t first = wgmma_mn_major<tile_t::ROW_BYTES>(tile.view().base, tile_t::PANEL_BYTES);
     return [=](int step) { return wgmma_advance(first, step * 16 * tile_t::ROW_BYTES); };
 }
 
