@@ -56,7 +56,7 @@ test: all $(VENV)/test.installed
 	$(PYTEST) tests/daemon tests/client
 
 test-models: all $(VENV)/models.installed
-	$(PYTEST) tests/torch tests/models
+	$(PYTEST) tests/torch tests/models tests/bench
 
 test-install: all $(VENV)/install.installed
 	@scripts/packages dist deploy

@@ -18,6 +18,10 @@ foreach(source IN LISTS suites)
   string(APPEND all_suites "X(${suite})")
 endforeach()
 
+# Times or estimates every tiling of GEMMs, for bench/gemm_costs.py.
+add_executable(gemm_tilings tools/gemm_tilings.c)
+target_link_libraries(gemm_tilings PRIVATE attnd_bench attnd_gemm)
+
 # The list of suites goes straight into the program, because attnd_bench, which refers to it, is
 # linked last.
 add_library(attnd_suites OBJECT bench/suites/list.c ${suites})

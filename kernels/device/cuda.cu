@@ -212,11 +212,17 @@ attnd_status_t cuda_open(attnd_device_t *device, int ordinal, bool portable_only
     cudaDeviceProp properties;
     TRY(cuda_status(cudaGetDeviceProperties(&properties, ordinal), "querying the GPU"));
 
+    int memory_khz;
+    TRY(cuda_status(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, ordinal),
+                    "querying the GPU"));
+
     device->ordinal = ordinal;
     device->compute_capability = 10 * properties.major + properties.minor;
     device->num_units = properties.multiProcessorCount;
     device->shared_bytes = properties.sharedMemPerBlockOptin;
     device->l2_bytes = (size_t)properties.l2CacheSize;
+    // Each line of the bus carries two bits a clock.
+    device->dram_bytes_per_us = memory_khz / 1e3 * properties.memoryBusWidth * 2 / 8;
     snprintf(device->name, sizeof device->name, "%.127s", properties.name);
     bool hopper = ATTND_HAVE_SM90 && device->compute_capability == 90;
     device->family = hopper && !portable_only ? FAMILY_SM90 : FAMILY_PORTABLE;

@@ -18,6 +18,7 @@ struct attnd_device {
     int compute_capability; /* 90 for Hopper */
     size_t shared_bytes;    /* the most that one block can have */
     size_t l2_bytes;
+    double dram_bytes_per_us; /* a GPU's peak bandwidth */
     char name[128];
     char why_cpu[256];           /* set where "auto" found no GPU to use */
     struct thread_pool *threads; /* the CPU's */

@@ -30,6 +30,15 @@ attnd_status_t gemm_job_plan(attnd_plan_t *plan, gemm_job_t *job) {
     return gemm_job_reserve(plan, job);
 }
 
+attnd_status_t gemm_force_tiling(attnd_plan_t *plan, const gemm_tiling_t *tiling) {
+    gemm_job_t *job = PLAN_STATE(plan, gemm_job_t);
+    job->tiling = *tiling;
+    plan->info.table_bytes = plan->info.workspace_bytes = 0;
+    TRY(gemm_job_reserve(plan, job));
+    plan->info.table = plan->table.data;
+    return ATTND_OK;
+}
+
 #if ATTND_HAVE_CUDA
 
 attnd_status_t gemm_job_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,

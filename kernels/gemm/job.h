@@ -1,7 +1,7 @@
 /* One grouped GEMM launch on the GPU. attnd_grouped_gemm is one job, and attnd_moe has two. */
 #pragma once
 
-#include "kernels/gemm/tiling.h"
+#include "kernels/gemm/cost.h"
 
 BEGIN_C
 
@@ -24,6 +24,9 @@ attnd_status_t gemm_job_plan(attnd_plan_t *plan, gemm_job_t *job);
 
 /* Sizes the launch for job->tiling, and adds what it needs to the table and the workspace. */
 attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job);
+
+/* For tests and measurements: replaces the tiling in a GPU's plan of a grouped GEMM. */
+attnd_status_t gemm_force_tiling(attnd_plan_t *plan, const gemm_tiling_t *tiling);
 
 /* seg_indptr may end before m; the rows of y beyond its end are then undefined. */
 typedef attnd_status_t gemm_launcher_t(const gemm_job_t *job,

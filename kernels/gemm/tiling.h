@@ -1,4 +1,4 @@
-/* How the GPU families cut a grouped GEMM into tiles, and the cost model that chooses.
+/* How the GPU families cut a grouped GEMM into tiles. cost.h chooses among the ways.
  *
  * A tile is some tokens (rows of x) of one segment times some rows of its weight. The host chooses
  * how large a tile may be; the kernel reads the segments and finds the tiles (schedule.cuh). */
@@ -73,9 +73,36 @@ bool gemm_shape_suits(family_t family, const attnd_grouped_gemm_problem_t *probl
 int32_t gemm_resident_clusters(const attnd_device_t *device, family_t family,
                                const gemm_shape_t *shape);
 
-/* The tiling that should be fastest for the expected segments. Without any, it expects each row to
- * have chosen its segment at random. */
-gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
-                                 const attnd_grouped_gemm_problem_t *problem);
+/* A histogram of the segments' lengths, in subtiles. The last bin takes all longer segments. */
+enum { GEMM_LONG_SEGMENT = 64 };
+typedef struct {
+    double counts[GEMM_LONG_SEGMENT + 1];
+    double long_subtiles; /* the total length of those in the last bin */
+    double num_occupied;
+} gemm_segments_t;
+
+/* Without expected_indptr, each row is taken to have chosen its segment at random. */
+gemm_segments_t gemm_expected_segments(const attnd_grouped_gemm_problem_t *problem);
+
+/* What a shape cuts the segments into. A cluster's blocks count as one tile. */
+typedef struct {
+    int64_t count;
+    double mean_subtiles, most_subtiles;
+} gemm_tiles_t;
+
+gemm_tiles_t gemm_count_tiles(const attnd_grouped_gemm_problem_t *problem,
+                              const gemm_segments_t *segments, const gemm_shape_t *shape);
+
+typedef struct {
+    gemm_tiling_t tiling;
+    gemm_tiles_t tiles;
+} gemm_candidate_t;
+
+/* Lists every tiling that is worth considering on Hopper, and returns their number. */
+enum { GEMM_MAX_CANDIDATES = 60 };
+size_t gemm_sm90_candidates(const attnd_device_t *device,
+                            const attnd_grouped_gemm_problem_t *problem,
+                            const gemm_segments_t *segments,
+                            gemm_candidate_t candidates[GEMM_MAX_CANDIDATES]);
 
 END_C

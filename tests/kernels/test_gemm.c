@@ -19,12 +19,8 @@ static void load_plan(const gemm_case_t *c, const gemm_tiling_t *tiling) {
     attnd_plan_t *plan = test_fixture->plan;
     describe(c, tiling);
     CHECK_OK(attnd_grouped_gemm_plan(plan, &c->problem));
-    if (tiling) {
-        gemm_job_t *job = PLAN_STATE(plan, gemm_job_t);
-        job->tiling = *tiling;
-        CHECK_OK(gemm_job_reserve(plan, job));
-        plan->info.table = plan->table.data;
-    }
+    if (tiling)
+        CHECK_OK(gemm_force_tiling(plan, tiling));
     CHECK_OK(fixture_load_plan(test_fixture));
 }
 

@@ -4,8 +4,10 @@
 
 enum { MAX_SEGMENTS = 300 };
 
-static const attnd_device_t h100 = {
-    .family = FAMILY_SM90, .num_units = 132, .shared_bytes = 227 * KIB};
+static const attnd_device_t h100 = {.family = FAMILY_SM90,
+                                    .num_units = 132,
+                                    .shared_bytes = 227 * KIB,
+                                    .dram_bytes_per_us = 3.352e6};
 
 static int32_t between(int32_t low, int32_t high) {
     return (int32_t)random_between(&test_rng, low, high);

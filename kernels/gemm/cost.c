@@ -1,0 +1,126 @@
+#include "kernels/gemm/cost.h"
+
+#include <math.h>
+
+typedef struct {
+    const gemm_costs_t *costs;
+    const attnd_grouped_gemm_problem_t *problem;
+    const gemm_shape_t *shape;
+    double occupancy; /* the share of the SMs that have a tile */
+} model_t;
+
+/* The time of three overlapping activities. It is near the longest time if that stands out, and
+ * above it if the times are alike. */
+static double overlapped(double a, double b, double c) {
+    return sqrt(sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
+static double step_us(model_t m, double subtiles) {
+    int groups = m.shape->weight_rows / GEMM_GROUP_ROWS;
+    double busiest_group = subtiles, all_groups = groups * subtiles;
+    if (gemm_has_block_scales(m.problem)) {
+        double slabs = ceil(subtiles * GEMM_SUBTILE / GEMM_SLAB);
+        double each = groups * (GEMM_SLAB / (double)GEMM_SUBTILE);
+        busiest_group = ceil(slabs / groups) * each;
+        all_groups = slabs * each;
+    }
+    bool promotes = m.problem->dtype == ATTND_FP8_E4M3 && !m.problem->fast_accum;
+    double multiplying =
+        fmax(m.costs->subtile_us * all_groups * (1 + m.costs->throttling * m.occupancy),
+             m.costs->subtile_us * busiest_group + promotes * m.costs->promote_us);
+    double loading = m.costs->load_row_us * (m.shape->weight_rows + subtiles * GEMM_SUBTILE);
+    double waiting = m.costs->latency_us / gemm_sm90_stages(m.shape);
+    return overlapped(multiplying, loading, waiting) *
+           (m.shape->cluster_size > 1 ? m.costs->multicast_factor : 1);
+}
+
+static double tile_us(model_t m, double subtiles, double steps) {
+    return steps * step_us(m, subtiles) + m.costs->tile_us + subtiles * m.costs->store_subtile_us;
+}
+
+static double dram_bytes(const attnd_grouped_gemm_problem_t *problem,
+                         const gemm_segments_t *segments) {
+    double m = problem->m, n = problem->n;
+    double row_bytes = (double)gemm_k_steps(problem) * GEMM_STEP_BYTES;
+    return (segments->num_occupied * n + m) * row_bytes + 2 * m * n;
+}
+
+double gemm_estimate_us(const gemm_costs_t *costs, const attnd_device_t *device,
+                        const attnd_grouped_gemm_problem_t *problem,
+                        const gemm_segments_t *segments, const gemm_candidate_t *candidate) {
+    const gemm_tiling_t *tiling = &candidate->tiling;
+    const gemm_shape_t *shape = &tiling->shape;
+    gemm_tiles_t tiles = candidate->tiles;
+    int64_t clusters = gemm_resident_clusters(device, FAMILY_SM90, shape);
+    int64_t splits = (int64_t)tiling->token_splits * tiling->k_splits;
+    int64_t split_tiles = splits > 1 ? tiles.count % clusters : 0;
+    int64_t waves = ceil_div(tiles.count - split_tiles, clusters);
+    double steps = gemm_k_steps(problem), busy_us = 0;
+    double split_subtiles = fmax(tiles.mean_subtiles / tiling->token_splits, 1);
+    if (waves > 0) {
+        double occupancy = (double)(tiles.count - split_tiles) / (double)(waves * clusters);
+        model_t m = {costs, problem, shape, occupancy};
+        double mean_us = tile_us(m, tiles.mean_subtiles, steps);
+        busy_us += (double)waves * mean_us;
+        busy_us += costs->imbalance * (tile_us(m, tiles.most_subtiles, steps) - mean_us);
+    }
+    if (split_tiles > 0) {
+        model_t m = {costs, problem, shape, (double)(split_tiles * splits) / (double)clusters};
+        busy_us += tile_us(m, split_subtiles, steps / tiling->k_splits);
+    }
+    double dram_us = costs->dram_factor * dram_bytes(problem, segments) / device->dram_bytes_per_us;
+
+    int groups = shape->weight_rows / GEMM_GROUP_ROWS;
+    double us = overlapped(busy_us, dram_us, 0) + costs->launch_us +
+                (groups - 1) * costs->second_group_us +
+                (shape->cluster_size - 1) * costs->second_block_us;
+    if (tiling->k_splits > 1)
+        us +=
+            costs->split_us + costs->split_subtile_us * tiling->k_splits * split_subtiles * groups;
+    /* Halves of the widest tile are no faster than the shapes of that size, which have more stages.
+     * A margin leaves near ties to those. */
+    return tiling->token_splits > 1 && shape->tokens == GEMM_MAX_TOKENS ? 1.01 * us : us;
+}
+
+static gemm_tiling_t choose_for_sm90(const attnd_device_t *device,
+                                     const attnd_grouped_gemm_problem_t *problem,
+                                     const gemm_segments_t *segments) {
+    gemm_candidate_t candidates[GEMM_MAX_CANDIDATES];
+    size_t count = gemm_sm90_candidates(device, problem, segments, candidates), best = 0;
+    double best_us = INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        double us = gemm_estimate_us(&gemm_fitted_costs, device, problem, segments, &candidates[i]);
+        if (us < best_us) {
+            best = i;
+            best_us = us;
+        }
+    }
+    return candidates[best].tiling;
+}
+
+/* The large tile multiplies 1.5 times as fast as the small one. It wins if it is more than half
+ * full and gives most SMs work. */
+static gemm_tiling_t choose_for_portable(const attnd_device_t *device,
+                                         const attnd_grouped_gemm_problem_t *problem,
+                                         const gemm_segments_t *segments) {
+    const gemm_shape_t *shapes;
+    gemm_shapes(FAMILY_PORTABLE, &shapes);
+    const gemm_shape_t *large = &shapes[1];
+    gemm_tiles_t tiles = gemm_count_tiles(problem, segments, large);
+    bool large_wins = gemm_shape_suits(FAMILY_PORTABLE, problem, large) &&
+                      tiles.mean_subtiles * GEMM_SUBTILE > 0.6 * large->tokens &&
+                      3 * tiles.count >= 2 * (int64_t)device->num_units;
+    return (gemm_tiling_t){shapes[large_wins], 1, 1};
+}
+
+gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
+                                 const attnd_grouped_gemm_problem_t *problem) {
+    if (problem->m == 0) {
+        const gemm_shape_t *shapes;
+        gemm_shapes(family, &shapes);
+        return (gemm_tiling_t){shapes[0], 1, 1};
+    }
+    gemm_segments_t segments = gemm_expected_segments(problem);
+    return family == FAMILY_SM90 ? choose_for_sm90(device, problem, &segments)
+                                 : choose_for_portable(device, problem, &segments);
+}
