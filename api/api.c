@@ -1,6 +1,7 @@
 #include "api/api.h"
 
 #include "api/request/jobs.h"
+#include "api/routes/regions.h"
 #include "api/routes/routes.h"
 #include "api/routes/trace.h"
 #include "core/alloc.h"
@@ -68,14 +69,19 @@ static void fail_every_request(api_t *api) {
     }
 }
 
+/* Of two waits, each of which is -1 for never. */
+static int64_t sooner(int64_t a_ns, int64_t b_ns) {
+    return a_ns < 0 || b_ns < 0 ? max64(a_ns, b_ns) : min64(a_ns, b_ns);
+}
+
 int64_t api_poll(api_t *api) {
-    int64_t sched_ns = sched_poll(api->sched);
+    int64_t regions_ns = regions_poll(api), sched_ns = sched_poll(api->sched);
     while (requests_advance(api))
         sched_ns = sched_poll(api->sched);
     int64_t trace_ns = trace_poll(api);
     if (!api->has_failed && api_fault(api))
         fail_every_request(api);
-    return sched_ns < 0 || trace_ns < 0 ? max64(sched_ns, trace_ns) : min64(sched_ns, trace_ns);
+    return sooner(sched_ns, sooner(trace_ns, regions_ns));
 }
 
 const char *api_fault(const api_t *api) {

@@ -93,3 +93,40 @@ bool registry_remove(registry_t *registry, const char *name) {
     named_release(old);
     return true;
 }
+
+/* Merges from the back, into the reserved room. Each replacement leaves one place unused. */
+attnd_status_t registry_put_sorted(registry_t *registry, void *const *objects, size_t count) {
+    if (count == 0)
+        return ATTND_OK;
+    TRY(registry_reserve(registry, count));
+    void **items = registry->items;
+    size_t unmoved = registry->count, end = unmoved + count, to = end;
+    while (count-- > 0) {
+        size_t at;
+        bool replaces =
+            locate(&(registry_t){items, unmoved, 0}, ((named_t *)objects[count])->name, &at);
+        size_t later = unmoved - at - replaces;
+        named_hold(objects[count]);
+        if (replaces)
+            named_release(items[at]);
+        to -= later;
+        memmove(items + to, items + at + replaces, later * sizeof *items);
+        items[--to] = objects[count];
+        unmoved = at;
+    }
+    memmove(items + unmoved, items + to, (end - to) * sizeof *items);
+    registry->count = unmoved + end - to;
+    return ATTND_OK;
+}
+
+void registry_remove_if(registry_t *registry, bool (*test)(void *object, void *context),
+                        void *context) {
+    size_t kept = 0;
+    for (size_t i = 0; i < registry->count; i++) {
+        if (test(registry->items[i], context))
+            named_release(registry->items[i]);
+        else
+            registry->items[kept++] = registry->items[i];
+    }
+    registry->count = kept;
+}

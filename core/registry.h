@@ -44,3 +44,9 @@ attnd_status_t registry_put(registry_t *registry, void *object);
 
 /* False if there is no such name. */
 bool registry_remove(registry_t *registry, const char *name);
+
+/* The same two for many objects, in time that is linear in the registry's size. `objects` are in
+ * order of name, with no name twice; all are put, or none. */
+attnd_status_t registry_put_sorted(registry_t *registry, void *const *objects, size_t count);
+void registry_remove_if(registry_t *registry, bool (*test)(void *object, void *context),
+                        void *context);

@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <poll.h>
+#include <stdalign.h>
 
 enum {
     /* After an early reply, a body with this much left is skipped and the connection kept. */
@@ -28,6 +29,7 @@ typedef struct {
     loop_t *loop;
     link_t link, runnable_link;
     phase_t phase;
+    session_t *session;
     request_t *request;
     bool via_loopback, is_spare, has_served, is_runnable;
     uint64_t waiting_since_ms;
@@ -45,6 +47,7 @@ typedef struct {
     size_t unsent_bytes; /* when last seen */
     bool is_writing, is_with_sender, is_last_write, owes_written, closes_after_reply;
     bool has_begun_reply, has_sent_first_byte;
+    int reply_fd; /* to be sent with the next byte, or -1 */
     char reply_head[HTTP_REPLY_HEAD_BYTES];
 } connection_t;
 
@@ -73,6 +76,7 @@ static void detach_request(connection_t *c) {
 static void on_closed(uv_handle_t *handle) {
     connection_t *c = handle->data;
     detach_request(c);
+    session_release(c->session);
     loop_t *loop = c->loop;
     if (c->is_runnable)
         list_remove(&loop->runnable, &c->runnable_link);
@@ -83,8 +87,7 @@ static void on_closed(uv_handle_t *handle) {
     mem_free(c);
 }
 
-static void close_connection(void *peer) {
-    connection_t *c = peer;
+static void close_connection(connection_t *c) {
     if (c->is_with_sender)
         uv_read_stop(&c->socket.stream); /* the descriptor stays until the sender is done */
     else if (c->phase != CLOSED)
@@ -94,7 +97,8 @@ static void close_connection(void *peer) {
 
 static void close_gently(connection_t *c) {
     bool input_may_follow = !c->body_ended || c->parser.keeps_alive || c->backlog.length > 0;
-    if (c->hung_up || !input_may_follow || uv_shutdown(&c->shutdown, &c->socket.stream, NULL)) {
+    bool must_linger = input_may_follow || c->session->keep_open;
+    if (c->hung_up || !must_linger || uv_shutdown(&c->shutdown, &c->socket.stream, NULL)) {
         close_connection(c);
         return;
     }
@@ -160,10 +164,32 @@ static void send_the_rest(connection_t *c, ssize_t sent) {
     c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
 }
 
+/* libuv passes only its own handles. If the socket is full, `expire` tries again. */
+static void send_with_fd(connection_t *c) {
+    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+    struct msghdr message = {.msg_iov = (struct iovec *)c->buffers,
+                             .msg_iovlen = c->pending.count,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    *rights = (struct cmsghdr){
+        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &c->reply_fd, sizeof(int));
+    ssize_t sent = sendmsg(c->pending.fd, &message, MSG_NOSIGNAL);
+    if (sent < 0 && errno != EPIPE && errno != ECONNRESET)
+        return;
+    c->reply_fd = -1;
+    send_the_rest(c, sent < 0 ? UV_EPIPE : sent);
+}
+
 static void send_buffers(connection_t *c, unsigned count) {
     c->is_writing = true;
     restart_clock(c);
     c->pending.count = count;
+    if (c->reply_fd >= 0) {
+        send_with_fd(c);
+        return;
+    }
     c->is_with_sender = loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->pending);
     if (!c->is_with_sender)
         send_the_rest(c, count ? uv_try_write(&c->socket.stream, c->buffers, count) : 0);
@@ -207,8 +233,10 @@ static void write_reply(void *peer, const reply_head_t *head, const iobuf_t *buf
     if (head) {
         c->closes_after_reply = !can_serve_another(c);
         c->has_begun_reply = true;
+        c->reply_fd = head->has_fd ? head->fd : -1;
         iobuf_t text = http_format_head(&c->parser, head, c->closes_after_reply, c->reply_head);
         size_t sent = c->has_sent_first_byte;
+        c->has_sent_first_byte = false;
         buffers[used++] = as_buffer((iobuf_t){c->reply_head + sent, text.bytes - sent});
     }
     for (size_t i = 0; i < count && c->parser.wants_body; i++)
@@ -221,6 +249,18 @@ static void write_reply(void *peer, const reply_head_t *head, const iobuf_t *buf
     send_buffers(c, used);
 }
 
+static void abort_reply(void *peer) {
+    connection_t *c = peer;
+    if (c->phase != SERVING || !c->session->keep_open) {
+        close_connection(c);
+        return;
+    }
+    c->closes_after_reply = c->is_last_write = true;
+    c->asked_bytes = 0;
+    if (!c->is_writing)
+        finish_reply(c);
+}
+
 /* For a few bytes when nothing else is queued. */
 static bool send_now(connection_t *c, const char *text) {
     uv_buf_t buffer = as_buffer((iobuf_t){text, strlen(text)});
@@ -230,7 +270,7 @@ static bool send_now(connection_t *c, const char *text) {
 /* ---- Requests ---- */
 
 static bool open_request(connection_t *c) {
-    c->request = request_open(c->loop->api, &transport, c);
+    c->request = request_open(c->loop->api, c->session, &transport, c);
     c->phase = SERVING;
     c->has_begun_reply = false;
     if (!c->request) {
@@ -306,7 +346,7 @@ static void read_body(void *peer, void *to, size_t bytes) {
     restart_clock(c);
     if (c->parser.expects_continue && !c->body_ended && c->phase != CLOSED) {
         c->parser.expects_continue = false;
-        if (!send_now(c, "HTTP/1.1 100 Continue\r\n\r\n"))
+        if (!send_now(c, "HTTP/1.1 100 Continue\r\n\r\n") && !c->session->keep_open)
             close_connection(c);
     }
     if (!c->is_reading || c->body_ended)
@@ -327,31 +367,37 @@ static void on_alloc(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
         *buffer = as_buffer((iobuf_t){c->loop->input, READ_BYTES});
 }
 
-static void close_if_reset(connection_t *c) {
-    struct pollfd socket = {.fd = c->pending.fd};
-    if (c->phase == SERVING && poll(&socket, 1, 0) > 0)
-        close_connection(c);
-}
-
 /* The end of input looks the same whether the client has left or, like nc, has only closed its
  * sending side and awaits the reply. Every reply starts with the same byte, so that goes ahead: the
  * host of a client that has left answers it with a reset. */
+static void close_if_client_left(connection_t *c) {
+    struct pollfd socket = {.fd = c->pending.fd, .events = POLLRDHUP};
+    if (c->phase != SERVING || c->has_begun_reply || poll(&socket, 1, 0) <= 0)
+        return;
+    if (!c->has_sent_first_byte && !c->session->is_local) {
+        c->has_sent_first_byte = send_now(c, "H");
+        poll(&socket, 1, 0);
+    }
+    if (socket.revents & (POLLHUP | POLLERR))
+        close_connection(c);
+}
+
 static void on_hangup(connection_t *c) {
     c->hung_up = true;
-    if (c->phase != SERVING || !(c->body_ended || c->is_writing)) {
+    if (c->phase != SERVING || !(c->body_ended || c->is_writing))
         close_connection(c);
-    } else if (!c->has_begun_reply) {
-        c->has_sent_first_byte = send_now(c, "H");
-        close_if_reset(c);
-    }
+    else
+        close_if_client_left(c);
 }
 
 static void keep_for_later(connection_t *c, iobuf_t input) {
     text_append(&c->backlog, input.data, input.bytes);
     uv_read_stop(&c->socket.stream);
     c->is_reading = false;
-    if (c->backlog.failed)
-        close_connection(c);
+    if (c->backlog.failed && c->phase == SERVING)
+        abort_reply(c);
+    else if (c->backlog.failed)
+        close_gently(c);
 }
 
 static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) {
@@ -430,14 +476,14 @@ static attnd_status_t offload(void *peer, request_t *r) {
 }
 
 static const transport_t transport = {
-    .read = read_body, .write = write_reply, .abort = close_connection, .offload = offload};
+    .read = read_body, .write = write_reply, .abort = abort_reply, .offload = offload};
 
 /* ---- Timeouts ---- */
 
 /* How long the client may keep the connection waiting; -1 while the client waits for the daemon. */
 static int64_t timeout_ms(const connection_t *c) {
     const loop_config_t *config = c->loop->config;
-    if (c->phase == CLOSED || c->is_with_sender ||
+    if (c->phase == CLOSED || c->is_with_sender || c->session->keep_open ||
         (c->phase == SERVING && !c->asked_bytes && !c->is_writing))
         return -1;
     if (c->is_spare)
@@ -451,8 +497,10 @@ static int64_t timeout_ms(const connection_t *c) {
 }
 
 static void expire(connection_t *c) {
-    if (c->hung_up && !c->has_begun_reply)
-        close_if_reset(c);
+    if (c->hung_up || (!c->is_reading && c->body_ended)) /* pipelined input hides its end */
+        close_if_client_left(c);
+    if (c->reply_fd >= 0 && c->phase == SERVING)
+        send_with_fd(c);
     if (c->is_writing && uv_stream_get_write_queue_size(&c->socket.stream) < c->unsent_bytes) {
         c->unsent_bytes = uv_stream_get_write_queue_size(&c->socket.stream);
         restart_clock(c);
@@ -490,8 +538,11 @@ bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
     if (others >= loop->max_connections + SPARE_CONNECTIONS)
         return false;
     connection_t *c = mem_zalloc(1, sizeof *c);
-    if (!c)
+    if (!c || !(c->session = session_create(listener->type != UV_TCP, 0))) {
+        mem_free(c);
         return false;
+    }
+    c->reply_fd = -1;
     c->loop = loop;
     c->via_loopback = via_loopback;
     c->is_spare = others >= loop->max_connections;
@@ -510,6 +561,11 @@ bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
     c->pending.buffers = c->buffers;
     if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->pending.fd))
         close_connection(c);
+    struct ucred client;
+    if (c->phase != CLOSED && c->session->is_local &&
+        getsockopt(c->pending.fd, SOL_SOCKET, SO_PEERCRED, &client, &(socklen_t){sizeof client}) ==
+            0)
+        c->session->pid = client.pid;
     resume_reading(c);
     return true;
 }

@@ -8,6 +8,8 @@
 #include "tensors/memory.h"
 #include "tensors/transfer.h"
 
+#include <sys/types.h>
+
 typedef enum { REGION_SYSTEM, REGION_CUDA } region_kind_t;
 
 typedef struct region {
@@ -17,6 +19,7 @@ typedef struct region {
     char key[264]; /* system: as the client gave it */
     size_t offset; /* system: of the region within its file */
     int device_id; /* CUDA */
+    pid_t owner;   /* the process whose end unregisters it, or 0 */
     /* The region's first byte as attnd_copy can address it: device memory, or the pinned mapping.
      * NULL for a system region that is not pinned. */
     char *data;

@@ -28,7 +28,8 @@ typedef struct {
     store_t *store;
     state_dir_t *state_dir; /* or NULL */
     telemetry_t telemetry;
-    request_t *tracing; /* the request that waits for a trace, or NULL */
+    request_t *tracing;      /* the request that waits for a trace, or NULL */
+    int64_t region_sweep_ns; /* when regions_poll is next due; 0 for never */
 
     list_t requests, spare_requests;
     list_t arrival_order; /* see request.h */

@@ -48,7 +48,7 @@ static bool is_open(const request_t *r) {
 
 /* ======== 1. Open ======== */
 
-request_t *request_open(api_t *api, const transport_t *transport, void *peer) {
+request_t *request_open(api_t *api, session_t *session, const transport_t *transport, void *peer) {
     request_t *r = LIST_ITEM(list_shift(&api->spare_requests), request_t, link);
     if (!r && !(r = mem_zalloc(1, sizeof *r)))
         return NULL;
@@ -56,6 +56,7 @@ request_t *request_open(api_t *api, const transport_t *transport, void *peer) {
     text_t text = r->text;
     memset(r, 0, offsetof(request_t, job));
     r->api = api;
+    r->session = session_hold(session);
     r->op = -1;
     r->arena = arena;
     r->text = text;
@@ -67,7 +68,9 @@ request_t *request_open(api_t *api, const transport_t *transport, void *peer) {
 
 /* ======== 2. Route ======== */
 
-static attnd_status_t admit(const api_t *api, const route_t *route, const request_head_t *head) {
+static attnd_status_t admit(const request_t *r, const request_head_t *head) {
+    const api_t *api = r->api;
+    const route_t *route = r->route;
     if (api->has_failed && !route->is_probe)
         return FAIL(ATTND_DEVICE_ERROR, "%s", sched_fault(api->sched));
     if (head->over_limit && !route->is_probe)
@@ -75,6 +78,9 @@ static attnd_status_t admit(const api_t *api, const route_t *route, const reques
                                       "allows; reuse one, or try again");
     if (route->needs_shm && !api->config.allow_shm)
         return FAIL(ATTND_FORBIDDEN, "shared memory is off; start the daemon with --allow-shm");
+    if (route->needs_unix && !r->session->is_local)
+        return FAIL(ATTND_FORBIDDEN, "this route needs a Unix socket; start the daemon with "
+                                     "--listen unix:PATH, and connect to that");
     return ATTND_OK;
 }
 
@@ -90,7 +96,7 @@ static attnd_status_t find_route(request_t *r, const request_head_t *head) {
     /* Access comes first, so that a client without the key cannot learn which routes exist. */
     TRY(access_check(&api->config.access, head, routing == ATTND_OK && r->route->is_public));
     TRY(routing);
-    TRY(admit(api, r->route, head));
+    TRY(admit(r, head));
     TRY(route_read_variables(r->route, &path, &r->name, &r->seq_id));
     return route_read_query(r->route, query, r->query);
 }
@@ -482,6 +488,15 @@ attnd_status_t request_reply_as(request_t *r, const char *content_type) {
     return request_begin_reply(r, content_type, r->text.length, NULL);
 }
 
+attnd_status_t request_reply_with_fd(request_t *r, int fd) {
+    reply_head_t head = {.content_type = CONTENT_JSON,
+                         .content_length = r->text.length,
+                         .json_bytes = -1,
+                         .has_fd = true,
+                         .fd = fd};
+    return begin_reply(r, &head, NULL, 0);
+}
+
 attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count) {
     reply_head_t head = {.content_type = CONTENT_BYTES,
                          .content_length = r->text.length,
@@ -574,6 +589,7 @@ static void end(request_t *r) {
     request_leave_order(r);
     for (deferred_t *deferred = r->deferred; deferred; deferred = deferred->earlier)
         deferred->release(deferred->object);
+    session_release(r->session);
     buffer_return(api->store->buffers, r->body_buffer);
     api->inflight_bytes -= r->charged_bytes;
     list_remove(&api->requests, &r->link);

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "api/request/context.h"
+#include "api/request/session.h"
 #include "json/json.h"
 
 enum { BODY_ALIGNMENT = 256 };
@@ -24,6 +25,7 @@ typedef attnd_status_t (*task_t)(request_t *r, transfer_t *transfer);
 
 struct request {
     api_t *api;
+    session_t *session;
 
     /* ---- What the client sent ---- */
 
@@ -80,7 +82,7 @@ struct request {
 /* ======== For the connection ======== */
 
 /* NULL if memory is short. Otherwise follow it with request_start or request_refuse. */
-request_t *request_open(api_t *api, const transport_t *transport, void *peer);
+request_t *request_open(api_t *api, session_t *session, const transport_t *transport, void *peer);
 
 /* Checks access, finds the route, and sets the request on its way. */
 void request_start(request_t *r, const request_head_t *head);
@@ -157,6 +159,10 @@ attnd_status_t request_buffer(request_t *r, size_t bytes, void **memory);
 attnd_status_t request_reply(request_t *r);       /* r->text, which is JSON */
 attnd_status_t request_reply_empty(request_t *r); /* {} */
 attnd_status_t request_reply_as(request_t *r, const char *content_type);
+
+/* r->text, and a file descriptor, which must stay open until the request ends. For a route that
+ * `needs_unix`. */
+attnd_status_t request_reply_with_fd(request_t *r, int fd);
 
 /* r->text and then binary tensors, which must stay until the request ends. */
 attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count);

@@ -27,7 +27,7 @@ typedef struct {
     const char *const *query; /* the accepted keys, then NULL */
     bool is_public;           /* needs no key */
     bool is_probe;            /* answered even while the daemon stops or has too many connections */
-    bool needs_shm;
+    bool needs_shm, needs_unix;
 } route_t;
 
 enum { MAX_SEGMENTS = 8, MAX_QUERY_KEYS = 6, ALLOW_HEADER_BYTES = 48 };

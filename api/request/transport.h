@@ -31,10 +31,12 @@ typedef struct {
     size_t content_length;
     int64_t json_bytes;  /* or -1 */
     const char *headers; /* further lines, each with its line end, or NULL */
+    bool has_fd;         /* `fd` goes with the first byte, as SCM_RIGHTS */
+    int fd;
 } reply_head_t;
 
-/* The connection never answers before these calls return, except that a last write may end in
- * request_detach at once. */
+/* The connection never answers before these calls return, except that a last write or an abort may
+ * end in request_detach at once. */
 typedef struct {
     /* Fills `to` with the body's next bytes, then calls request_on_read. */
     void (*read)(void *peer, void *to, size_t bytes);
@@ -42,7 +44,7 @@ typedef struct {
      * write request_detach. A last write abandons any read. */
     void (*write)(void *peer, const reply_head_t *head, const iobuf_t *bufs, size_t count,
                   bool last);
-    /* Closes the connection, then calls request_detach. */
+    /* Breaks the reply off, then calls request_detach. */
     void (*abort)(void *peer);
     /* Calls request_work on another thread, then request_on_worked. `peer` is still attached. */
     attnd_status_t (*offload)(void *peer, request_t *r);

@@ -1,13 +1,17 @@
 """Registering shared memory, and clients that mistreat their own."""
 
 import base64
+import json
 import os
+import subprocess
+import sys
+import time
 import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Daemon, FaultyDaemon, encode_inference, frame, refused
+from harness import Daemon, FaultyDaemon, encode_inference, eventually, frame, refused
 from tokens import INFER, create_cache, run_step
 
 SYSTEM = "/v2/systemsharedmemory"
@@ -125,3 +129,26 @@ def test_a_client_that_meddles_in_flight_harms_at_most_its_own_request(file, dee
             link.send(attend_through_region())
             assert link.receive().status == (404 if deed == "unregister" else 400)
         assert run_step(daemon, "c", 0) == 6
+
+
+def test_a_region_may_end_with_its_process(file, tmp_path):
+    path = str(tmp_path / "socket")
+    body = json.dumps({"key": f"/{file.name}", "byte_size": 8192, "until_exit": True}).encode()
+    request = frame("POST", f"{SYSTEM}/region/mortal/register", body)
+    script = f"import socket; s = socket.socket(socket.AF_UNIX); s.connect({path!r}); s.send({request!r})\n"
+    script += "print(s.recv(999).split()[1].decode(), flush=True); s.close(); input()"
+
+    with Daemon("--allow-shm", "--listen", f"unix:{path}") as daemon:
+
+        def names():
+            return [region["name"] for region in daemon.call("GET", f"{SYSTEM}/status")]
+
+        with refused(400, "until_exit", "Unix socket"):
+            register(daemon, "remote", file, until_exit=True)
+        register(daemon, "lasting", file)
+        with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as client:
+            assert client.stdout.readline() == b"200\n"
+            time.sleep(0.5)
+            assert names() == ["lasting", "mortal"], "closing the connection is not enough"
+            client.kill()
+            eventually(lambda: names() == ["lasting"])  # before anyone has waited for the process

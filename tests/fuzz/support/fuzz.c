@@ -140,7 +140,9 @@ int fuzz_ask(const fuzz_request_t *request) {
     peer.sent_bytes = 0;
     text_clear(&peer.reply);
 
-    request_t *r = request_open(api, &transport, &peer);
+    session_t *session = session_create(false, 0);
+    request_t *r = request_open(api, session, &transport, &peer);
+    session_release(session);
     request_head_t head = {
         .method = request->method,
         .target = request->target,
