@@ -30,10 +30,11 @@ typedef struct {
     bool has_loop;
     char api_key[MAX_KEY_BYTES + 1];
     address_t addresses[MAX_REPEATS];
+    socket_access_t socket_access;
     attnd_device_t *device;
 
     uv_timer_t tick;
-    uv_signal_t terminate, interrupt;
+    uv_signal_t terminate, interrupt, hangup;
     enum { RUNNING, DRAINING, CLOSING, FAULTED } phase;
     uint64_t deadline_ms; /* of DRAINING or FAULTED */
 } server_t;
@@ -58,13 +59,13 @@ static void on_signal_while_starting(int number) {
 
 static void on_signal(uv_signal_t *handle, int number) {
     server_t *server = handle->data;
-    const char *name = number == SIGINT ? "SIGINT" : "SIGTERM";
+    const char *name = number == SIGINT ? "SIGINT" : number == SIGHUP ? "SIGHUP" : "SIGTERM";
     if (server->phase == RUNNING) {
         log_info("%s: finishing the requests that have arrived", name);
         api_drain(server->loop.api);
         enter_phase(server, DRAINING, server->settings->drain_timeout_ms);
         loop_note_activity(&server->loop);
-    } else if (server->phase == DRAINING) {
+    } else if (server->phase == DRAINING && number != SIGHUP) { /* a closing terminal sends two */
         log_info("%s again: no longer waiting for requests", name);
         server->deadline_ms = 0;
     }
@@ -98,6 +99,7 @@ static attnd_status_t check_settings(server_t *server, const settings_t *setting
         return INVALID("--api-key-file and --no-auth contradict each other; give one");
     if (settings->api_key_file)
         TRY(access_read_key(settings->api_key_file, server->api_key));
+    TRY(socket_access_parse(settings->socket_mode, settings->socket_group, &server->socket_access));
     for (size_t i = 0; i < settings->listen.count; i++) {
         address_t *address = &server->addresses[i];
         TRY(address_parse(settings->listen.items[i], address));
@@ -184,12 +186,14 @@ static attnd_status_t start(server_t *server, const settings_t *settings) {
     TRY(loop_init(loop, &server->loop_config, connections_poll));
     server->has_loop = true;
     for (size_t i = 0; i < settings->listen.count; i++)
-        TRY(listener_open(loop, &server->addresses[i]));
+        TRY(listener_open(loop, &server->addresses[i], server->socket_access));
     TRY(open_device(server, settings));
     TRY(create_api(server, settings));
 
     watch_signal(server, &server->terminate, SIGTERM);
     watch_signal(server, &server->interrupt, SIGINT);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* nohup has ignored it */
+        watch_signal(server, &server->hangup, SIGHUP);
     uv_timer_init(&loop->uv, &server->tick);
     server->tick.data = server;
     uv_timer_start(&server->tick, on_tick, TICK_MS, TICK_MS);

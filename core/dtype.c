@@ -24,7 +24,7 @@ size_t dtype_size(attnd_dtype_t dtype) {
 
 attnd_dtype_t dtype_parse(const char *name) {
     for (int i = 1; i < DTYPE_END; i++)
-        if (strcmp(traits[i].name, name) == 0)
+        if (strcasecmp(traits[i].name, name) == 0)
             return (attnd_dtype_t)i;
     return ATTND_NO_DTYPE;
 }

@@ -19,7 +19,8 @@ typedef struct cache {
     cache_part_t parts[MAX_PARTS];
     size_t page_bytes; /* in one layer */
     block_t block;
-    map_t queues; /* the scheduler's: id -> the last job that waits for that sequence */
+    map_t queues;         /* the scheduler's: id -> the last job that waits for that sequence */
+    list_t arrival_order; /* requests on their way to those queues; see api/request/request.h */
 } cache_t;
 
 /* Not on the loop thread. Checks the name and the configuration. */

@@ -40,7 +40,7 @@ const char *const cache_scale_names[MAX_PARTS] = {"k_scale", "v_scale"};
 
 const cache_kind_t *cache_kind_find(const char *name) {
     for (int i = 0; i < NUM_CACHE_KINDS; i++)
-        if (strcmp(cache_kinds[i].name, name) == 0)
+        if (strcasecmp(cache_kinds[i].name, name) == 0)
             return &cache_kinds[i];
     return NULL;
 }

@@ -1,6 +1,7 @@
 #include "server/http.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <strings.h>
 
 static const char *const header_names[HEADER_COUNT] = {
@@ -93,6 +94,17 @@ static int on_body(llhttp_t *llhttp, const char *at, size_t bytes) {
     return HPE_OK;
 }
 
+/* Pauses, so that the next size is seen first by `feed`. */
+static int on_chunk_complete(llhttp_t *llhttp) {
+    parser_of(llhttp)->chunk_state = IN_CHUNK_SIZE;
+    return parser_of(llhttp)->is_last_chunk ? HPE_OK : HPE_PAUSED;
+}
+
+static int on_chunk_header(llhttp_t *llhttp) {
+    parser_of(llhttp)->is_last_chunk = llhttp->content_length == 0;
+    return HPE_OK;
+}
+
 static int on_message_complete(llhttp_t *llhttp) {
     parser_of(llhttp)->event = PARSED_REQUEST;
     return HPE_PAUSED;
@@ -107,7 +119,9 @@ static const llhttp_settings_t settings = {
     .on_header_value = on_fragment,
     .on_header_value_complete = on_value_complete,
     .on_headers_complete = on_headers_complete,
+    .on_chunk_header = on_chunk_header,
     .on_body = on_body,
+    .on_chunk_complete = on_chunk_complete,
     .on_message_complete = on_message_complete,
 };
 
@@ -187,6 +201,7 @@ static attnd_status_t finish_head(http_parser_t *parser) {
     parser->keeps_alive = llhttp_should_keep_alive(llhttp);
     parser->wants_body = llhttp->method != HTTP_HEAD;
     parser->body_left = head->content_length;
+    parser->chunk_state = chunked ? IN_CHUNK_SIZE : IN_CHUNK;
     return ATTND_OK;
 }
 
@@ -213,7 +228,6 @@ static bool has_bare_line_feed(const http_parser_t *parser, const char *start, s
 
 static attnd_status_t execute(http_parser_t *parser, const char *start, size_t bytes,
                               size_t *used) {
-    parser->event = PARSED_INPUT;
     llhttp_errno_t error = llhttp_execute(&parser->llhttp, start, bytes);
     TRY(parser->refusal);
     if (error != HPE_OK && error != HPE_PAUSED)
@@ -226,12 +240,50 @@ static attnd_status_t execute(http_parser_t *parser, const char *start, size_t b
     return ATTND_OK;
 }
 
+/* llhttp gets the digits of a chunk's size and the end of its line, but not the extensions between
+ * them, which mean nothing here. */
+static size_t count_size_digits(const http_parser_t *parser, const char *at, size_t bytes) {
+    size_t digits = 0;
+    while (parser->chunk_state == IN_CHUNK_SIZE && digits < bytes &&
+           isxdigit((unsigned char)at[digits]))
+        digits++;
+    return digits;
+}
+
+/* Passes over `bytes` of those extensions at most, and counts them in `used`. */
+static attnd_status_t skip_extensions(http_parser_t *parser, const char *at, size_t bytes,
+                                      size_t *used) {
+    for (*used = 0; *used < bytes; ++*used) {
+        char c = at[*used];
+        if (c == '\r' && parser->chunk_state != BEFORE_EXTENSION) {
+            parser->chunk_state = IN_CHUNK;
+            break;
+        }
+        if (parser->chunk_state == IN_EXTENSION ? c == '\t' || !iscntrl((unsigned char)c)
+                                                : c == ';')
+            parser->chunk_state = IN_EXTENSION;
+        else if (parser->chunk_state != IN_EXTENSION && (c == ' ' || c == '\t'))
+            parser->chunk_state = BEFORE_EXTENSION;
+        else
+            return INVALID("the request is not valid HTTP/1.1: a chunk must start with its size in "
+                           "hexadecimal, any extensions after ';', and CR LF");
+    }
+    return ATTND_OK;
+}
+
 /* Gives llhttp as much of `input` as cannot overflow `room` or the limit on headers. */
 static attnd_status_t feed(http_parser_t *parser, iobuf_t *input) {
     const char *start = input->bytes ? input->data : "";
     size_t room = parser->room, used;
     size_t most = parser->in_body ? room : HTTP_MAX_HEAD_BYTES - parser->framing_bytes;
-    TRY(execute(parser, start, input->bytes < most ? input->bytes : most, &used));
+    size_t bytes = input->bytes < most ? input->bytes : most;
+    bool in_size_line = parser->in_body && parser->chunk_state != IN_CHUNK;
+    size_t digits = in_size_line ? count_size_digits(parser, start, bytes) : 0;
+    parser->event = PARSED_INPUT;
+    if (in_size_line && digits == 0)
+        TRY(skip_extensions(parser, start, bytes, &used));
+    else
+        TRY(execute(parser, start, in_size_line ? digits : bytes, &used));
     *input = (iobuf_t){start + used, input->bytes - used};
     parser->framing_bytes = parser->room < room ? 0 : parser->framing_bytes + used;
     if (!parser->in_body)
@@ -269,11 +321,24 @@ http_event_t http_parse(http_parser_t *parser, iobuf_t *input) {
 
 /* ---- Replies ---- */
 
+/* The daemon never leaves the C locale, so the names are English. */
+static const char *date_header(void) {
+    static _Thread_local char line[48];
+    static _Thread_local time_t formatted;
+    time_t now = time(NULL);
+    if (now != formatted)
+        strftime(line, sizeof line, "\r\nDate: %a, %d %b %Y %H:%M:%S GMT",
+                 gmtime_r(&now, &(struct tm){0}));
+    formatted = now;
+    return line;
+}
+
 iobuf_t http_format_head(const http_parser_t *parser, const reply_head_t *head, bool closing,
                          char storage[HTTP_REPLY_HEAD_BYTES]) {
     text_t text = text_within(storage, HTTP_REPLY_HEAD_BYTES);
     text_add(&text, "HTTP/1.1 ");
     text_add(&text, head->status);
+    text_add(&text, date_header());
     text_add(&text, "\r\nContent-Type: ");
     text_add(&text, head->content_type);
     text_add(&text, "\r\nContent-Length: ");

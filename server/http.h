@@ -1,7 +1,8 @@
 /* HTTP/1.1 framing, apart from any socket: bytes in, the parts of requests out, and reply heads.
  *
  * llhttp does the parsing. This adds what it leaves to its caller: size limits, whole header
- * values, and the refusal of folded headers, which its older releases accept. */
+ * values, the refusal of folded headers, which its older releases accept, and white space in chunk
+ * extensions, which it refuses. */
 #pragma once
 
 #include "api/request/transport.h"
@@ -9,7 +10,7 @@
 
 #include <llhttp.h>
 
-enum { HTTP_MAX_HEAD_BYTES = 16 * KIB, HTTP_REPLY_HEAD_BYTES = 320 };
+enum { HTTP_MAX_HEAD_BYTES = 16 * KIB, HTTP_REPLY_HEAD_BYTES = 384 };
 
 typedef enum {
     PARSED_INPUT,   /* all of it, with nothing to report */
@@ -44,7 +45,8 @@ typedef struct {
 
     llhttp_t llhttp;
     http_event_t event;
-    bool in_body;
+    bool in_body, is_last_chunk;
+    enum { IN_CHUNK, IN_CHUNK_SIZE, BEFORE_EXTENSION, IN_EXTENSION } chunk_state;
     char last_byte;
     size_t framing_bytes;           /* since the request began, or since its latest body byte */
     text_t fields;                  /* the target and those headers' values, each terminated */

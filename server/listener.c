@@ -4,7 +4,9 @@
 #include "core/log.h"
 #include "server/connection.h"
 
+#include <grp.h>
 #include <libgen.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -65,7 +67,33 @@ static int bind_socket(listener_t *listener) {
     return error ? error : uv_tcp_getsockname(&socket->tcp, &address->any, &bytes);
 }
 
-attnd_status_t listener_open(loop_t *loop, const address_t *address) {
+attnd_status_t socket_access_parse(const char *mode, const char *group, socket_access_t *access) {
+    *access = (socket_access_t){.mode = group ? 0660 : -1, .group = -1};
+    if (mode && ((access->mode = strtoll(mode, NULL, 8)) > 0777 || !(access->mode & 0222) ||
+                 mode[strspn(mode, "01234567")]))
+        return INVALID(
+            "--socket-mode is \"%s\"; use an octal mode that lets someone write, such as 660",
+            mode);
+    const struct group *named = group ? getgrnam(group) : NULL;
+    if (named)
+        access->group = named->gr_gid;
+    else if (group && (!parse_count(group, &access->group) || access->group >= UINT32_MAX))
+        return INVALID("--socket-group is \"%s\"; use the name or number of a group", group);
+    return ATTND_OK;
+}
+
+/* Before the socket listens, so that nobody else can connect meanwhile. */
+static attnd_status_t grant_access(const char *path, socket_access_t access) {
+    if (access.group >= 0 && lchown(path, (uid_t)-1, (gid_t)access.group) != 0)
+        return FAIL(ATTND_IO_ERROR,
+                    "cannot give %s to --socket-group: %s; the daemon's user must be in that group",
+                    path, strerror(errno));
+    if (access.mode >= 0 && chmod(path, (mode_t)access.mode) != 0)
+        return FAIL(ATTND_IO_ERROR, "cannot give %s --socket-mode: %s", path, strerror(errno));
+    return ATTND_OK;
+}
+
+attnd_status_t listener_open(loop_t *loop, const address_t *address, socket_access_t access) {
     listener_t *listener = mem_zalloc(1, sizeof *listener);
     if (!listener)
         return ATTND_OUT_OF_MEMORY;
@@ -74,6 +102,8 @@ attnd_status_t listener_open(loop_t *loop, const address_t *address) {
     list_append(&loop->listeners, &listener->link);
     int error = bind_socket(listener);
     listener->socket.handle.data = listener;
+    if (!error && address_is_unix(address))
+        TRY(grant_access(address->local.sun_path, access));
     if (!error)
         error = uv_listen(&listener->socket.stream, BACKLOG, on_connection);
     if (!error)

@@ -1,6 +1,7 @@
 #include "storage/checkpoint.h"
 
 #include "core/alloc.h"
+#include "core/log.h"
 #include "json/scan.h"
 
 #include <dirent.h>
@@ -100,59 +101,91 @@ static bool stays_in_folder(const char *file) {
     return file[0] != '/' && strncmp(file, "../", 3) != 0 && !strstr(file, "/../");
 }
 
-static bool has_tensor(const shard_t *shard, const char *name) {
-    for (size_t i = 0; i < shard->header.num_entries; i++)
-        if (strcmp(shard->header.entries[i].name, name) == 0)
-            return true;
-    return false;
+typedef struct {
+    const char *file, *tensor;
+    bool is_found;
+} mapping_t;
+
+typedef struct {
+    const char *path;
+    arena_t arena;
+    mapping_t *mappings;
+    size_t count, capacity;
+} index_t;
+
+static int by_file_and_tensor(const void *left, const void *right) {
+    const mapping_t *a = left, *b = right;
+    int order = strcmp(a->file, b->file);
+    return order ? order : strcmp(a->tensor, b->tensor);
 }
 
-/* Shards from `first` on are this index's. */
-static attnd_status_t add_mapping(checkpoint_t *checkpoint, size_t first, const char *index,
-                                  const char *tensor, const char *file) {
-    if (!stays_in_folder(file))
-        return INVALID("%s puts tensor %s in %s, which is outside its folder", index, tensor, file);
-    const char *slash = strrchr(index, '/');
-    char path[PATH_MAX + NAME_MAX];
-    snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - index) : 0, index, file);
-    size_t at = checkpoint->count;
-    while (at > first && strcmp(checkpoint->shards[at - 1].path, path) != 0)
-        at--;
-    if (at == first) {
-        TRY(add_shard(checkpoint, path));
-        at = checkpoint->count;
-    }
-    if (!has_tensor(&checkpoint->shards[at - 1], tensor))
-        return INVALID("%s puts tensor %s in %s, which does not have it", index, tensor, file);
-    return ATTND_OK;
-}
-
-static attnd_status_t read_index(checkpoint_t *checkpoint, const char *path, const char *json,
-                                 size_t bytes) {
+static attnd_status_t read_index(index_t *index, const char *json, size_t bytes) {
     scan_t scan;
     char key[NAME_MAX_LENGTH + 8], file[NAME_MAX];
-    TRY(scan_open(&scan, path, json, bytes));
+    TRY(scan_open(&scan, index->path, json, bytes));
     scan_enter(&scan, SCAN_OBJECT);
     for (;; scan_skip(&scan)) {
         if (!scan_member(&scan, key, sizeof key))
             return INVALID("%s has no weight_map, so it is not an index of safetensors files",
-                           path);
+                           index->path);
         if (strcmp(key, "weight_map") == 0 && scan_enter(&scan, SCAN_OBJECT))
             break;
     }
-    size_t first = checkpoint->count;
     while (scan_member(&scan, key, sizeof key)) {
         if (!scan_string(&scan, file, sizeof file))
-            return in_file(path, scan_refuse(&scan, "a file's name", "weight_map.%s", key));
-        TRY(add_mapping(checkpoint, first, path, key, file));
+            return in_file(index->path, scan_refuse(&scan, "a file's name", "weight_map.%s", key));
+        if (!stays_in_folder(file))
+            return INVALID("%s puts tensor %s in %s, which is outside its folder", index->path, key,
+                           file);
+        TRY(RESERVE(index->mappings, index->capacity, index->count + 1));
+        mapping_t *mapping = &index->mappings[index->count++];
+        *mapping = (mapping_t){.file = arena_copy(&index->arena, file, strlen(file)),
+                               .tensor = arena_copy(&index->arena, key, strlen(key))};
+        if (!mapping->file || !mapping->tensor)
+            return ATTND_OUT_OF_MEMORY;
     }
-    return checkpoint->count > first ? ATTND_OK : INVALID("%s has an empty weight_map", path);
+    return index->count ? ATTND_OK : INVALID("%s has an empty weight_map", index->path);
+}
+
+/* Adds the file that these sorted mappings name, and checks that it has their tensors. */
+static attnd_status_t add_mapped_shard(checkpoint_t *checkpoint, const char *index,
+                                       mapping_t *mappings, size_t count) {
+    const char *slash = strrchr(index, '/'), *file = mappings[0].file;
+    char path[PATH_MAX + NAME_MAX];
+    snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - index) : 0, index, file);
+    TRY(add_shard(checkpoint, path));
+    const safetensors_t *header = &checkpoint->shards[checkpoint->count - 1].header;
+    for (size_t i = 0; i < header->num_entries; i++) {
+        mapping_t key = {.file = file, .tensor = header->entries[i].name};
+        mapping_t *mapping = bsearch(&key, mappings, count, sizeof key, by_file_and_tensor);
+        if (mapping)
+            mapping->is_found = true;
+    }
+    for (size_t i = 0; i < count; i++)
+        if (!mappings[i].is_found)
+            return INVALID("%s puts tensor %s in %s, which does not have it", index,
+                           mappings[i].tensor, file);
+    return ATTND_OK;
+}
+
+static attnd_status_t add_mapped_shards(checkpoint_t *checkpoint, index_t *index) {
+    mapping_t *next = index->mappings, *end = next + index->count;
+    qsort(index->mappings, index->count, sizeof(mapping_t), by_file_and_tensor);
+    while (next < end) {
+        mapping_t *first = next, *last = next;
+        for (; next < end && strcmp(next->file, first->file) == 0; next++)
+            if (strcmp(next->tensor, last->tensor) != 0) /* a repeat is dropped */
+                *++last = *next;
+        TRY(add_mapped_shard(checkpoint, index->path, first, (size_t)(last + 1 - first)));
+    }
+    return ATTND_OK;
 }
 
 static attnd_status_t add_index(checkpoint_t *checkpoint, const char *path) {
     shard_t file;
     size_t bytes = 0;
     char *json = NULL;
+    index_t index = {.path = path};
     attnd_status_t status = open_file(&file, path, &bytes);
     if (status == ATTND_OK && bytes > MAX_INDEX_BYTES)
         status = INVALID("%s has %zu bytes, too many for an index", path, bytes);
@@ -160,7 +193,11 @@ static attnd_status_t add_index(checkpoint_t *checkpoint, const char *path) {
         status =
             (json = mem_alloc(bytes + 1)) ? shard_read(&file, 0, json, bytes) : ATTND_OUT_OF_MEMORY;
     if (status == ATTND_OK)
-        status = read_index(checkpoint, path, json, bytes);
+        status = read_index(&index, json, bytes);
+    if (status == ATTND_OK)
+        status = add_mapped_shards(checkpoint, &index);
+    mem_free(index.mappings);
+    arena_free(&index.arena);
     mem_free(json);
     close_file(&file);
     return status;
@@ -170,6 +207,25 @@ static attnd_status_t add_index(checkpoint_t *checkpoint, const char *path) {
 
 static int is_visible(const struct dirent *entry) {
     return entry->d_name[0] != '.';
+}
+
+/* Mistral publishes a model in its own format and in that of transformers, side by side. */
+static void warn_of_two_copies(const char *folder, struct dirent *const *entries, int count,
+                               const char *index) {
+    const char *model = NULL, *consolidated = NULL;
+    for (int i = count - 1; i >= 0; i--) {
+        const char *name = entries[i]->d_name;
+        if (ends_with(name, SHARD_SUFFIX) && strncmp(name, "model", strlen("model")) == 0)
+            model = name;
+        if (ends_with(name, SHARD_SUFFIX) &&
+            strncmp(name, "consolidated", strlen("consolidated")) == 0)
+            consolidated = name;
+    }
+    if (model && consolidated)
+        log_warning("%s seems to hold a model twice, in %s and %s; loading %s%s. Give --weights "
+                    "the file or index that you want",
+                    folder, model, consolidated, index ? "only the files of " : "both",
+                    index ? index : "");
 }
 
 static attnd_status_t add_listed(checkpoint_t *checkpoint, const char *folder,
@@ -182,6 +238,7 @@ static attnd_status_t add_listed(checkpoint_t *checkpoint, const char *folder,
         index = ends_with(name, INDEX_SUFFIX) ? name : index;
         hint = strcmp(name, "snapshots") == 0 ? "; name one of the folders in its snapshots" : hint;
     }
+    warn_of_two_copies(folder, entries, count, index);
     char path[PATH_MAX + NAME_MAX + 2];
     size_t first = checkpoint->count;
     for (int i = 0; i < count; i++) {

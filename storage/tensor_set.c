@@ -17,14 +17,19 @@ static int by_name(const void *a, const void *b) {
     return strcmp((*(tensor_t *const *)a)->named.name, (*(tensor_t *const *)b)->named.name);
 }
 
-attnd_status_t tensor_set_publish(tensor_set_t *set, store_t *store) {
-    if (set->count == 0)
+attnd_status_t tensor_set_sort(tensor_set_t *set) {
+    if (set->by_name || set->count == 0)
         return ATTND_OK;
-    TRY(registry_reserve(&store->tensors, set->count));
-    qsort(set->items, set->count, sizeof(tensor_t *), by_name); /* so the registry moves little */
-    for (size_t i = 0; i < set->count; i++)
-        TRY(registry_put(&store->tensors, set->items[i]));
+    if (!(set->by_name = mem_alloc(set->count * sizeof(void *))))
+        return ATTND_OUT_OF_MEMORY;
+    memcpy(set->by_name, set->items, set->count * sizeof(void *));
+    qsort(set->by_name, set->count, sizeof(void *), by_name);
     return ATTND_OK;
+}
+
+attnd_status_t tensor_set_publish(tensor_set_t *set, store_t *store) {
+    TRY(tensor_set_sort(set));
+    return registry_put_sorted(&store->tensors, set->by_name, set->count);
 }
 
 void tensor_set_release(void *object) {
@@ -32,6 +37,7 @@ void tensor_set_release(void *object) {
     for (size_t i = 0; i < set->count; i++)
         named_release(set->items[i]);
     mem_free(set->items);
+    mem_free(set->by_name);
     *set = (tensor_set_t){0};
 }
 

@@ -7,13 +7,17 @@
 typedef struct {
     tensor_t **items;
     size_t count, capacity;
+    void **by_name; /* the same, once sorted */
 } tensor_set_t;
 
 /* Not on the loop thread. The new tensor is the last item. */
 attnd_status_t tensor_set_add(tensor_set_t *set, memory_t *memory, const char *name,
                               const tensor_type_t *type);
 
-/* Registers every tensor, or none. Sorts the items by name. */
+/* Any thread, after the last addition. Spares tensor_set_publish most of its time. */
+attnd_status_t tensor_set_sort(tensor_set_t *set);
+
+/* Registers every tensor, or none. */
 attnd_status_t tensor_set_publish(tensor_set_t *set, store_t *store);
 
 /* Takes a tensor_set_t. */

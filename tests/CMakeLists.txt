@@ -30,7 +30,8 @@ endforeach()
 # go wrong. It lies beside attnd, and is never installed.
 add_executable(attnd_faulty ${PROJECT_SOURCE_DIR}/cli/main.c daemon/faults.c)
 target_link_libraries(attnd_faulty PRIVATE attnd_cli)
-target_link_options(attnd_faulty PRIVATE -Wl,--wrap=attnd_mla_run_sized,--wrap=attnd_synchronize)
+target_link_options(attnd_faulty PRIVATE
+  -Wl,--wrap=attnd_mla_run_sized,--wrap=attnd_synchronize,--wrap=device_fill_normal)
 set_target_properties(attnd_faulty PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_subdirectory(fuzz)

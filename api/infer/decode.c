@@ -97,9 +97,9 @@ static attnd_status_t read_choice(scan_t *scan, const parameter_spec_t *spec, in
     char text[KEY_BYTES];
     if (!scan_string(scan, text, sizeof text))
         return scan_refuse(scan, "a string", "%s", spec->name);
-    *choice = json_find_key(spec->choices, text);
-    if (*choice >= 0)
-        return ATTND_OK;
+    for (*choice = 0; spec->choices[*choice]; ++*choice)
+        if (strcasecmp(spec->choices[*choice], text) == 0)
+            return ATTND_OK;
     set_last_error("%s is \"%s\"", spec->name, text);
     return suggest_all(spec->choices, 0);
 }
@@ -440,6 +440,16 @@ static attnd_status_t read_id(decoder_t *d) {
     return d->call->id ? ATTND_OK : ATTND_OUT_OF_MEMORY;
 }
 
+/* KServe's client repeats in the body what the path says. */
+static attnd_status_t read_repeated(decoder_t *d, const char *field, const char *in_path) {
+    char text[KEY_BYTES], wanted[KEY_BYTES * 2];
+    scan_t start = d->scan;
+    if (scan_string(&d->scan, text, sizeof text) && (!*text || same(text, in_path)))
+        return ATTND_OK;
+    snprintf(wanted, sizeof wanted, "\"%s\", as the path does, or leave it out", in_path);
+    return scan_refuse(&start, wanted, "%s", field);
+}
+
 static attnd_status_t apply_bindings(decoder_t *d) {
     call_t *call = d->call;
     for (int slot = 0; slot < MAX_OPERANDS; slot++) {
@@ -483,8 +493,9 @@ static attnd_status_t choose_outputs(decoder_t *d) {
 }
 
 attnd_status_t infer_decode(call_t *call, char *body, size_t json_bytes, size_t body_bytes) {
-    enum { INPUTS, PARAMETERS, OUTPUTS, ID };
-    static const char *const keys[] = {"inputs", "parameters", "outputs", "id", NULL};
+    enum { INPUTS, PARAMETERS, OUTPUTS, ID, MODEL_NAME, MODEL_VERSION };
+    static const char *const keys[] = {"inputs",     "parameters",    "outputs", "id",
+                                       "model_name", "model_version", NULL};
     decoder_t d = {.call = call, .binary_bytes = body_bytes - json_bytes};
     TRY(scan_open(&d.scan, "the request", body, json_bytes));
     d.binary = body + json_bytes;
@@ -493,6 +504,9 @@ attnd_status_t infer_decode(call_t *call, char *body, size_t json_bytes, size_t 
     while (next_member(&d.scan, &members)) {
         if (members.key == INPUTS || members.key == OUTPUTS)
             TRY(read_list(&d, keys[members.key], members.key == INPUTS ? read_input : read_output));
+        else if (members.key >= MODEL_NAME)
+            TRY(read_repeated(&d, keys[members.key],
+                              members.key == MODEL_NAME ? call->op->name : "1"));
         else
             TRY(members.key == PARAMETERS ? read_parameters(&d) : read_id(&d));
     }

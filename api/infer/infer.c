@@ -60,8 +60,8 @@ static attnd_status_t look_up(request_t *r) {
     call_t *call = r->state;
     TRY(arguments_look_up(r, call));
     TRY(call_check_inputs(call));
-    if (call->cache) /* until the job is in its sequences' queues */
-        request_hold_order(r);
+    if (call->cache)
+        request_join_cache_order(r, call->cache);
     return fetch_indices(r);
 }
 
@@ -100,11 +100,9 @@ static attnd_status_t check(request_t *r) {
 static attnd_status_t submit(request_t *r) {
     call_t *call = r->state;
     job_t *job = call->job;
-    request_leave_order(r);
     TRY(arguments_place(r, call));
     call_fill_job(call);
     job->timeout_us = (int64_t)call->timeout_us;
-    job->spent_ns = job->timeout_us ? now_ns() - r->arrived_ns : 0;
     job->may_merge &= indices_count(call) <= LOOP_INDICES;
     return request_submit(r, reply);
 }

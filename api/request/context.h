@@ -33,6 +33,7 @@ typedef struct {
 
     list_t requests, spare_requests;
     list_t arrival_order; /* see request.h */
+    list_t unblocked;     /* requests whose wait among those on a cache is over */
     size_t inflight_bytes;
     int64_t connections;
     bool draining, has_failed;

@@ -44,13 +44,21 @@ static void cancel(request_t *r) {
     sched_cancel(r->api->sched, &r->job);
 }
 
+static attnd_status_t submit(request_t *r) {
+    job_t *job = &r->job;
+    job->spent_ns = job->timeout_us ? now_ns() - r->arrived_ns : 0;
+    TRY(sched_submit(r->api->sched, job));
+    request_suspend(r, job->apply ? NULL : cancel);
+    if (!r->peer && !job->apply)
+        cancel(r);
+    return ATTND_OK;
+}
+
 attnd_status_t request_submit(request_t *r, step_t next) {
     r->job.done = on_done;
     r->job.context = r;
     r->after_job = next;
-    TRY(sched_submit(r->api->sched, &r->job));
-    request_suspend(r, r->job.op ? cancel : NULL);
-    return ATTND_OK;
+    return r->job.cache ? request_in_cache_order(r, r->job.cache, submit) : submit(r);
 }
 
 static attnd_status_t run_task(job_t *job, transfer_t *transfer) {

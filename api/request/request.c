@@ -262,22 +262,35 @@ void request_join_order(request_t *r) {
     r->is_in_order = true;
 }
 
-void request_hold_order(request_t *r) {
-    if (!r->is_in_order)
-        list_prepend(&r->api->arrival_order, &r->order_link);
-    r->is_in_order = true;
-}
-
-void request_leave_order(request_t *r) {
+static void leave_order(request_t *r) {
     if (r->is_in_order)
         list_remove(&r->api->arrival_order, &r->order_link);
     r->is_in_order = false;
 }
 
+void request_join_cache_order(request_t *r, cache_t *cache) {
+    if (!r->cache_order)
+        list_append(&cache->arrival_order, &r->cache_link);
+    r->cache_order = &cache->arrival_order;
+}
+
+static void leave_cache_order(request_t *r) {
+    list_t *order = r->cache_order;
+    if (!order)
+        return;
+    bool was_first = order->first == &r->cache_link;
+    list_remove(order, &r->cache_link);
+    r->cache_order = NULL;
+    request_t *next = LIST_ITEM(order->first, request_t, cache_link);
+    if (was_first && next && next->after_wait)
+        list_append(&r->api->unblocked, &next->order_link);
+}
+
 static attnd_status_t stop_waiting(request_t *r) {
     step_t step = r->after_wait;
     r->after_wait = NULL;
-    request_leave_order(r);
+    leave_order(r);
+    leave_cache_order(r);
     return is_open(r) ? step(r) : ATTND_OK;
 }
 
@@ -291,11 +304,25 @@ attnd_status_t request_in_order(request_t *r, step_t next) {
     return ATTND_OK;
 }
 
+attnd_status_t request_in_cache_order(request_t *r, cache_t *cache, step_t next) {
+    const link_t *first = cache->arrival_order.first;
+    if (!first || first == &r->cache_link) {
+        leave_cache_order(r);
+        return next(r);
+    }
+    r->after_wait = next;
+    request_join_cache_order(r, cache);
+    request_suspend(r, NULL);
+    return ATTND_OK;
+}
+
 bool requests_advance(api_t *api) {
-    bool has_moved = false;
-    for (request_t *first; (first = first_in_order(api)) && first->after_wait; has_moved = true)
-        request_resume(first, stop_waiting);
-    return has_moved;
+    for (bool has_moved = false;; has_moved = true) {
+        request_t *r = LIST_ITEM(list_shift(&api->unblocked), request_t, order_link);
+        if (!r && (!(r = first_in_order(api)) || !r->after_wait))
+            return has_moved;
+        request_resume(r, stop_waiting);
+    }
 }
 
 /* ======== 5. Handle ======== */
@@ -308,7 +335,7 @@ static attnd_status_t parse_json(request_t *r) {
 
 static attnd_status_t run_handler(request_t *r) {
     r->arrived_ns = now_ns();
-    request_leave_order(r);
+    leave_order(r);
     return r->route->step(r);
 }
 
@@ -319,7 +346,8 @@ static attnd_status_t handle(request_t *r) {
                        r->json_bytes, r->body_bytes);
     if (r->route->body == BODY_JSON && r->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
         TRY(request_charge(r, r->body_bytes * JSON_TREE_GROWTH));
-        request_hold_order(r);
+        list_prepend(&r->api->arrival_order, &r->order_link); /* it was first, and stays so */
+        r->is_in_order = true;
         return request_offload(r, parse_json, run_handler);
     }
     if (r->route->body == BODY_JSON)
@@ -332,7 +360,8 @@ static void run_step(request_t *r, step_t step) {
     r->holds++;
     attnd_status_t status = step(r);
     if (status != ATTND_OK) {
-        request_leave_order(r);
+        leave_order(r);
+        leave_cache_order(r);
         reply_with_error(r, status);
     }
     release_hold(r);
@@ -586,7 +615,8 @@ static void destroy(request_t *r) {
 
 static void end(request_t *r) {
     api_t *api = r->api;
-    request_leave_order(r);
+    leave_order(r);
+    leave_cache_order(r);
     for (deferred_t *deferred = r->deferred; deferred; deferred = deferred->earlier)
         deferred->release(deferred->object);
     session_release(r->session);

@@ -66,6 +66,8 @@ struct request {
     bool has_arrived; /* with its last byte */
     bool is_in_order; /* it has a place in api->arrival_order */
     link_t order_link;
+    list_t *cache_order; /* the list that has `cache_link`, or NULL */
+    link_t cache_link;
 
     step_t after_wait, after_read, after_write, work, after_work, apply, after_job;
     task_t task;
@@ -118,8 +120,9 @@ attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next);
 /* ---- The arrival order ----
  *
  * Most requests look their names up and join their sequences' queues as soon as they arrive. One
- * that needs another thread first keeps a place in the arrival order meanwhile, and later ones wait
- * behind it. A handler's first step runs in order, unless the route is BODY_TENSORS. */
+ * that needs another thread first keeps its place meanwhile: among all requests until it has looked
+ * its names up, and from then on only among those on its cache. A handler's first step runs in
+ * order, unless the route is BODY_TENSORS. A request that fails gives its places up. */
 
 /* Takes a place behind earlier requests and ahead of later ones, for request_in_order to use. */
 void request_join_order(request_t *r);
@@ -127,9 +130,9 @@ void request_join_order(request_t *r);
 /* Runs `next` once no earlier request has a place, and gives up this one's. */
 attnd_status_t request_in_order(request_t *r, step_t next);
 
-/* In a step that runs in order: keeps later requests waiting until this one leaves, or fails. */
-void request_hold_order(request_t *r);
-void request_leave_order(request_t *r);
+/* The same two among the requests on one cache, which the request holds. */
+void request_join_cache_order(request_t *r, cache_t *cache);
+attnd_status_t request_in_cache_order(request_t *r, cache_t *cache, step_t next);
 
 /* ---- Waiting ---- */
 

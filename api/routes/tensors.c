@@ -3,6 +3,7 @@
 
 #include "api/request/jobs.h"
 #include "api/routes/routes.h"
+#include "core/alloc.h"
 #include "core/dtype.h"
 
 #include <float.h>
@@ -27,15 +28,31 @@ void json_put_tensor(text_t *text, const tensor_t *tensor) {
     json_end_object(text);
 }
 
+void json_put_tensor_list(text_t *text, const tensor_set_t *tensors) {
+    json_begin_object(text, NULL);
+    json_begin_array(text, "tensors");
+    for (size_t i = 0; i < tensors->count; i++)
+        json_put_tensor(text, tensors->items[i]);
+    json_end_array(text);
+    json_end_object(text);
+}
+
+static attnd_status_t write_list(request_t *r) {
+    json_put_tensor_list(&r->text, r->state);
+    return ATTND_OK;
+}
+
+/* The list can be long, so the loop only takes hold of the tensors. */
 attnd_status_t route_list_tensors(request_t *r) {
     const registry_t *tensors = &r->api->store->tensors;
-    json_begin_object(&r->text, NULL);
-    json_begin_array(&r->text, "tensors");
-    for (size_t i = 0; i < tensors->count; i++)
-        json_put_tensor(&r->text, tensors->items[i]);
-    json_end_array(&r->text);
-    json_end_object(&r->text);
-    return request_reply(r);
+    tensor_set_t *set = r->state = arena_zalloc(&r->arena, 1, sizeof *set);
+    if (!set)
+        return ATTND_OUT_OF_MEMORY;
+    TRY(request_defer(r, tensor_set_release, set));
+    TRY(mem_reserve(&set->items, &set->capacity, tensors->count, sizeof(tensor_t *)));
+    for (; set->count < tensors->count; set->count++)
+        set->items[set->count] = named_hold(tensors->items[set->count]);
+    return request_offload(r, write_list, request_reply);
 }
 
 attnd_status_t route_get_tensor(request_t *r) {
@@ -115,7 +132,7 @@ static attnd_status_t read_fill(const request_t *r, stream_t *stream) {
         return INVALID("seed and scale are for random data; add fill=normal, or leave them out");
     if (!fill)
         return ATTND_OK;
-    if (strcmp(fill, "normal") != 0)
+    if (strcasecmp(fill, "normal") != 0)
         return INVALID("fill is \"%.80s\"; use normal", fill);
     if (!dtype_in(stream->type.dtype, DT_HALF | DT(FP32) | DT(FP8_E4M3)))
         return INVALID("datatype is %s; fill=normal takes FP16, BF16, FP32 or FP8_E4M3",

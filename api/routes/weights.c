@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* ---- POST /v2/tensors ---- */
 
@@ -33,15 +34,7 @@ static attnd_status_t store_part(request_t *r, transfer_t *transfer, const strea
 }
 
 static attnd_status_t publish_upload(request_t *r) {
-    upload_t *upload = r->state;
-    json_begin_object(&r->text, NULL);
-    json_begin_array(&r->text, "tensors");
-    for (size_t i = 0; i < upload->tensors.count; i++)
-        json_put_tensor(&r->text, upload->tensors.items[i]);
-    json_end_array(&r->text);
-    json_end_object(&r->text);
-    TRY(text_status(&r->text));
-    TRY(tensor_set_publish(&upload->tensors, r->api->store));
+    TRY(tensor_set_publish(&((upload_t *)r->state)->tensors, r->api->store));
     return request_reply(r);
 }
 
@@ -49,8 +42,20 @@ static attnd_status_t read_data(request_t *r) {
     return stream_read_data(r, publish_upload);
 }
 
+/* Does ahead of time, and off the loop, what is slow in publishing many tensors. */
+static attnd_status_t prepare_reply(request_t *r) {
+    upload_t *upload = r->state;
+    json_put_tensor_list(&r->text, &upload->tensors);
+    TRY(text_status(&r->text));
+    return tensor_set_sort(&upload->tensors);
+}
+
+static attnd_status_t after_allocating(request_t *r) {
+    return request_offload(r, prepare_reply, read_data);
+}
+
 static attnd_status_t allocate_upload(request_t *r) {
-    return request_task(r, create_tensors, read_data);
+    return request_task(r, create_tensors, after_allocating);
 }
 
 attnd_status_t route_upload_tensors(request_t *r) {
@@ -86,15 +91,25 @@ static attnd_status_t copy_parts(request_t *r, transfer_t *transfer) {
     return transfer_wait(transfer);
 }
 
+static int by_address(const void *left, const void *right) {
+    uintptr_t a = (uintptr_t) * (void *const *)left, b = (uintptr_t) * (void *const *)right;
+    return (a > b) - (a < b);
+}
+
+static bool is_part(void *tensor, void *context) {
+    const stacking_t *stacking = context;
+    return bsearch(&tensor, stacking->parts, stacking->num_parts, sizeof(void *), by_address);
+}
+
 static attnd_status_t publish_stack(request_t *r) {
     stacking_t *stacking = r->state;
-    registry_t *registry = &r->api->store->tensors;
     json_put_tensor(&r->text, stacking->result.items[0]);
     TRY(text_status(&r->text));
     TRY(tensor_set_publish(&stacking->result, r->api->store));
-    for (size_t i = 0; i < stacking->num_parts && stacking->deletes_parts; i++)
-        if (registry_find(registry, stacking->parts[i]->named.name) == stacking->parts[i])
-            registry_remove(registry, stacking->parts[i]->named.name);
+    if (stacking->deletes_parts) {
+        qsort(stacking->parts, stacking->num_parts, sizeof(void *), by_address);
+        registry_remove_if(&r->api->store->tensors, is_part, stacking);
+    }
     return request_reply(r);
 }
 

@@ -16,7 +16,7 @@ typedef struct {
 
     /* serve */
     words_t listen, weights, allow_host;
-    const char *api_key_file, *stack_experts, *state_dir;
+    const char *api_key_file, *stack_experts, *state_dir, *socket_mode, *socket_group;
     int allow_shm, no_auth;
     int workers; /* 0 leaves the choice to the scheduler */
     int max_queue, max_connections, poll_us;

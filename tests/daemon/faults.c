@@ -1,4 +1,5 @@
-/* What makes attnd_faulty differ from attnd. The linker puts these wrappers round MLA's launch.
+/* What makes attnd_faulty differ from attnd. The linker puts these wrappers round MLA's launch
+ * and that of fill=normal.
  *
  * $FAIL_ALLOCATION makes that allocation of the process fail, counting from 1. Each line of
  * standard input is a command, answered on standard output with the number of launches that are
@@ -12,6 +13,7 @@
  * A normal exit prints the blocks that leaked, and 1 if the failing allocation was never reached.
  */
 #include "core/alloc.h"
+#include "kernels/device/device.h"
 
 #include <attnd/attnd.h>
 #include <inttypes.h>
@@ -24,6 +26,7 @@
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 __typeof__(attnd_mla_run_sized) __real_attnd_mla_run_sized, __wrap_attnd_mla_run_sized;
 __typeof__(attnd_synchronize) __real_attnd_synchronize, __wrap_attnd_synchronize;
+__typeof__(device_fill_normal) __real_device_fill_normal, __wrap_device_fill_normal;
 
 static atomic_bool is_holding, is_broken;
 static atomic_int num_held;
@@ -32,13 +35,24 @@ static attnd_status_t broken_device(void) {
     return FAIL(ATTND_DEVICE_ERROR, "an injected fault");
 }
 
-attnd_status_t __wrap_attnd_mla_run_sized(const attnd_plan_t *plan,
-                                          const attnd_mla_tensors_t *tensors, size_t size,
-                                          const attnd_launch_t *launch, size_t launch_size) {
+static void wait_while_held(void) {
     num_held++;
     while (is_holding && !is_broken)
         usleep(500);
     num_held--;
+}
+
+attnd_status_t __wrap_device_fill_normal(const attnd_device_t *device, void *memory,
+                                         attnd_dtype_t dtype, int64_t count, uint64_t seed,
+                                         float scale, void *stream) {
+    wait_while_held();
+    return __real_device_fill_normal(device, memory, dtype, count, seed, scale, stream);
+}
+
+attnd_status_t __wrap_attnd_mla_run_sized(const attnd_plan_t *plan,
+                                          const attnd_mla_tensors_t *tensors, size_t size,
+                                          const attnd_launch_t *launch, size_t launch_size) {
+    wait_while_held();
     return is_broken ? broken_device()
                      : __real_attnd_mla_run_sized(plan, tensors, size, launch, launch_size);
 }

@@ -1,7 +1,9 @@
 """Keys, and keeping web pages out."""
 
+import os
+
 import pytest
-from harness import Daemon
+from harness import Daemon, failed_start
 
 KEY = "s3cret-Key_0123456789"
 
@@ -115,3 +117,18 @@ def test_shared_memory_is_off_until_allowed(daemon):
         daemon.request("POST", f"/v2/{kind}sharedmemory/region/r/register", {}).assert_error(
             403, "--allow-shm"
         )
+
+
+@pytest.mark.parametrize(("mode", "wanted"), [(None, 0o660), ("0666", 0o666), ("600", 0o600)])
+def test_a_socket_takes_a_group_and_a_mode(tmp_path, mode, wanted):
+    path, group = tmp_path / "socket", max(os.getgroups() or [os.getgid()]) if os.geteuid() else 12345
+    flags = ["--socket-group", group, *(["--socket-mode", mode] if mode else [])]
+    with Daemon("--listen", f"unix:{path}", *flags):
+        assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (group, wanted)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--socket-mode=rw", "--socket-mode=688", "--socket-mode=1777", "--socket-group=no-such-group"]
+)
+def test_a_bad_group_or_mode_is_named(flag):
+    assert '{} is "{}"'.format(*flag.split("=")) in failed_start(flag, code=2)

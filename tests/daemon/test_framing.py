@@ -1,6 +1,7 @@
 """HTTP as clients and proxies speak it, and as nobody should."""
 
 import contextlib
+import email.utils
 import json
 import signal
 import socket
@@ -244,6 +245,9 @@ MALFORMED = {
     "another transfer coding": HEAD + b"Transfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
     "compressed": HEAD + b"Content-Encoding: gzip\r\nContent-Length: 2\r\n\r\n{}",
     "junk after a chunk": HEAD + b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}xx0\r\n\r\n",
+    "space inside a chunk size": HEAD + b"Transfer-Encoding: chunked\r\n\r\n0 2\r\n{}\r\n0\r\n\r\n",
+    "bare LF in an extension": HEAD + b"Transfer-Encoding: chunked\r\n\r\n2;a\n{}\r\n0\r\n\r\n",
+    "extension without a size": HEAD + b"Transfer-Encoding: chunked\r\n\r\n;a\r\n{}\r\n0\r\n\r\n",
     "bad chunk size": HEAD + b"Transfer-Encoding: chunked\r\n\r\n-2\r\n{}\r\n0\r\n\r\n",
     "two hosts": HEAD + b"Host: localhost\r\n\r\n",
     "bad JSON length": HEAD + b"Inference-Header-Content-Length: 1e3\r\n\r\n",
@@ -332,3 +336,25 @@ def test_a_busy_daemon_keeps_replies_whole_and_apart(daemon):
         for link, order in zip(links[:80], orders, strict=False):
             for n in order:
                 assert link.receive().body == data[n] and link.receive().json()["name"] == "attnd"
+
+
+@pytest.mark.parametrize("extension", [b" ;a", b"\t; a = b ;c", b';a="x; y"'])
+def test_white_space_in_chunk_extensions(daemon, extension):
+    request = frame_chunked("POST", "/v2/repository/index", b'{"ready": true}', 4).replace(
+        b";ext=1", extension
+    )
+    request = request.replace(b"\r\n0\r\n", b"\r\n0" + extension + b"\r\n")
+    with daemon.connect() as link:
+        link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for at in range(request.index(b"\r\n\r\n"), len(request)):
+            link.send(request[:at])
+            time.sleep(0.001)
+            link.send(request[at:])
+            assert link.receive().status == 200
+
+
+@pytest.mark.parametrize("path", ["/v2", "/missing"])
+def test_replies_are_dated(daemon, path):
+    date = daemon.request("GET", path).headers["Date"]
+    sent = email.utils.parsedate_to_datetime(date)
+    assert date == email.utils.format_datetime(sent, usegmt=True) and abs(sent.timestamp() - time.time()) < 5

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import signal
 import socket
 
@@ -134,3 +135,22 @@ def test_clients_that_leave_the_line_hold_up_nobody(daemon, slow):
                 link.close()
         assert mean_in(links[-1].receive()) == 5
     assert run_step(daemon, "c", 1) == 5
+
+
+def test_resident_indices_hold_up_only_their_own_cache(daemon):
+    """The fetch of the indices waits for the task thread, which is stuck."""
+    create_cache(daemon, "other")
+    with daemon.hold(frame("PUT", "/v2/tensors/slow?datatype=FP16&shape=8&fill=normal")) as stuck:
+        with contextlib.ExitStack() as stack:
+            requests = [append(**{"bind.seq_ids": "one"}), frame("GET", SEQUENCE)]
+            first, second = links = open_links(daemon, stack, requests)
+            with stopped(daemon):
+                for link, request in zip(links, requests, strict=True):
+                    link.send(request[-1:])
+            assert len(daemon.call("GET", "/v2/caches")["caches"]) == 2
+            daemon.request("GET", "/v2/caches/other/sequences/1").assert_error(404)
+            daemon.call("DELETE", "/v2/tensors/ckv")
+            assert not select.select([link.socket for link in links], [], [], 0)[0]
+            daemon.command("release")
+            assert first.receive().status == 200 and second.receive().json()["lengths"] == [2]
+        assert stuck.receive().status == 200

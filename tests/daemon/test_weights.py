@@ -383,3 +383,15 @@ def test_resident_tensors_are_stacked_on_request():
         assert resident(daemon) == contents(
             made | {name: tensors[name] for name in tensors if "down" in name}
         )
+
+
+def test_a_folder_with_a_model_twice_is_pointed_out(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(pack({"model.norm.weight": normal(4)}))
+    with Daemon("--weights", tmp_path) as daemon:
+        assert "twice" not in daemon.log().replace(str(tmp_path), "")
+    (tmp_path / "consolidated.safetensors").write_bytes(pack({"norm.weight": normal(4)}))
+    with Daemon("--weights", tmp_path) as daemon:
+        assert "twice, in model.safetensors and consolidated.safetensors; loading both" in daemon.log()
+    write_shards(tmp_path, {"model.norm.weight": normal(4)})
+    with Daemon("--weights", tmp_path) as daemon:
+        assert "only the files of model.safetensors.index.json" in daemon.log() and len(resident(daemon)) == 1

@@ -22,7 +22,7 @@ static int connect_client(void) {
     snprintf(name, sizeof name, "unix:/tmp/attnd-fuzz-%d.sock", getpid());
     address_t address;
     REQUIRE(address_parse(name, &address) == ATTND_OK);
-    REQUIRE(listener_open(&loop, &address) == ATTND_OK);
+    REQUIRE(listener_open(&loop, &address, (socket_access_t){-1, -1}) == ATTND_OK);
     int fd = address_connect(&address, 1);
     REQUIRE(fd >= 0);
     while (!loop.connections.first)

@@ -73,6 +73,40 @@ static void mark_destroyed(named_t *object) {
     object->references = -1;
 }
 
+static bool has_even_name(void *object, void *context) {
+    (void)context;
+    return ((named_t *)object)->name[0] % 2 == 0;
+}
+
+TEST(many_objects_are_merged_in_order_for_every_choice_of_names) {
+    enum { NAMES = 5 };
+    for (unsigned sets = 0; sets < 1 << 2 * NAMES; sets++) {
+        named_t old[NAMES], newer[NAMES];
+        void *added[NAMES];
+        size_t num_added = 0, at = 0;
+        registry_t registry = {0};
+        for (int i = 0; i < NAMES; i++) {
+            named_init(&old[i], (char[]){(char)('a' + i), '\0'}, mark_destroyed);
+            newer[i] = old[i];
+            if (sets >> i & 1)
+                CHECK_OK(registry_put(&registry, &old[i]));
+            if (sets >> (NAMES + i) & 1)
+                added[num_added++] = &newer[i];
+        }
+        CHECK_OK(registry_put_sorted(&registry, added, num_added));
+        for (int i = 0; i < NAMES; i++) {
+            named_t *wanted = sets >> (NAMES + i) & 1 ? &newer[i] : sets >> i & 1 ? &old[i] : NULL;
+            CHECK(!wanted || registry.items[at++] == wanted);
+            CHECK_EQ(old[i].references + newer[i].references, 2 + (wanted != NULL));
+        }
+        CHECK_EQ(registry.count, at);
+        registry_remove_if(&registry, has_even_name, NULL);
+        CHECK(!registry_find(&registry, "b") && old[1].references + newer[1].references == 2);
+        CHECK_EQ(registry_find(&registry, "c") != NULL, (sets >> 2 | sets >> (NAMES + 2)) & 1);
+        registry_destroy(&registry);
+    }
+}
+
 TEST(a_replaced_object_lives_while_it_is_held) {
     named_t old, newer, other;
     registry_t registry = {0};

@@ -79,8 +79,11 @@ class _Client(Ops, Routes):
 
     @method
     def shared_tensor(self, shape: Sequence[int], dtype: Any) -> Steps[SharedTensor]:
-        """A zeroed tensor in system shared memory. The daemon needs --allow-shm, and the same user."""
-        return self._own(share_system(shape, dtype))
+        """A zeroed tensor in system shared memory. The daemon needs --allow-shm.
+
+        A daemon of another user must be reached through a Unix socket with a --socket-group.
+        """
+        return self._own(share_system(shape, dtype, self.address))
 
     @method
     def share_cuda(self, tensor: Any, device_id: int | None = None) -> Steps[SharedTensor]:

@@ -62,7 +62,21 @@ class SharedTensor:
         await self.unregister()
 
 
-def share_system(shape: Sequence[int], dtype: Any) -> Steps[SharedTensor]:
+def _admit_daemon(file: int, address: str) -> None:
+    """A daemon of another user reaches the file through the group of its socket."""
+    if (
+        address.startswith("unix:")
+        and (owner := os.stat(address.removeprefix("unix:"))).st_uid != os.geteuid()
+    ):
+        if owner.st_gid not in (os.getegid(), *os.getgroups()) and os.geteuid() != 0:
+            raise PermissionError(
+                f"to share memory with a daemon of another user, join group {owner.st_gid}, its socket's"
+            )
+        os.fchown(file, -1, owner.st_gid)
+        os.fchmod(file, 0o660)
+
+
+def share_system(shape: Sequence[int], dtype: Any, address: str) -> Steps[SharedTensor]:
     datatype = datatype_of(dtype)
     nbytes = math.prod(shape) * storage_of(datatype).itemsize
     key = f"attnd-{secrets.token_hex(12)}"
@@ -71,6 +85,7 @@ def share_system(shape: Sequence[int], dtype: Any) -> Steps[SharedTensor]:
         file = os.open(f"/dev/shm/{key}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         stack.callback(os.close, file)
         stack.callback(os.unlink, f"/dev/shm/{key}")
+        _admit_daemon(file, address)
         os.posix_fallocate(file, 0, max(nbytes, 1))
         memory = memoryview(mmap.mmap(file, 0))[:nbytes]
         array = from_wire(datatype, shape, memory, "cpu" if str(dtype).startswith("torch.") else None)
