@@ -9,10 +9,11 @@ inside this process. Both need PyTorch, so neither is imported here.
 """
 
 from ._arrays import Bits, Resident, bfloat16
-from ._caches import AsyncCache, AsyncSequence, Cache, Sequence
+from ._caches import AsyncCache, Cache
 from ._client import AsyncClient, CacheOptions, Client
 from ._codec import Options, Reply
 from ._launch import Daemon, launch
+from ._sequences import AsyncSequence, Sequence
 from ._shared import SharedTensor
 from .errors import (
     AlreadyExists,

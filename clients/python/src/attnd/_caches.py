@@ -1,97 +1,37 @@
-"""Caches and sequences as objects that keep track of positions and steps."""
+"""Caches as objects, whose ops fill in the positions and steps of their sequences."""
 
 from __future__ import annotations
 
 import itertools
-import os
-import secrets
 from collections import abc
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, method, segment
+from ._calls import Awaiting, Blocking, Steps, call_delete, call_json, method, segment
 from ._codec import Input, Options, Reply, infer
-from ._routes import Fields, send_file
-from .errors import AlreadyExists
+from ._routes import Fields
+from ._sequences import AsyncSequence, Sequence, _Sequence, may_have_taken_effect
+from .errors import Conflict, InvalidArgument
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 
 
-def _random_id() -> int:
-    return secrets.randbits(53)
-
-
-class _Sequence:
-    """One context in a cache. It comes to exist in the daemon with its first write."""
-
-    def __init__(self, cache: _Cache, seq_id: int | None = None) -> None:
-        self._cache = cache
-        self.id = _random_id() if seq_id is None else int(seq_id)
-        self.lengths = [0] * cache.num_layers
-        """Tokens in each layer. The next write to a layer starts there."""
-        self._step = 0
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(id={self.id}, length={self.length})"
-
-    @property
-    def length(self) -> int:
-        """Tokens in the longest layer."""
-        return max(self.lengths)
-
-    @property
-    def _path(self) -> str:
-        return f"{self._cache._path}/sequences/{self.id}"
-
-    def _refresh(self) -> Steps[Fields]:
-        fields: Fields = yield from call_json("GET", self._path)
-        self.lengths, self._step = list(fields["lengths"]), max(self._step, *fields["steps"])
-        return fields
-
-    @method
-    def refresh(self) -> Steps[Fields]:
-        """Takes over the daemon's lengths and steps, and returns all that it says of the sequence."""
-        return self._refresh()
-
-    def _fork(self, length: int | None) -> Steps[Self]:
-        fork = type(self)(self._cache)
-        if self.length or length:  # an empty sequence may not exist yet
-            try:
-                yield from call_json("POST", f"{self._path}/fork", {"to": fork.id, "length": length})
-            except AlreadyExists:  # the id is random, so an attempt whose reply was lost made it
-                yield from fork._refresh()
-        fork.lengths = [n if length is None else min(n, length) for n in self.lengths]
-        return fork
-
-    @method
-    def truncate(self, length: int) -> Steps[None]:
-        """Cuts every layer back to at most `length` tokens."""
-        if self.length or length:
-            yield from call_json("POST", f"{self._path}/truncate", {"length": length})
-        self.lengths = [min(n, length) for n in self.lengths]
-
-    @method
-    def export_kv(self) -> Steps[bytes]:
-        """The sequence as a safetensors file, which any cache of the same kind can import."""
-        return bytes((yield Call("GET", f"{self._path}/kv")).body)
-
-    @method
-    def import_kv(self, file: bytes | str | os.PathLike[str]) -> Steps[None]:
-        """Replaces the sequence with an exported one."""
-        yield from send_file("PUT", f"{self._path}/kv", file, False)
-        yield from self._refresh()
-
-    @method
-    def delete(self) -> Steps[None]:
-        """Frees its pages, if it has any."""
-        yield from call_delete(self._path, missing_ok=True)
-        self.lengths = [0] * len(self.lengths)
-
-
 Sequences: TypeAlias = "_Sequence | abc.Sequence[_Sequence]"
-Counts: TypeAlias = "abc.Sequence[int] | None"
+Counts: TypeAlias = "int | abc.Sequence[int] | None"
+"""A number for each sequence, or one for all."""
+
+
+def one_for_each(name: str, values: Any, num_sequences: int) -> list[int]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    numbers = list(values) if isinstance(values, abc.Iterable) else [values] * num_sequences
+    if len(numbers) != num_sequences:
+        raise InvalidArgument(f"{name} has {len(numbers)} entries for {num_sequences} sequences")
+    whole = [int(number) for number in numbers]
+    if whole != numbers:
+        raise InvalidArgument(f"{name} is {values!r:.60}; use whole numbers")
+    return whole
 
 
 class _Cache:
@@ -133,6 +73,13 @@ class _Cache:
         """Frees the cache and all of its sequences, for every client."""
         return call_delete(self._path, missing_ok=True)
 
+    def _own(self, sequences: Sequences) -> list[_Sequence]:
+        group = [sequences] if isinstance(sequences, _Sequence) else list(sequences)
+        for sequence in group:
+            if sequence._cache.name != self.name:
+                raise ValueError(f"{sequence} belongs to cache {sequence._cache.name}, not {self.name}")
+        return group
+
     def _infer(
         self,
         op: str,
@@ -144,17 +91,24 @@ class _Cache:
         start_pos: Counts,
         options: Options,
     ) -> Steps[Reply]:
-        group = [sequences] if isinstance(sequences, _Sequence) else list(sequences)
+        group = self._own(sequences)
         layer = parameters["layer"]
         if not 0 <= layer < self.num_layers:
             raise ValueError(f"layer is {layer}; cache {self.name} has layers 0 to {self.num_layers - 1}")
         for sequence in group:
-            if sequence._cache.name != self.name:
-                raise ValueError(f"{sequence} belongs to cache {sequence._cache.name}, not {self.name}")
+            reads_unconfirmed = new_rows is None and layer in sequence._unconfirmed
+            if (reads_unconfirmed or sequence._may_be_replaced) and layer in (
+                yield from sequence._reconcile()
+            ):
+                raise Conflict(
+                    f"layer {layer} of {sequence} holds a write whose reply was lost; "
+                    "repeat that write, or call truncate() to drop it or refresh() to keep it",
+                    seq_ids=[sequence.id],
+                )
         parameters["cache"] = self.name
         inputs["seq_ids"] = [sequence.id for sequence in group]
         if counts is not None:
-            counts = [int(count) for count in counts]
+            counts = one_for_each("counts", counts, len(group))
             inputs["qo_indptr"] = list(itertools.accumulate(counts, initial=0))
         if new_rows is None:
             inputs["start_pos"] = start_pos
@@ -164,14 +118,25 @@ class _Cache:
             if len(group) == 1 and not hasattr(new_rows, "shape"):
                 raise ValueError("counts is needed where the new rows have no shape here, as resident ones")
             counts = [new_rows.shape[0]] if len(group) == 1 else [1] * len(group)
-        starts = [s.lengths[layer] for s in group] if start_pos is None else [int(at) for at in start_pos]
+        starts = (
+            [s.lengths[layer] for s in group]
+            if start_pos is None
+            else one_for_each("start_pos", start_pos, len(group))
+        )
         for sequence in group:
             sequence._step += 1
         inputs["start_pos"], inputs["steps"] = starts, [sequence._step for sequence in group]
-        reply = yield from infer(op, inputs, parameters, options)
-        for sequence, start, count in zip(group, starts, counts, strict=True):
-            if count:
+        written = [entry for entry in zip(group, starts, counts, strict=True) if entry[2]]
+        try:
+            reply = yield from infer(op, inputs, parameters, options)
+            for sequence, start, count in written:
                 sequence.lengths[layer] = start + count
+                sequence._unconfirmed.discard(layer)
+        except BaseException as error:
+            if may_have_taken_effect(error):
+                for sequence, start, _ in written:
+                    sequence._leave_unconfirmed(start, [layer])
+            raise
         return reply
 
     @method
@@ -234,39 +199,6 @@ class _Cache:
         parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
         parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
         return self._infer("paged_attention", sequences, inputs, k, parameters, counts, start_pos, options)
-
-
-class Sequence(_Sequence, Blocking):
-    """One context in a `Cache`. Leaving a `with` block deletes it."""
-
-    def _run(self, steps: Steps[T]) -> T:
-        return self._cache.client._run(steps)  # type: ignore[no-any-return]
-
-    def fork(self, length: int | None = None) -> Sequence:
-        """A new sequence that shares this one's pages, or those of its first `length` tokens."""
-        return self._run(self._fork(length))
-
-    def __enter__(self) -> Sequence:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.delete()
-
-
-class AsyncSequence(_Sequence, Awaiting):
-    """A `Sequence` whose methods are awaited."""
-
-    async def _run(self, steps: Steps[T]) -> T:
-        return await self._cache.client._run(steps)  # type: ignore[no-any-return]
-
-    async def fork(self, length: int | None = None) -> AsyncSequence:
-        return await self._run(self._fork(length))
-
-    async def __aenter__(self) -> AsyncSequence:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.delete()
 
 
 class Cache(_Cache, Blocking):

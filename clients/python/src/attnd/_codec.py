@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     """Refuse the request if it has not started by then."""
 
 
+_ONE_FOR_EACH_SEQUENCE = frozenset({"seq_ids", "start_pos", "steps", "kv_lens"})
 _USUAL_OUTPUTS = {
     "kv_append": ("kv_lens",),
     "merge_states": ("o", "lse"),
@@ -135,6 +136,8 @@ def infer(
                 datatype, shape, data = to_wire(value)
             except TypeError as error:
                 raise TypeError(f"{name}: {error}") from None
+            if not shape and name in _ONE_FOR_EACH_SEQUENCE:
+                shape = (1,)
             place = {"binary_data_size": len(data)}
             tail.append(data)
             if torch_device is None and is_torch(value):

@@ -92,7 +92,9 @@ class Endpoint:
     def pause_after_refusal(self, call: Call, response: Response, attempt: int) -> float:
         """Seconds until the next attempt. Raises if there is to be none."""
         if response.status != 503 or not self.may_retry(call, attempt):
-            raise error_from_reply(response.status, response.body)
+            error = error_from_reply(response.status, response.body)
+            error.may_have_taken_effect |= call.attempts_lost > 0
+            raise error
         asked = response.headers.get(b"retry-after", b"")
         return min(int(asked), 30) * random.uniform(1, 1.25) if asked.isdigit() else _back_off(attempt)
 
@@ -101,7 +103,9 @@ class Endpoint:
         is_safe = call.is_repeatable or not was_sent
         if not is_safe or not self.may_retry(call, attempt) or isinstance(cause, TimeoutError):
             what = "no reply from" if was_sent else "cannot connect to"
-            raise ConnectionLost(f"{what} attnd at {self.address}: {str(cause) or 'timed out'}") from cause
+            error = ConnectionLost(f"{what} attnd at {self.address}: {str(cause) or 'timed out'}")
+            error.may_have_taken_effect = call.attempts_lost > 0
+            raise error from cause
         return _back_off(attempt)
 
 

@@ -16,6 +16,14 @@ from .errors import AttndError
 # Settings of another daemon, which a private one must not share.
 _NOT_INHERITED = ("ATTND_LISTEN", "ATTND_STATE_DIR", "ATTND_API_KEY_FILE")
 
+# Becomes the daemon, and leaves a subshell waiting on the pipe from this program. However the program
+# ends, the pipe closes; the subshell then stops its own process group, which holds only the daemon.
+_STOP_WITH_PARENT = """
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill 0; rm -rf "$0") &
+exec "$@" 3<&-
+"""
+
 
 def _stop(process: subprocess.Popen[bytes], folder: Path, parent: int) -> None:
     if os.getpid() != parent:
@@ -27,10 +35,12 @@ def _stop(process: subprocess.Popen[bytes], folder: Path, parent: int) -> None:
         process.kill()
         process.wait()
     shutil.rmtree(folder, ignore_errors=True)
+    if process.stdin:
+        process.stdin.close()
 
 
 class Daemon(Client):
-    """The client of a daemon that ends with `close`, a `with` block or the program."""
+    """The client of a daemon that ends with `close`, a `with` block or the program, even a killed one."""
 
     def __init__(self, process: subprocess.Popen[bytes], folder: Path, api_key: str | None) -> None:
         super().__init__(f"unix:{folder}/socket", api_key=api_key)
@@ -69,10 +79,12 @@ def launch(
     if len(os.fsencode(folder)) > 100:  # too long for a socket's address
         folder.rmdir()
         folder = Path(tempfile.mkdtemp(prefix="attnd-", dir="/tmp"))
+    command = [program, "serve", "--listen", f"unix:{folder}/socket", *flags]
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
-            [program, "serve", "--listen", f"unix:{folder}/socket", *flags],
-            stdin=subprocess.DEVNULL,
+            ["/bin/sh", "-c", _STOP_WITH_PARENT, folder, *command],
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
@@ -80,12 +92,14 @@ def launch(
 
     daemon = Daemon(process, folder, api_key)
     deadline = time.monotonic() + timeout
-    while not daemon.is_ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            reason = (
-                daemon.log().strip() if process.returncode is not None else f"not ready after {timeout} s"
-            )
-            daemon.close()
-            raise AttndError(f"attnd did not start: {reason}")
-        time.sleep(0.005)
+    try:
+        while not daemon.is_ready():
+            if process.poll() is not None:
+                raise AttndError(f"attnd did not start: {daemon.log().strip()}")
+            if time.monotonic() > deadline:
+                raise AttndError(f"attnd did not start: not ready after {timeout} s")
+            time.sleep(0.005)
+    except BaseException:
+        daemon.close()
+        raise
     return daemon

@@ -21,6 +21,13 @@ class _Connection:
         self.socket = connection
         self.scratch = memoryview(bytearray(FIRST_READ_BYTES))
         self.process = os.getpid()
+        self.timed_out = False
+
+    def time_out(self) -> None:
+        """Wakes whoever waits for the socket."""
+        self.timed_out = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
 
 class _Pool:
@@ -69,6 +76,8 @@ class BlockingTransport(_Pool):
                     call = steps.send(response)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()  # tells them at once of an interruption
 
     def _send(self, call: Call) -> Response:
         attempt = 0
@@ -116,8 +125,11 @@ class AsyncTransport(_Pool):
                     call = steps.send(response)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()  # tells them at once of an interruption
 
     async def _send(self, call: Call) -> Response:
+        await asyncio.sleep(0)  # a task can be cancelled even if its replies never keep it waiting
         attempt = 0
         while True:
             link = None
@@ -138,11 +150,21 @@ class AsyncTransport(_Pool):
         connection.setblocking(False)
         return _Connection(connection)
 
-    async def _in_time(self, waiting: Awaitable[T]) -> T:
+    async def _in_time(self, link: _Connection, waiting: Awaitable[T]) -> T:
+        """Before Python 3.12, `asyncio.wait_for` drops a cancellation that arrives with the result."""
+        if self.endpoint.timeout is None:
+            return await waiting
+        timer = asyncio.get_running_loop().call_later(self.endpoint.timeout, link.time_out)
         try:
-            return await asyncio.wait_for(waiting, self.endpoint.timeout)
-        except asyncio.TimeoutError:  # not an OSError before Python 3.11
-            raise TimeoutError from None
+            result = await waiting
+        except OSError:
+            if not link.timed_out:
+                raise
+        finally:
+            timer.cancel()
+        if link.timed_out:
+            raise TimeoutError
+        return result
 
     async def _exchange(self, link: _Connection, call: Call) -> Response:
         loop = asyncio.get_running_loop()
@@ -150,11 +172,11 @@ class AsyncTransport(_Pool):
         try:
             with contextlib.suppress(ConnectionError):
                 for chunk in self.endpoint.request_chunks(call):
-                    await self._in_time(loop.sock_sendall(link.socket, chunk))
+                    await self._in_time(link, loop.sock_sendall(link.socket, chunk))
             reading = read_response(link.scratch)
             buffer = next(reading)
             while True:
-                buffer = reading.send(await self._in_time(loop.sock_recv_into(link.socket, buffer)))
+                buffer = reading.send(await self._in_time(link, loop.sock_recv_into(link.socket, buffer)))
         except StopIteration as stop:
             response = stop.value
             return stop.value  # type: ignore[no-any-return]

@@ -11,6 +11,8 @@ class AttndError(Exception):
     """A failed call. A code that this client does not know yet arrives as this class itself."""
 
     code: str = "unknown"
+    may_have_taken_effect: bool = False
+    """Whether the daemon may have done what was asked, since a reply was lost or came from a proxy."""
     _by_code: ClassVar[dict[str, type[AttndError]]] = {}
 
     def __init__(self, message: str, status: int = 0, seq_ids: Iterable[int] = ()) -> None:
@@ -110,7 +112,9 @@ def error_from_reply(status: int, body: bytes | bytearray) -> AttndError:
         seq_ids = [int(seq_id) for seq_id in fields.get("seq_ids", ())]
     except (ValueError, TypeError, KeyError):
         kind = Overloaded if status == 503 else AttndError
-        return kind(f"HTTP {status}: {bytes(body[:200]).decode(errors='replace').strip()}", status)
+        error = kind(f"HTTP {status}: {bytes(body[:200]).decode(errors='replace').strip()}", status)
+        error.may_have_taken_effect = status >= 500 and status != 503
+        return error
     error = AttndError._by_code.get(code, AttndError)(message, status, seq_ids)
     error.code = code
     return error

@@ -10,7 +10,8 @@ import torch
 from transformers.cache_utils import Cache as TransformersCache
 from transformers.cache_utils import CacheLayerMixin
 
-from .._caches import Cache, Sequence
+from .._caches import Cache
+from .._sequences import Sequence
 
 # A layer's attention follows its cache update on the same thread, but is not told which cache.
 _latest = threading.local()

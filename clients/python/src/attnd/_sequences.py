@@ -1,0 +1,188 @@
+"""Sequences as objects that keep track of their lengths and steps.
+
+A write whose reply never came, after a timeout, Ctrl-C or a cancellation, counts as not made, so that
+it can be repeated. The daemon may have made it all the same. The layer is then *unconfirmed*: the next
+write to it replaces those rows, and whatever would read them first cuts them off.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, method, to_json
+from ._routes import Fields, send_file
+from .errors import AlreadyExists, AttndError, SequenceNotFound
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from ._caches import _Cache
+
+T = TypeVar("T")
+
+
+def may_have_taken_effect(error: BaseException) -> bool:
+    """False for a refusal, whether the daemon's or that of this package's own checks."""
+    if isinstance(error, AttndError):
+        return error.may_have_taken_effect
+    return not isinstance(error, TypeError | ValueError | OSError)
+
+
+class _Sequence:
+    """One context in a cache. It comes to exist in the daemon with its first write."""
+
+    def __init__(self, cache: _Cache, seq_id: int | None = None) -> None:
+        self._cache = cache
+        self.id = secrets.randbits(53) if seq_id is None else int(seq_id)
+        self.lengths = [0] * cache.num_layers
+        """Tokens in each layer. The next write to a layer starts there."""
+        self._step = 0
+        self._unconfirmed: set[int] = set()
+        """The layers in which the daemon may hold more than `lengths` says."""
+        self._may_be_replaced = False
+        """Whether an import went unanswered, so that only the daemon knows the lengths."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id}, length={self.length})"
+
+    @property
+    def length(self) -> int:
+        """Tokens in the longest layer."""
+        return max(self.lengths)
+
+    @property
+    def _path(self) -> str:
+        return f"{self._cache._path}/sequences/{self.id}"
+
+    def _adopt(self, fields: Fields) -> Fields:
+        self.lengths, self._step = list(fields["lengths"]), max(self._step, *fields["steps"])
+        self._unconfirmed, self._may_be_replaced = set(), False
+        return fields
+
+    def _leave_unconfirmed(self, length: int, layers: Iterable[int] | None = None) -> None:
+        """A request that cuts these layers, or all, to `length` went unanswered."""
+        for layer in range(len(self.lengths)) if layers is None else layers:
+            self.lengths[layer] = min(self.lengths[layer], length)
+            self._unconfirmed.add(layer)
+
+    def _reconcile(self) -> Steps[list[int]]:
+        """Brings the daemon and `lengths` into agreement, and returns the layers where that failed.
+
+        The daemon cuts all layers to one length, so it cannot shorten one that others are ahead of.
+        Layers stay unconfirmed until a write with a later step shuts out the unanswered one.
+        """
+        if not self._unconfirmed and not self._may_be_replaced:
+            return []
+        try:
+            fields = yield from call_json("GET", self._path)
+        except SequenceNotFound:
+            return []
+        if self._may_be_replaced or max(fields["steps"]) > self._step:  # or another client has written
+            self._adopt(fields)
+        if any(fields["lengths"][layer] > self.length for layer in self._unconfirmed):
+            fields = yield from self._cut(self.length)
+        return sorted(layer for layer in self._unconfirmed if fields["lengths"][layer] > self.lengths[layer])
+
+    def _cut(self, length: int) -> Steps[Fields]:
+        return call_json("POST", f"{self._path}/truncate", {"length": length})
+
+    def _refresh(self) -> Steps[Fields]:
+        return self._adopt((yield from call_json("GET", self._path)))
+
+    @method
+    def refresh(self) -> Steps[Fields]:
+        """Takes over the daemon's lengths and steps, and returns all that it says of the sequence."""
+        return self._refresh()
+
+    def _fork(self, length: int | None, seq_id: int | None) -> Steps[Self]:
+        yield from self._reconcile()
+        fork = type(self)(self._cache, seq_id)
+        if self.length or length:  # an empty sequence may not exist yet
+            fields = {"to": fork.id} if length is None else {"to": fork.id, "length": length}
+            call = Call("POST", f"{self._path}/fork", [to_json(fields).encode()])
+            try:
+                fork._adopt(json.loads((yield call).body))
+            except AlreadyExists:
+                if not call.attempts_lost:
+                    raise
+                yield from fork._refresh()  # an attempt whose reply was lost made it
+        return fork
+
+    @method
+    def truncate(self, length: int) -> Steps[None]:
+        """Cuts every layer back to at most `length` tokens."""
+        yield from self._reconcile()
+        try:
+            if self.length or length:
+                yield from self._cut(length)
+            self.lengths = [min(n, length) for n in self.lengths]
+        except BaseException as error:
+            if may_have_taken_effect(error):
+                self._leave_unconfirmed(length)
+            raise
+
+    @method
+    def export_kv(self) -> Steps[bytes]:
+        """The sequence as a safetensors file, which any cache of the same kind can import."""
+        yield from self._reconcile()
+        return bytes((yield Call("GET", f"{self._path}/kv")).body)
+
+    @method
+    def import_kv(self, file: bytes | str | os.PathLike[str]) -> Steps[None]:
+        """Replaces the sequence with an exported one."""
+        try:
+            self._adopt((yield from send_file("PUT", f"{self._path}/kv", file, False)))
+        except BaseException as error:
+            self._may_be_replaced |= may_have_taken_effect(error)
+            raise
+
+    @method
+    def delete(self) -> Steps[None]:
+        """Frees its pages, if it has any."""
+        try:
+            yield from call_delete(self._path, missing_ok=True)
+            self.lengths = [0] * len(self.lengths)
+        except BaseException as error:
+            if may_have_taken_effect(error):
+                self._leave_unconfirmed(0)
+            raise
+
+
+class Sequence(_Sequence, Blocking):
+    """One context in a `Cache`. Leaving a `with` block deletes it."""
+
+    def _run(self, steps: Steps[T]) -> T:
+        return self._cache.client._run(steps)  # type: ignore[no-any-return]
+
+    def fork(self, length: int | None = None, *, seq_id: int | None = None) -> Sequence:
+        """A new sequence that shares this one's pages, or those of its first `length` tokens.
+
+        Its id is random unless one is given.
+        """
+        return self._run(self._fork(length, seq_id))
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.delete()
+
+
+class AsyncSequence(_Sequence, Awaiting):
+    """A `Sequence` whose methods are awaited."""
+
+    async def _run(self, steps: Steps[T]) -> T:
+        return await self._cache.client._run(steps)  # type: ignore[no-any-return]
+
+    async def fork(self, length: int | None = None, *, seq_id: int | None = None) -> AsyncSequence:
+        return await self._run(self._fork(length, seq_id))
+
+    async def __aenter__(self) -> AsyncSequence:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.delete()
