@@ -8,7 +8,6 @@ import attnd.transformers
 import pytest
 import torch
 import transformers
-from harness import ARGS, BINARY
 
 COMMON = dict(vocab_size=200, hidden_size=128, intermediate_size=96, num_hidden_layers=2)
 COMMON |= dict(num_attention_heads=4, num_key_value_heads=2, initializer_range=0.15)
@@ -28,12 +27,6 @@ MODELS = {
     "deepseek_v3": LATENT | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
     "deepseek_v2": LATENT | {"kv_lora_rank": 96, "qk_rope_head_dim": 16},
 }
-
-
-@pytest.fixture(scope="module")
-def client():
-    with attnd.launch(*ARGS, binary=BINARY) as running, torch.no_grad():
-        yield running
 
 
 def build(name):
@@ -131,7 +124,7 @@ def test_a_full_cache_leaves_the_past_usable(client):
 def test_what_cannot_be_honoured_raises(client):
     model, tokens = build("gemma2"), torch.randint(2, 200, (1, 12))
     own_cache = model(tokens).past_key_values
-    hole = torch.tensor([[1] * 5 + [0] + [1] * 6])
+    hole = torch.tensor([[1] * 2 + [0] + [1] * 9])
     packed = torch.arange(6).repeat(1, 2)
     refusals = {
         "output_attentions": lambda: model(tokens, output_attentions=True),

@@ -4,137 +4,182 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache as TransformersCache
 
 from .._caches import Cache
 from .._client import Client
-from ..errors import AttndError
-from ._attention import LATENT_DIM, ROPE_DIM, Target, attend, targets
-from ._mask import make_mask
+from ..errors import OutOfPages
+from ._attention import ForwardPass
+from ._dispatch import IMPLEMENTATION, PAST_NAMES, attending_with, past_keyword
 from ._past import Past
+from ._probe import Layout, probe
+from ._refusals import refuse
+from ._storage import LATENT_DIM, ROPE_DIM, Storage, open_storage
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_IMPLEMENTATION = "attnd"
-_HEAD_DIMS = (32, 64, 80, 96, 128, 256)
-_PAST_NAMES = ("past_key_values", "cache")  # transformers is moving from the first to the second
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-
-AttentionInterface.register(_IMPLEMENTATION, attend)
-AttentionMaskInterface.register(_IMPLEMENTATION, make_mask)
-
-
-def _latent_modules(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "kv_b_proj")]
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def _check_model(model: Any, config: Any) -> None:
-    if model.config._attn_implementation == _IMPLEMENTATION:
+    if IMPLEMENTATION in (model.config._attn_implementation, config._attn_implementation):
         raise ValueError("the model is attached already")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise NotImplementedError(f"attnd cannot serve layers of type {min(unknown)}")
-    if getattr(model.config, "is_encoder_decoder", False) or getattr(config, "num_kv_shared_layers", 0):
-        raise NotImplementedError("attnd serves decoder-only models whose layers each have their own KV")
-    for module in _latent_modules(model):
-        if not hasattr(module, "expand_kv"):
-            raise NotImplementedError("this model's latent attention has no expand_kv; upgrade transformers")
-        if type(module.kv_b_proj) is not torch.nn.Linear or module.kv_b_proj.bias is not None:
-            raise NotImplementedError(
-                "attnd can absorb only a plain kv_b_proj, not a quantised or adapted one"
-            )
-        if module.kv_lora_rank > LATENT_DIM or module.qk_rope_head_dim > ROPE_DIM:
-            raise NotImplementedError(f"attnd's latents have at most {LATENT_DIM} + {ROPE_DIM} dimensions")
+        raise refuse(f"layers of type {min(unknown)}")
+    if getattr(model, "_is_stateful", False):
+        raise refuse("layers with a recurrent state")
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise refuse("an encoder-decoder model")
 
 
-def _grouped_heads(config: Any) -> dict[str, int]:
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if dim > _HEAD_DIMS[-1]:
-        raise NotImplementedError(
-            f"the model's heads have {dim} dimensions; attnd has up to {_HEAD_DIMS[-1]}"
-        )
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return {"num_kv_heads": kv_heads, "head_dim": min(d for d in _HEAD_DIMS if d >= dim)}
+def _override(undo: contextlib.ExitStack, owner: Any, name: str, function: Callable[..., Any]) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, function)
+
+
+def _replace_attention(undo: contextlib.ExitStack, model: Any, config: Any) -> None:
+    """Of the text model alone: a vision or audio tower keeps its own."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and any(module.config is c for c in (model.config, config)):
+            undo.callback(module.set_attn_implementation, {"": module.config._attn_implementation})
+            module.set_attn_implementation({"": IMPLEMENTATION})
+
+
+def _keep_latents(undo: contextlib.ExitStack, model: Any) -> list[torch.nn.Module]:
+    """Makes the layers of latent attention that `mla` can serve hand over their latents unexpanded."""
+    modules = [
+        module
+        for module in model.modules()
+        if hasattr(module, "kv_b_proj")
+        and hasattr(module, "expand_kv")
+        and module.kv_lora_rank <= LATENT_DIM
+        and module.qk_rope_head_dim <= ROPE_DIM
+    ]
+    for module in modules:
+        _override(undo, module, "expand_kv", lambda latent, rotary: (latent, rotary))
+    return modules
 
 
 class Attachment:
     """A model's tie to a daemon. Leaving a `with` block detaches it."""
 
-    def __init__(self, model: Any, target: Target, owns_cache: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layout: Layout,
+        storage: list[Storage],
+        dtype: torch.dtype,
+        undo: contextlib.ExitStack,
+    ) -> None:
         self.model = model
-        self.cache: Cache = target.cache
-        self._owns_cache = owns_cache
-        self._former_implementation = model.config._attn_implementation
-        self._overridden: list[tuple[Any, str]] = []
-
-        model.set_attn_implementation(_IMPLEMENTATION)
-        if model.config._attn_implementation != _IMPLEMENTATION:
-            self.detach()
-            raise NotImplementedError(f"{type(model).__name__} does not let its attention be replaced")
-        for module in model.modules():
-            if getattr(module, "layer_idx", None) is not None:
-                targets[module] = target
-        for module in _latent_modules(model):
-            self._override(module, "expand_kv", lambda latent, rotary: (latent, rotary))
+        self.caches: list[Cache] = [each.cache for each in storage]
+        """One for each shape of layer that the model has."""
+        self.cache = self.caches[0]
+        self._layout, self._storage, self._dtype = layout, storage, dtype
+        self._num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        self._past_keyword = past_keyword(layout.decoder)
+        self._unused_pasts: weakref.WeakSet[Past] = weakref.WeakSet()
+        """Those that outputs carry unasked, and that nobody has continued yet."""
+        undo.callback(self._evict_unused_pasts)
+        self._wrap(undo, layout.decoder, "forward", self._forward)
         if hasattr(model, "generate"):
-            self._override(model, "generate", functools.partial(self._generate, model.generate))
+            self._wrap(undo, model, "generate", self._generate)
+        self._undo = undo.pop_all()
 
-    def _override(self, owner: Any, name: str, function: Any) -> None:
-        setattr(owner, name, function)
-        self._overridden.append((owner, name))
+    @staticmethod
+    def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        wrapped = getattr(owner, name)
+        _override(undo, owner, name, functools.update_wrapper(functools.partial(wrapper, wrapped), wrapped))
 
-    def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
+    def _evict_unused_pasts(self) -> bool:
+        pasts = list(self._unused_pasts)
+        self._unused_pasts.clear()
+        for past in pasts:
+            past.evict()
+        return bool(pasts)
+
+    def _run(self, past: Past, forward: Callable[[], Any]) -> Any:
+        while True:
+            try:
+                forward_pass = ForwardPass(self._layout, self._storage, self._dtype, past)
+                with attending_with(forward_pass.attend):
+                    output = forward()
+                forward_pass.finish()
+                return output
+            except OutOfPages:
+                if not self._evict_unused_pasts():
+                    raise
+
+    def _forward(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the decoder as one step. Where it would make a cache of its own, it is given a past."""
+        given = next(
+            (value for value in (*args, *kwargs.values()) if isinstance(value, TransformersCache)), None
+        )
+        if isinstance(given, Past):
+            if given.cache.name != self.cache.name:
+                raise ValueError("past_key_values belongs to another attachment")
+            self._unused_pasts.discard(given)
+            return self._run(given, lambda: forward(*args, **kwargs))
+
+        use_cache = kwargs.get("use_cache")
+        if use_cache is None:
+            use_cache = getattr(self._layout.decoder.config, "use_cache", False)
+        with contextlib.ExitStack() as stack:
+            past = stack.enter_context(self.past())
+            # Arguments after the third may include the cache, as None, which a keyword would repeat.
+            if given is not None or not use_cache or len(args) > 3:
+                return self._run(past, lambda: forward(*args, **kwargs))
+            kwargs = {name: value for name, value in kwargs.items() if name not in PAST_NAMES}
+            output = self._run(past, lambda: forward(*args, **kwargs, **{self._past_keyword: past}))
+            stack.pop_all()
+        past.delete_when_collected()
+        self._unused_pasts.add(past)
+        return output
+
+    def _generate(self, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Gives `generate` a past of its own, unless the caller has one under either of its names."""
         settings = kwargs.get("generation_config") or self.model.generation_config
-        given = [past for name in _PAST_NAMES if (past := kwargs.pop(name, None)) is not None]
-        keyword = _PAST_NAMES["cache" in inspect.signature(self.model.forward).parameters]
+        given = [past for name in PAST_NAMES if (past := kwargs.pop(name, None)) is not None]
+        keyword = self._past_keyword
         if given:
             return generate(*args, **kwargs, **{keyword: given[0]})
         if kwargs.get("use_cache", settings.use_cache) is False:
             return generate(*args, **kwargs)
         if kwargs.get("cache_implementation"):
-            raise NotImplementedError("attnd cannot honour cache_implementation: the KV is in the daemon")
+            raise refuse("cache_implementation: the KV is in the daemon")
         past = self.past()
         kwargs.update({keyword: past, "cache_implementation": None})
         if kwargs.get("return_dict_in_generate", settings.return_dict_in_generate):
-            weakref.finalize(past, _delete_quietly, vars(past))  # the result carries it
+            past.delete_when_collected()  # the result carries it
             return generate(*args, **kwargs)
         with past:
             return generate(*args, **kwargs)
 
     def past(self, seq_ids: Iterable[int] = ()) -> Past:
         """An empty context, or the one that `Past.seq_ids` named. Shorter rows are padded on the left."""
-        return Past(self.cache, [self.cache.resume(seq_id) for seq_id in seq_ids])
+        ids = list(seq_ids)
+        first, *others = [(cache, [cache.resume(seq_id) for seq_id in ids]) for cache in self.caches]
+        return Past(*first, *others, num_layers=self._num_layers)
 
     def detach(self) -> None:
         """Gives the model its own attention back, and deletes the cache unless it has a name."""
-        for owner, name in self._overridden:
-            delattr(owner, name)
-        self._overridden = []
-        for module in self.model.modules():
-            targets.pop(module, None)
-        self.model.set_attn_implementation(self._former_implementation)
-        if self._owns_cache:
-            self.cache.delete()
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.detach()
-
-
-def _delete_quietly(state_of_past: dict[str, Any]) -> None:
-    with contextlib.suppress(AttndError):  # the daemon may be gone by now
-        for sequence in state_of_past["sequences"]:
-            sequence.delete()
 
 
 def attach(
@@ -159,12 +204,13 @@ def attach(
     config = model.config.get_text_config(decoder=True)
     _check_model(model, config)
     dtype = dtype or (torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16)
-    heads = {} if _latent_modules(model) else _grouped_heads(config)
-    cache_options.update(heads, name=name, dtype=kv_dtype or dtype, page_size=page_size)
-    cache = client.create_cache(
-        "gqa" if heads else "mla",
-        -(-max_tokens // page_size),
-        num_layers=config.num_hidden_layers,
-        **cache_options,
-    )
-    return Attachment(model, Target(cache, dtype, heads.get("head_dim", 0)), owns_cache=name is None)
+    with contextlib.ExitStack() as undo:
+        _replace_attention(undo, model, config)
+        if config._attn_implementation != IMPLEMENTATION:
+            raise refuse("a model whose attention cannot be replaced")
+        layout = probe(model, config.num_hidden_layers, _keep_latents(undo, model))
+        cache_options.update(dtype=kv_dtype or dtype, page_size=page_size)
+        storage = open_storage(client, layout, name, max_tokens, **cache_options)
+        for each in [] if name else storage:
+            undo.callback(each.cache.delete)
+        return Attachment(model, layout, storage, dtype, undo)

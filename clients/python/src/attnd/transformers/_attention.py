@@ -1,161 +1,180 @@
-"""The attention function that transformers calls for each layer of an attached model."""
+"""One forward pass of an attached model: each layer's tensors on their way to attnd and back."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._caches import Cache
-from ._mask import Mask
-from ._past import Past, take_updated_past
-
-LATENT_DIM, ROPE_DIM = 512, 64
-
-# What models pass along that has no bearing on attention, or that the mask has said already.
-_HARMLESS = frozenset({
-    "cache_position", "logits_to_keep", "num_items_in_batch", "output_hidden_states", "output_router_logits",
-    "position_ids", "return_dict", "sliding_window", "use_cache",
-})  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where a model's layers attend."""
-
-    cache: Cache
-    dtype: torch.dtype
-    head_dim: int
-    """The cache's, up to which smaller heads are padded with zeros."""
-
-
-targets: weakref.WeakKeyDictionary[torch.nn.Module, Target] = weakref.WeakKeyDictionary()
-
-
-def _refuse(what: str) -> NotImplementedError:
-    return NotImplementedError(f"attnd cannot honour {what}")
-
-
-def _check_options(module: Any, query: torch.Tensor, mask: object, options: dict[str, Any]) -> Mask:
-    is_causal = options.pop("is_causal", None)
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise _refuse("attention that is not causal")
-    for name, value in options.items():
-        if name not in _HARMLESS and (isinstance(value, torch.Tensor) or value):
-            raise _refuse(f"the attention option {name}")
-    if query.requires_grad:
-        raise _refuse("gradients; run the model under torch.no_grad()")
-    if not isinstance(mask, Mask):
-        raise _refuse("a prepared attention mask; pass the usual one of [batch, tokens]")
-    if mask.refusal:
-        raise _refuse(mask.refusal)
-    return mask
+from .._sequences import Sequence
+from ._mask import Mask, check_mask
+from ._past import Past
+from ._probe import Layer, Layout
+from ._ranges import RangeCheck
+from ._refusals import check_absorbable, check_options, refuse
+from ._storage import Storage
 
 
 @dataclass
+class _Requests:
+    """A step whose layers are computed by the daemon, with one request each."""
+
+    cache: Cache
+    sequences: list[Sequence]
+    counts: list[int]
+    start_pos: list[int]
+
+    def _send(
+        self, op: Any, layer: int, tensors: tuple[Tensor | None, ...], options: dict[str, Any]
+    ) -> Tensor:
+        start_pos = None if tensors[-1] is None else self.start_pos
+        o: Tensor = op(
+            self.sequences, *tensors, layer=layer, counts=self.counts, start_pos=start_pos, **options
+        ).o
+        return o
+
+    def paged_attention(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
+        return self._send(self.cache.paged_attention, layer, tensors, options)
+
+    def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
+        return self._send(self.cache.mla, layer, tensors, options)
+
+
 class _Rows:
-    """Moves the real tokens between [batch, heads, columns, dim] and the daemon's [tokens, heads, dim]."""
+    """Moves the real tokens between [batch, heads, columns, dim] and attnd's [tokens, heads, dim]."""
 
-    real: torch.Tensor
-    dtype: torch.dtype
+    def __init__(self, real: Tensor) -> None:
+        self._shape = real.shape
+        self._places = None if real.all() else real.flatten().nonzero()[:, 0]
 
-    def take(self, states: torch.Tensor) -> torch.Tensor:
-        return states.transpose(1, 2)[self.real]
+    def take(self, states: Tensor) -> Tensor:
+        rows = states.squeeze(2) if self._shape[1] == 1 else states.transpose(1, 2).flatten(0, 1)
+        if self._places is None:
+            return rows.contiguous()
+        self._places = self._places.to(rows.device)
+        return rows.index_select(0, self._places)
 
-    def fit(self, rows: torch.Tensor, dim: int) -> torch.Tensor:
-        narrow = rows.to(self.dtype)
-        if narrow is not rows and self.dtype == torch.float16 and bool(narrow.isinf().any()):
-            raise OverflowError(
-                "the model's activations do not fit FP16; attach it with dtype=torch.bfloat16"
-            )
-        return torch.nn.functional.pad(narrow, (0, dim - rows.shape[-1])) if dim != rows.shape[-1] else narrow
-
-    def put_back(self, rows: torch.Tensor) -> torch.Tensor:
-        states = rows.new_zeros(*self.real.shape, *rows.shape[1:])
-        states[self.real] = rows
-        return states
+    def put_back(self, rows: Tensor) -> Tensor:
+        """[batch, columns, heads, dim], as layers expect it."""
+        if self._places is not None:
+            rows = rows.new_zeros(self._shape.numel(), *rows.shape[1:]).index_copy_(0, self._places, rows)
+        return rows.contiguous().view(*self._shape, *rows.shape[1:])
 
 
-def _latent_attention(
-    module: Any,
-    target: Target,
-    rows: _Rows,
-    query: torch.Tensor,
-    ckv: torch.Tensor,
-    kpe: torch.Tensor,
-    **call: Any,
-) -> torch.Tensor:
-    """kv_b_proj never expands the latents: its key half goes into the queries, and its value half is
-    applied to the result."""
-    q, rank = rows.take(query), ckv.shape[-1]
-    weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
-    w_k, w_v = weight.split([module.qk_nope_head_dim, module.v_head_dim], dim=1)
-    q_nope, q_pe = q.split([module.qk_nope_head_dim, kpe.shape[-1]], dim=-1)  # type: ignore[no-untyped-call]
-    reply = target.cache.mla(
-        q_nope=rows.fit(torch.einsum("thd,hdc->thc", q_nope, w_k), LATENT_DIM),
-        q_pe=rows.fit(q_pe, ROPE_DIM),
-        ckv=rows.fit(rows.take(ckv)[:, 0], LATENT_DIM),
-        kpe=rows.fit(rows.take(kpe)[:, 0], ROPE_DIM),
-        **call,
-    )
-    return torch.einsum("thc,hdc->thd", reply.o[..., :rank].to(query.dtype), w_v)
+class ForwardPass:
+    """Its columns join the past in `finish`, so a pass that fails can be taken again."""
 
+    def __init__(self, layout: Layout, storage: list[Storage], dtype: torch.dtype, past: Past) -> None:
+        self._layers, self._storage, self._dtype, self._past = iter(layout.layers), storage, dtype, past
+        self._config = layout.decoder.config
+        self._ranges = RangeCheck()
+        self._steps: list[_Requests] = []
 
-def _grouped_attention(
-    target: Target, rows: _Rows, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **call: Any
-) -> torch.Tensor:
-    if max(key.shape[-1], value.shape[-1]) > target.head_dim:
-        raise _refuse(
-            f"heads of {key.shape[-1]}, where the model's configuration gives at most {target.head_dim}"
+    def _begin(self, mask: Mask) -> None:
+        if mask.num_old != self._past.get_seq_length():
+            raise refuse("keys that the daemon does not hold; use the attachment's past() as past_key_values")
+        if mask.is_plainly_causal and not getattr(self._config, "layer_types", None):
+            window = getattr(self._config, "sliding_window", None)
+            if window and mask.num_old >= window:  # transformers' own cache would have dropped keys
+                raise refuse("a context longer than a sliding_window that the model's mask leaves out")
+        self._real, new = mask.real, mask.real[:, mask.num_old :]
+        self._rows = _Rows(new)
+        start_pos, counts = self._past.begin_rows(mask.real, mask.num_old), new.sum(1).tolist()
+        for index, storage in enumerate(self._storage):
+            sequences = [row[index] for row in self._past.rows]
+            self._steps.append(_Requests(storage.cache, sequences, counts, start_pos))
+
+    def finish(self) -> None:
+        if next(self._layers, None):
+            raise refuse("a forward pass that skips layers; attach the model again if it has changed")
+        self._past.set_real(self._real)
+
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Takes what transformers gives an attention function."""
+        layer = next(self._layers, None)
+        if layer is None or layer.module is not module:
+            raise refuse(f"a {type(module).__name__} that did not attend here when the model was attached")
+        check_options(module, query, options)
+        mask = check_mask(attention_mask)
+        if not self._steps:
+            self._begin(mask)
+        scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
+        if softcap:
+            scores["logits_soft_cap"] = softcap
+        if s_aux is not None:
+            scores["sinks"] = s_aux.float()
+        attention = self._latent if self._storage[layer.cache].cache.kind == "mla" else self._grouped
+        if dropped := key.shape[2] - query.shape[2]:  # a layer that only reads may drop its first queries
+            query = torch.nn.functional.pad(query, (0, 0, dropped, 0))
+        states = self._rows.put_back(attention(layer, query, key, value, scores))
+        return states[:, dropped:] if dropped else states
+
+    def _fit(self, rows: Tensor, dim: int) -> Tensor:
+        if rows.dtype != self._dtype:
+            rows = rows.to(self._dtype)
+            if self._dtype == torch.float16:
+                self._ranges.watch(rows)
+        return rows if dim == rows.shape[-1] else torch.nn.functional.pad(rows, (0, dim - rows.shape[-1]))
+
+    def _new_rows(
+        self, layer: Layer, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        storage = self._storage[layer.cache]
+        rows: tuple[Tensor, Tensor] | tuple[None, None] = None, None
+        if layer.writes:
+            k, v = self._rows.take(key), self._rows.take(value)
+            if storage.cache.kind == "mla":
+                k, v = k[:, 0], v[:, 0]
+            rows = k, v = self._fit(k, storage.k_dim), self._fit(v, storage.v_dim)
+            if storage.scales:
+                number, (k_scale, v_scale) = (
+                    getattr(layer.module, "layer_idx", layer.index),
+                    storage.scales[layer.index],
+                )
+                self._ranges.watch(k, ("k_scale", number, k_scale))
+                self._ranges.watch(v, ("v_scale", number, v_scale))
+        self._ranges.check()
+        return rows
+
+    def _grouped(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, scores: dict[str, Any]
+    ) -> Tensor:
+        q = self._fit(self._rows.take(query), self._storage[layer.cache].k_dim)
+        o = self._steps[layer.cache].paged_attention(
+            layer.index, q, *self._new_rows(layer, key, value), **scores
         )
-    q, k, v = (rows.fit(rows.take(states), target.head_dim) for states in (query, key, value))
-    out: torch.Tensor = target.cache.paged_attention(q=q, k=k, v=v, **call).o
-    return out[..., : value.shape[-1]].to(query.dtype)
+        if o.shape[-1] != value.shape[-1]:
+            o = o[..., : value.shape[-1]]
+        return o if o.dtype == query.dtype else o.to(query.dtype)
 
-
-def attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: object,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    if module not in targets:
-        raise _refuse(f"{type(module).__name__}, which is not a decoder layer of an attached model")
-    target, layer = targets[module], module.layer_idx
-    past = take_updated_past(layer)
-    mask = _check_options(module, query, attention_mask, options)
-    if mask.num_old and past is None:
-        raise _refuse("keys that the daemon does not hold; use the attachment's past() as past_key_values")
-    if past is not None and past.cache.name != target.cache.name:
-        raise ValueError("past_key_values belongs to another attachment")
-
-    with contextlib.ExitStack() as stack:
-        if past is None:  # a lone forward pass, whose KV nobody will read again
-            past = stack.enter_context(Past(target.cache))
-        rows = _Rows(mask.real[:, mask.num_old :].to(query.device), target.dtype)
-        call = {
-            "start_pos": past.begin_rows(mask.real, mask.num_old),
-            "sequences": past.sequences,
-            "counts": mask.real[:, mask.num_old :].sum(1).tolist(),
-            "layer": layer,
-            "causal": True,
-            "sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
-        }
-        if target.cache.kind == "gqa":
-            call.update(window_left=mask.window_left, logits_soft_cap=softcap)
-            call.update(sinks=None if s_aux is None else s_aux.float())
-            out = _grouped_attention(target, rows, query, key, value, **call)
-        elif mask.window_left is not None or softcap or s_aux is not None:
-            raise _refuse("a window, a soft cap or sinks in latent attention")
-        else:
-            out = _latent_attention(module, target, rows, query, key, value, **call)
-        past.end_rows(layer, mask.real)
-    return rows.put_back(out), None
+    def _latent(
+        self, layer: Layer, query: Tensor, ckv: Tensor, kpe: Tensor, scores: dict[str, Any]
+    ) -> Tensor:
+        """kv_b_proj never expands the latents: its key half goes into the queries, and its value half is
+        applied to the result."""
+        module: Any = layer.module
+        check_absorbable(module.kv_b_proj, ckv)
+        if unknown := scores.keys() - {"sm_scale", "causal"}:
+            raise refuse(f"{min(unknown)} in latent attention")
+        storage, q, rank = self._storage[layer.cache], self._rows.take(query), ckv.shape[-1]
+        weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
+        w_k, w_v = weight.split([module.qk_nope_head_dim, module.v_head_dim], dim=1)
+        q_nope = torch.einsum("thd,hdc->thc", q[..., : module.qk_nope_head_dim], w_k).contiguous()
+        q_pe = q[..., module.qk_nope_head_dim :].contiguous()
+        queries = self._fit(q_nope, storage.k_dim), self._fit(q_pe, storage.v_dim)
+        o = self._steps[layer.cache].mla(layer.index, *queries, *self._new_rows(layer, ckv, kpe), **scores)
+        return torch.einsum("thc,hdc->thd", o[..., :rank].to(query.dtype), w_v)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,14 +13,10 @@ from transformers.cache_utils import CacheLayerMixin
 
 from .._caches import Cache
 from .._sequences import Sequence
+from ..errors import AttndError, OutOfPages
 
-# A layer's attention follows its cache update on the same thread, but is not told which cache.
-_latest = threading.local()
-
-
-def take_updated_past(layer: int) -> Past | None:
-    past, updated_layer = vars(_latest).pop("update", (None, None))
-    return past if updated_layer == layer else None
+Row = list[Sequence]
+"""One row of a batch: a sequence in each of the model's caches, all with the same id."""
 
 
 class _Layer(CacheLayerMixin):
@@ -53,54 +50,112 @@ class _Layer(CacheLayerMixin):
     get_max_cache_shape = get_max_length
 
 
-class Past(TransformersCache):
+class Columns(TransformersCache):
+    """A context's length and padding, which is all that a model needs to know of it."""
+
+    def __init__(self, num_layers: int) -> None:
+        self._layers = [_Layer() for _ in range(num_layers)]
+        super().__init__(layers=list(self._layers))
+
+    def set_real(self, real: torch.Tensor) -> None:
+        self.real = real
+        """[batch, columns]: False for padding."""
+        columns = real.shape[1]
+        for layer in self._layers:
+            layer.columns = columns
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return key_states, value_states
+
+
+def _fork(row: Row) -> Row:
+    first = row[0].fork()
+    return [first, *(sequence.fork(seq_id=first.id) for sequence in row[1:])]
+
+
+def _delete(rows: Iterable[Row]) -> None:
+    for row in rows:
+        for sequence in row:
+            sequence.delete()
+
+
+def _delete_quietly(rows: list[Row]) -> None:
+    with contextlib.suppress(AttndError):  # the daemon may be gone by now
+        _delete(rows)
+
+
+class Past(Columns):
     """Pass it as `past_key_values` to keep a context between calls. Each row of the batch is one
     sequence in the daemon, which holds no padding. Leaving a `with` block deletes them."""
 
-    def __init__(self, cache: Cache, sequences: Iterable[Sequence] = ()) -> None:
-        self._layers = [_Layer() for _ in range(cache.num_layers)]
-        super().__init__(layers=list(self._layers))
+    def __init__(
+        self,
+        cache: Cache,
+        sequences: Iterable[Sequence] = (),
+        *others: tuple[Cache, Iterable[Sequence]],
+        num_layers: int = 0,
+    ) -> None:
+        """A model whose layers differ in shape has `others`: further caches, each with its sequences."""
+        super().__init__(max(num_layers, cache.num_layers))
         self.cache = cache
-        self.sequences = list(sequences)
+        self.caches = [cache, *(other for other, _ in others)]
+        self.rows = [list(row) for row in zip(sequences, *(more for _, more in others), strict=True)]
+        self._was_evicted = False
         # A frontend that died within a step has written some layers and not others.
-        lengths = torch.tensor([min(sequence.lengths) for sequence in self.sequences], dtype=torch.long)
-        columns = int(lengths.max()) if self.sequences else 0
-        self._set_real(torch.arange(columns) >= columns - lengths[:, None])
+        lengths = torch.tensor([min(min(s.lengths) for s in row) for row in self.rows], dtype=torch.long)
+        columns = int(lengths.max()) if self.rows else 0
+        self.set_real(torch.arange(columns) >= columns - lengths[:, None])
 
-    def _set_real(self, real: torch.Tensor) -> None:
-        self.real = real
-        """[batch, columns]: False for padding."""
-        for layer in self._layers:
-            layer.columns = real.shape[1]
+    @property
+    def sequences(self) -> list[Sequence]:
+        """Those in `cache`."""
+        return [row[0] for row in self.rows]
 
     @property
     def seq_ids(self) -> list[int]:
         """With these, `Attachment.past` resumes the context in another process."""
         return [sequence.id for sequence in self.sequences]
 
+    def delete_when_collected(self) -> None:
+        weakref.finalize(self, _delete_quietly, self.rows)
+
+    def evict(self) -> None:
+        """Deletes the sequences behind the holder's back, so that using them again is an error."""
+        self._was_evicted = True
+        _delete_quietly(self.rows)
+        self.rows.clear()
+
+    def _require_held(self) -> None:
+        if self._was_evicted:
+            raise OutOfPages(
+                "this output's past_key_values was freed, to make room or by detach(); "
+                "raise max_tokens, or pass the attachment's past(), which is never freed unasked"
+            )
+
     def begin_rows(self, real: torch.Tensor, num_old: int) -> list[int]:
         """Checks a step's padding against what is stored, and returns each sequence's position."""
-        if not self.sequences:
-            self.sequences = [self.cache.sequence() for _ in real]
+        self._require_held()
+        if not self.rows:
+            ids = [self.cache.sequence().id for _ in range(len(real))]
+            self.rows += [[cache.sequence(seq_id) for cache in self.caches] for seq_id in ids]
             self.real = real[:, :0]
-        if len(real) != len(self.sequences):
+        if len(real) != len(self.rows):
             raise ValueError(
-                f"the batch has {len(real)} rows and the past has {len(self.sequences)}; "
+                f"the batch has {len(real)} rows and the past has {len(self.rows)}; "
                 "for beams or several samples, call past.batch_repeat_interleave first"
             )
         if not torch.equal(real[:, :num_old], self.real[:, :num_old]):
             raise NotImplementedError("attnd cannot change the attention mask of tokens that it has cached")
         return real[:, :num_old].sum(1).tolist()
 
-    def end_rows(self, layer: int, real: torch.Tensor) -> None:
-        """Columns count once the last layer has them, so a step that fails can be taken again."""
-        if layer == len(self._layers) - 1:
-            self._set_real(real)
-
     def fork(self) -> Past:
         """A second context that shares this one's pages until either is written."""
-        fork = Past(self.cache, [sequence.fork() for sequence in self.sequences])
-        fork._set_real(self.real)
+        self._require_held()
+        fork = Past(self.cache, (), *((cache, ()) for cache in self.caches[1:]), num_layers=len(self))
+        fork.rows += map(_fork, self.rows)
+        fork.set_real(self.real)
         return fork
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Past:
@@ -114,37 +169,32 @@ class Past(TransformersCache):
 
     # What transformers calls.
 
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        _latest.update = self, layer_idx
-        return key_states, value_states
-
     def reset(self) -> None:
         """Deletes the sequences."""
+        self._was_evicted = False
         self.batch_select_indices(torch.zeros(0, dtype=torch.long))
-        self._set_real(self.real[:, :0])
+        self.set_real(self.real[:, :0])
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -n columns, or keeps the first n."""
-        self._set_real(self.real[:, : tokens_to_remove or None])
-        for sequence, length in zip(self.sequences, self.real.sum(1).tolist(), strict=True):
-            if sequence.length > length:
-                sequence.truncate(length)
+        self._require_held()
+        self.set_real(self.real[:, : tokens_to_remove or None])
+        for row, length in zip(self.rows, self.real.sum(1).tolist(), strict=True):
+            for sequence in row:
+                if sequence.length > length:
+                    sequence.truncate(length)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """A row that is chosen again is forked, and one that is not chosen is deleted."""
-        rows = torch.arange(len(self.sequences))[indices.cpu()]
-        unused = dict(enumerate(self.sequences))
-        self.sequences = [
-            unused.pop(row) if row in unused else self.sequences[row].fork() for row in rows.tolist()
-        ]
-        self.real = self.real[rows]
-        for sequence in unused.values():
-            sequence.delete()
+        self._require_held()
+        chosen = torch.arange(len(self.rows))[indices.cpu()]
+        unused = dict(enumerate(self.rows))
+        self.rows[:] = [unused.pop(i) if i in unused else _fork(self.rows[i]) for i in chosen.tolist()]
+        self.real = self.real[chosen]
+        _delete(unused.values())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.sequences)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.rows)).repeat_interleave(repeats))
