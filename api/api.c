@@ -13,8 +13,8 @@ static void wake(void *context) {
     api->config.sched.wake(api->config.sched.context);
 }
 
-static attnd_status_t before_write(void *api) {
-    return api_before_write(api);
+static attnd_status_t remove_saved_state(void *api) {
+    return state_dir_remove_restored(((api_t *)api)->state_dir);
 }
 
 static attnd_status_t start(api_t *api) {
@@ -22,7 +22,7 @@ static attnd_status_t start(api_t *api) {
     sched_config_t sched_config = config->sched;
     sched_config.context = api;
     sched_config.wake = wake;
-    sched_config.before_write = before_write;
+    sched_config.remove_saved_state = remove_saved_state;
     api->routes = routes;
     api->num_routes = num_routes;
     TRY(telemetry_init(&api->telemetry, num_routes));
@@ -100,5 +100,6 @@ bool api_is_drained(const api_t *api) {
 }
 
 bool api_is_idle(const api_t *api) {
-    return api->requests.count == 0;
+    return api->requests.count + sched_load(api->sched).waiting + sched_load(api->sched).running ==
+           0;
 }

@@ -144,6 +144,7 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .sched = {.device = server->device,
                   .num_workers = settings->workers,
                   .memory_limit_bytes = settings->memory_limit,
+                  .sequence_memory_bytes = settings->sequence_memory,
                   .max_queue = (size_t)settings->max_queue,
                   .poll_us = settings->poll_us,
                   .launch_timeout_ms = settings->launch_timeout_ms,

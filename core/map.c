@@ -27,22 +27,29 @@ void *map_get(const map_t *map, int64_t key) {
     return map->count ? slot_of(map, key)->value : NULL;
 }
 
-attnd_status_t map_reserve(map_t *map, size_t count) {
-    if (2 * count <= map->capacity)
-        return ATTND_OK;
-    map_t grown = {.capacity = 16, .count = map->count};
-    while (grown.capacity < 2 * count)
-        grown.capacity *= 2;
-    grown.slots = mem_zalloc(grown.capacity, sizeof *grown.slots);
-    if (!grown.slots)
+static attnd_status_t rebuild(map_t *map, size_t count) {
+    map_t rebuilt = {.capacity = 16, .count = map->count};
+    while (rebuilt.capacity < 2 * count)
+        rebuilt.capacity *= 2;
+    rebuilt.slots = mem_zalloc(rebuilt.capacity, sizeof *rebuilt.slots);
+    if (!rebuilt.slots)
         return ATTND_OUT_OF_MEMORY;
-    grown.salt = mix64((uint64_t)now_ns() ^ (uintptr_t)grown.slots);
+    rebuilt.salt = mix64((uint64_t)now_ns() ^ (uintptr_t)rebuilt.slots);
     for (size_t i = 0; i < map->capacity; i++)
         if (map->slots[i].value)
-            *slot_of(&grown, map->slots[i].key) = map->slots[i];
+            *slot_of(&rebuilt, map->slots[i].key) = map->slots[i];
     mem_free(map->slots);
-    *map = grown;
+    *map = rebuilt;
     return ATTND_OK;
+}
+
+attnd_status_t map_reserve(map_t *map, size_t count) {
+    return 2 * count <= map->capacity ? ATTND_OK : rebuild(map, count);
+}
+
+void map_shrink(map_t *map, size_t count) {
+    if (map->capacity > 4096 && map->capacity / 16 > count)
+        rebuild(map, 2 * count); /* after a failure the map is as it was */
 }
 
 void map_put(map_t *map, int64_t key, void *value) {

@@ -29,3 +29,11 @@ HOST_DEVICE float random_normal_at(uint64_t seed, int64_t index) {
     int sum = (int)((bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48));
     return (float)(sum - 2 * 0xFFFF) * (1.7320508f / 65536);
 }
+
+/* The seed whose stream is that of `seed` from element `first` on. It undoes mix64. */
+static inline uint64_t random_seed_from(uint64_t seed, int64_t first) {
+    uint64_t x = mix64(seed) + (uint64_t)first * 0x9E3779B97F4A7C15u;
+    x = (x ^ x >> 31 ^ x >> 62) * 0x319642B2D24D8EC3u;
+    x = (x ^ x >> 27 ^ x >> 54) * 0x96DE1B173F119089u;
+    return x ^ x >> 30 ^ x >> 60;
+}

@@ -52,7 +52,7 @@ static attnd_status_t lay_out_page(cache_t *cache) {
     return ATTND_OK;
 }
 
-static attnd_status_t allocate(cache_t *cache) {
+static attnd_status_t allocate(cache_t *cache, kv_shared_t *shared) {
     const cache_config_t *config = &cache->config;
     TRY(lay_out_page(cache));
     size_t bytes;
@@ -61,15 +61,15 @@ static attnd_status_t allocate(cache_t *cache) {
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "cache %s", cache->named.name);
     TRY(memory_alloc(cache->resource.memory, what, bytes, &cache->block));
-    TRY(kv_init(&cache->kv, (int32_t)config->num_pages, (int32_t)config->page_size,
+    TRY(kv_init(&cache->kv, shared, (int32_t)config->num_pages, (int32_t)config->page_size,
                 (int32_t)config->num_layers));
     cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
     cache->kv.now_ns = now_ns();
     return ATTND_OK;
 }
 
-attnd_status_t cache_create(memory_t *memory, const char *name, const cache_config_t *config,
-                            cache_t **result) {
+attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *name,
+                            const cache_config_t *config, cache_t **result) {
     TRY(check_name("cache", name));
     TRY(cache_check_config(config));
     cache_t *cache = mem_zalloc(1, sizeof *cache);
@@ -77,7 +77,7 @@ attnd_status_t cache_create(memory_t *memory, const char *name, const cache_conf
         return ATTND_OUT_OF_MEMORY;
     resource_init(&cache->resource, memory, name, destroy);
     cache->config = *config;
-    attnd_status_t status = allocate(cache);
+    attnd_status_t status = allocate(cache, shared);
     if (status == ATTND_OK)
         *result = cache;
     else

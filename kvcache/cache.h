@@ -19,13 +19,17 @@ typedef struct cache {
     cache_part_t parts[MAX_PARTS];
     size_t page_bytes; /* in one layer */
     block_t block;
-    map_t queues;         /* the scheduler's: id -> the last job that waits for that sequence */
     list_t arrival_order; /* requests on their way to those queues; see api/request/request.h */
+    int64_t num_expired;  /* sequences */
+
+    /* The scheduler's. */
+    map_t queues;       /* id -> the last job that waits for that sequence */
+    size_t num_joining; /* jobs that have yet to join all their queues */
 } cache_t;
 
 /* Not on the loop thread. Checks the name and the configuration. */
-attnd_status_t cache_create(memory_t *memory, const char *name, const cache_config_t *config,
-                            cache_t **cache);
+attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *name,
+                            const cache_config_t *config, cache_t **cache);
 
 /* ---- Device addresses. Any thread. ---- */
 

@@ -10,5 +10,6 @@ typedef struct {
     const attnd_device_t *device;
     memory_t *memory;
     buffers_t *buffers;
+    kv_shared_t page_tables;
     registry_t caches, tensors, regions;
 } store_t;

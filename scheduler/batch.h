@@ -15,12 +15,19 @@ typedef struct {
 } section_t;
 
 /* Each operand slot has a section, and these follow. */
-enum { SECTION_TABLE = MAX_OPERANDS, SECTION_SLOTS, SECTION_WORKSPACE, NUM_SECTIONS };
+enum {
+    SECTION_TABLE = MAX_OPERANDS,
+    SECTION_PAGE_LISTS,
+    SECTION_SLOTS,
+    SECTION_WORKSPACE,
+    NUM_SECTIONS
+};
 
 struct batch {
     job_t **jobs;
     int num_jobs;
     const attnd_device_t *device;
+    int32_t num_slices; /* in `run` */
     attnd_plan_t *plan; /* configured; an op with no plan leaves it alone */
     const char *kernel; /* the plan's, unless the op names one; static storage */
 
@@ -52,4 +59,13 @@ static inline void *batch_stage(batch_t *batch, int slot, size_t bytes) {
     void *contents = batch_scratch(batch, bytes);
     batch->sections[slot] = (section_t){.is_used = true, .bytes = bytes, .contents = contents};
     return contents;
+}
+
+/* In `run`, for an op that `slices_by_rows`: how many of `total` rows this launch covers, and the
+ * first of them, which is a multiple of 16. */
+static inline int64_t batch_slice_rows(const batch_t *batch, const attnd_launch_t *launch,
+                                       int64_t total, int64_t *first) {
+    int64_t each = round_up(ceil_div(total, batch->num_slices), 16);
+    *first = min64(each * max64(launch->slice - 1, 0), total);
+    return min64(each, total - *first);
 }

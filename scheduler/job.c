@@ -16,3 +16,8 @@ void job_fail(job_t *job, attnd_status_t status) {
     job->status = status;
     snprintf(job->message, sizeof job->message, "%s", attnd_last_error());
 }
+
+attnd_status_t job_check_cancelled(const job_t *job) {
+    return job->is_cancelled ? FAIL(ATTND_CONFLICT, "the client left before the request was done")
+                             : ATTND_OK;
+}

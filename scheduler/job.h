@@ -5,7 +5,10 @@
  * A job has exactly one of three bodies:
  *   apply  bookkeeping on the loop thread, in order on its sequences (fork, truncate, delete...)
  *   task   blocking work on the task thread (allocate, upload, download, open a region...)
- *   op     inference on a worker, perhaps in one launch with other jobs */
+ *   op     inference on a worker, perhaps in one launch with other jobs
+ *
+ * An apply that kv_may_change refuses is called again once the saved state is gone. A long task
+ * does a slice of its work and sets `is_paused`; it is called again after the tasks that wait. */
 #pragma once
 
 #include "core/arena.h"
@@ -50,6 +53,8 @@ typedef struct {
     attnd_status_t (*plan)(batch_t *batch);
     /* Calls attnd_<op>_run; once for each slice. New KV rows are in the cache by then. */
     attnd_status_t (*run)(batch_t *batch, const attnd_launch_t *launch);
+    /* Set by an op whose library call has no plan. It then uses batch_slice_rows. */
+    bool slices_by_rows;
 } op_runner_t;
 
 /* A job's place in one sequence's queue. */
@@ -63,6 +68,10 @@ typedef enum {
     LANE_BULK,  /* long jobs, one at a time, in slices */
     LANE_TASK,
     LANE_APPLY,
+    /* These wait for the loop, which handles one group of entries in each iteration. */
+    LANE_JOIN,    /* a huge job, and later ones on its cache, joining their queues */
+    LANE_RESERVE, /* a huge job taking its pages */
+    LANE_SAVED,   /* changes that wait for the saved state to be removed */
     NUM_LANES,
 } lane_t;
 
@@ -95,6 +104,7 @@ struct job {
 
     /* The work, roughly: a fixed part, and a part for each pair of query row and cached token. */
     double flops, flops_per_pair;
+    bool is_causal;
     int64_t timeout_us; /* refused if not started by then; 0 for no limit */
     int64_t spent_ns;   /* of that time, before the job was submitted */
 
@@ -112,11 +122,16 @@ struct job {
 
     /* ---- The scheduler's own ---- */
 
-    enum { JOB_NEW, JOB_BLOCKED, JOB_READY, JOB_RUNNING, JOB_FINISHED } state;
+    enum { JOB_NEW, JOB_BLOCKED, JOB_READY, JOB_RUNNING, JOB_ENDING, JOB_FINISHED } state;
     lane_t lane;
     bool took_effect; /* its rows may have been written, so it commits even if it failed later */
-    int32_t queues_to_wait;
-    int64_t cost_ns;
+    atomic_bool is_cancelled;
+    /* Left by a worker: the job has slices to go, or could not start for want of the memory that
+     * paused jobs hold. */
+    bool is_paused, must_wait;
+    struct run *run; /* a paused op's progress */
+    int32_t num_joined, queues_to_wait;
+    int64_t queued_ns, cost_ns;
     size_t joined_bytes;
     link_t link, waiting_link;
 };
@@ -128,3 +143,13 @@ attnd_status_t job_add_sequences(job_t *job, cache_t *cache, int32_t count, aren
 
 /* Records a failure, with the thread's message, unless the job has one already. */
 void job_fail(job_t *job, attnd_status_t status);
+
+/* Fails if the job has been cancelled. Any thread. */
+attnd_status_t job_check_cancelled(const job_t *job);
+
+/* At most how many pairs of query and key a sequence has, given access.window. A window limits
+ * only the keys before a query, so without `is_causal` it also reads those of the later rows. */
+static inline double job_count_pairs(const job_t *job, int64_t rows, int64_t length) {
+    int64_t keys = job->access.window ? job->access.window + (job->is_causal ? 0 : rows) : length;
+    return (double)rows * (double)min64(keys, length);
+}

@@ -25,28 +25,37 @@ static bool crosses_link(const operand_t *operand) {
 }
 
 static double estimate_ns(const policy_t *policy, const job_t *job) {
-    double flops = job->flops, tokens = 0, link_bytes = 0;
+    double flops = job->flops, tokens = 0, link_bytes = 0, device_bytes = 0;
     for (int32_t i = 0; job->cache && job->op->plan && i < job->access.num_entries; i++) {
         const kv_entry_t *entry = &job->access.entries[i];
         const sequence_t *sequence =
             job->access.writes ? NULL : map_get(&job->cache->kv.sequences, entry->id);
-        double length = sequence ? sequence->layers[job->access.layer].length
-                                 : (double)entry->start_pos + entry->num_rows;
-        flops += job->flops_per_pair * entry->num_rows * length;
-        tokens += entry->num_rows ? length : 0;
+        int64_t length = sequence ? sequence->layers[job->access.layer].length
+                                  : min64(entry->start_pos, KV_MAX_LENGTH) + entry->num_rows;
+        int64_t reach = job->access.window ? (int64_t)job->access.window + entry->num_rows : length;
+        flops += job->flops_per_pair * job_count_pairs(job, entry->num_rows, length);
+        tokens += entry->num_rows ? (double)min64(length, reach) : 0;
     }
-    for (int slot = 0; slot < MAX_OPERANDS; slot++)
-        if (crosses_link(&job->operands[slot]))
-            link_bytes += (double)job->operands[slot].bytes;
-    double kv_bytes =
-        job->cache ? tokens * (double)job->cache->page_bytes / job->cache->kv.page_size : 0;
-    return fmax(flops / policy->flops_per_ns, kv_bytes / policy->device_bytes_per_ns) +
+    for (const operand_t *operand = job->operands; operand < job->operands + MAX_OPERANDS;
+         operand++) {
+        if (crosses_link(operand))
+            link_bytes += (double)operand->bytes;
+        else if (!operand->is_shared) /* a shared one, such as a pool, may be read only in part */
+            device_bytes += (double)operand->bytes;
+    }
+    if (job->cache)
+        device_bytes += tokens * (double)job->cache->page_bytes / job->cache->kv.page_size;
+    return fmax(flops / policy->flops_per_ns, device_bytes / policy->device_bytes_per_ns) +
            link_bytes / policy->link_bytes_per_ns;
 }
 
 void policy_place(const policy_t *policy, job_t *job) {
     if (!job->op) {
         job->lane = job->apply ? LANE_APPLY : LANE_TASK;
+        return;
+    }
+    if (job->access.num_entries > KV_GROUP_ENTRIES) {
+        job->lane = job->access.num_reserved < job->access.num_entries ? LANE_RESERVE : LANE_BULK;
         return;
     }
     job->cost_ns = (int64_t)fmin(estimate_ns(policy, job), 1e15);

@@ -18,17 +18,15 @@ static job_t *leave_queue(job_t *job, int32_t i) {
 }
 
 attnd_status_t queues_join(job_t *job) {
-    job->queues_to_wait = 0;
     if (!job->cache)
         return ATTND_OK;
     map_t *queues = &job->cache->queues;
-    TRY(map_reserve(queues, queues->count + (size_t)job->access.num_entries));
-    for (int32_t i = 0; i < job->access.num_entries; i++) {
+    int64_t end = min64(job->num_joined + KV_GROUP_ENTRIES, job->access.num_entries);
+    TRY(map_reserve(queues, queues->count + (size_t)(job->access.num_entries - job->num_joined)));
+    for (int32_t i = job->num_joined; i < end; job->num_joined = ++i) {
         kv_entry_t *entry = &job->access.entries[i];
         queue_node_t *last = map_get(queues, entry->id);
         if (last && last->job == job) {
-            while (i-- > 0)
-                leave_queue(job, i);
             entry->at_fault = true;
             return INVALID("seq_ids has %" PRId64 " twice; name each sequence once", entry->id);
         }
@@ -43,9 +41,11 @@ attnd_status_t queues_join(job_t *job) {
 }
 
 void queues_leave(job_t *job, void (*now_first)(void *context, job_t *job), void *context) {
-    for (int32_t i = 0; job->cache && i < job->access.num_entries; i++) {
-        job_t *next = leave_queue(job, i);
+    for (int i = 0; i < KV_GROUP_ENTRIES && job->num_joined > 0; i++) {
+        job_t *next = leave_queue(job, --job->num_joined);
         if (next && --next->queues_to_wait == 0)
             now_first(context, next);
     }
+    if (job->cache && job->num_joined == 0 && job->cache->num_joining == 0)
+        map_shrink(&job->cache->queues, job->cache->queues.count);
 }

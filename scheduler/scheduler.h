@@ -12,15 +12,17 @@ typedef struct {
     const attnd_device_t *device;
     int num_workers;           /* up to MAX_WORKERS; 0 for the default */
     size_t memory_limit_bytes; /* 0 for the default */
-    size_t max_queue;          /* jobs that may wait; tasks are never refused */
-    int64_t poll_us;           /* how long an idle worker spins before it sleeps */
-    int64_t launch_timeout_ms; /* a launch that lasts longer is a device fault; 0 for no limit */
+    size_t max_queue; /* jobs that may wait; only those of ops and on sequences are refused */
+    int64_t poll_us;  /* how long an idle worker spins before it sleeps */
+    int64_t launch_timeout_ms;    /* a launch that lasts longer is a device fault; 0 for no limit */
+    size_t sequence_memory_bytes; /* see kv_shared_t; 0 for no limit */
 
     void *context;
     /* Called on a worker's thread when sched_poll has something to do. */
     void (*wake)(void *context);
-    /* Optional. Called before any sequence changes; a failure refuses the change. */
-    attnd_status_t (*before_write)(void *context);
+    /* Called on the task thread before the first change while store->page_tables.is_saved. A
+     * failure refuses the change. */
+    attnd_status_t (*remove_saved_state)(void *context);
 
     /* For simulation: the time, and workers with no threads, which sched_step runs. */
     int64_t (*clock_ns)(void *context);
@@ -38,11 +40,12 @@ void sched_destroy(sched_t *sched);
 store_t *sched_store(sched_t *sched);
 
 /* Starts the job at once if it can. On success `done` follows, never from within this call; on
- * failure (a full queue, a repeated id, a device fault) it does not. */
+ * failure (a full queue, a device fault) it does not. */
 attnd_status_t sched_submit(sched_t *sched, job_t *job);
 
-/* The client has left: a job that has not started is finished with no effect, and one that has runs
- * to its end. `done` follows either way. */
+/* The client has left. A job that has not started is finished with no effect, and one that has
+ * stops before its next slice: KV rows that it has written stay, and it keeps no output. `done`
+ * follows either way. */
 void sched_cancel(sched_t *sched, job_t *job);
 
 /* Collects finished work, starts more, enforces timeouts and ttl_s, and calls `done`. Cheap when
@@ -56,8 +59,9 @@ typedef struct {
 } sched_load_t;
 sched_load_t sched_load(const sched_t *sched);
 
-/* NULL, or why the device is lost for good. By then sched_poll has failed all jobs but those of a
- * worker that hangs, which never finish: answer their clients and leave with _exit. */
+/* NULL, or why the device is lost for good. By then sched_poll has failed all jobs but those that
+ * are paused or on a worker that hangs, which never finish: answer their clients and leave with
+ * _exit. */
 const char *sched_fault(const sched_t *sched);
 
 /* For simulation: does the work handed to this worker (the one after the last does tasks), and

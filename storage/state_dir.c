@@ -18,6 +18,7 @@
 struct state_dir {
     const char *path;
     int fd;
+    state_codec_t *codec;
     FILE *restored; /* open for as long as the caches are as it has them */
     pthread_t closer;
     bool has_closer;
@@ -48,7 +49,7 @@ static void report(const char *verb, const state_dir_t *dir, const store_t *stor
 
 /* ---- Starting ---- */
 
-static attnd_status_t claim(state_dir_t *dir) {
+static attnd_status_t lock_folder(state_dir_t *dir) {
     if (mkdir(dir->path, 0700) != 0 && errno != EEXIST)
         return cannot("create the state folder", dir, NULL);
     dir->fd = open(dir->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -74,12 +75,13 @@ static attnd_status_t restore(state_dir_t *dir, store_t *store) {
         log_info("no saved state in %s; starting with no caches", dir->path);
         return ATTND_OK;
     }
-    attnd_status_t status = state_file_read(dir->restored, store);
+    attnd_status_t status = state_file_read(dir->codec, dir->restored);
     if (status != ATTND_OK)
         return FAIL(ATTND_IO_ERROR,
                     "cannot restore %s/" WHOLE ": %s. The file is left as it is; move it away "
                     "to start with no caches",
                     dir->path, attnd_last_error());
+    store->page_tables.is_saved = true;
     report("restored", dir, store, start_ns);
     return ATTND_OK;
 }
@@ -91,7 +93,8 @@ attnd_status_t state_dir_open(const char *path, store_t *store, state_dir_t **di
     if (!(*dir = mem_zalloc(1, sizeof **dir)))
         return ATTND_OUT_OF_MEMORY;
     **dir = (state_dir_t){.path = path, .fd = -1};
-    TRY(claim(*dir));
+    TRY(lock_folder(*dir));
+    TRY(state_codec_create(store, &(*dir)->codec));
     return restore(*dir, store);
 }
 
@@ -102,7 +105,7 @@ static void *close_file(void *file) {
     return NULL;
 }
 
-attnd_status_t state_dir_retire(state_dir_t *dir) {
+attnd_status_t state_dir_remove_restored(state_dir_t *dir) {
     if (!dir || !dir->restored)
         return ATTND_OK;
     if ((unlinkat(dir->fd, WHOLE, 0) != 0 && errno != ENOENT) || fsync(dir->fd) != 0) {
@@ -133,11 +136,11 @@ static bool is_current(const state_dir_t *dir) {
     return dir->restored && faccessat(dir->fd, WHOLE, F_OK, 0) == 0;
 }
 
-static attnd_status_t write_partial(const state_dir_t *dir, store_t *store) {
+static attnd_status_t write_partial(const state_dir_t *dir) {
     FILE *file = open_in(dir, PARTIAL, true);
     if (!file)
         return cannot("create", dir, PARTIAL);
-    attnd_status_t status = state_file_write(file, store);
+    attnd_status_t status = state_file_write(dir->codec, file);
     if (status != ATTND_OK)
         set_last_error("cannot write %s/" PARTIAL ": %s", dir->path, attnd_last_error());
     else if (fflush(file) != 0 || fsync(fileno(file)) != 0)
@@ -156,7 +159,7 @@ attnd_status_t state_dir_save(state_dir_t *dir, store_t *store) {
     }
     await_closer(dir); /* the old state's room may be needed */
     int64_t start_ns = now_ns();
-    attnd_status_t status = write_partial(dir, store);
+    attnd_status_t status = write_partial(dir);
     if (status == ATTND_OK &&
         (renameat(dir->fd, PARTIAL, dir->fd, WHOLE) != 0 || fsync(dir->fd) != 0))
         status = cannot("write", dir, WHOLE);
@@ -175,5 +178,6 @@ void state_dir_close(state_dir_t *dir) {
         fclose(dir->restored);
     if (dir->fd >= 0)
         close(dir->fd);
+    state_codec_destroy(dir->codec);
     mem_free(dir);
 }

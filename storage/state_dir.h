@@ -15,8 +15,8 @@ typedef struct state_dir state_dir_t;
 attnd_status_t state_dir_open(const char *path, store_t *store, state_dir_t **dir);
 void state_dir_close(state_dir_t *dir);
 
-/* Call it before any cache changes. Only the first success takes time. */
-attnd_status_t state_dir_retire(state_dir_t *dir);
+/* Not on the loop thread: it waits for the disk. No cache may change until it has succeeded. */
+attnd_status_t state_dir_remove_restored(state_dir_t *dir);
 
 /* While no job runs. */
 attnd_status_t state_dir_save(state_dir_t *dir, store_t *store);

@@ -1,19 +1,18 @@
 /* One set of functions walks the format in both directions: each `pass` call writes its value or
  * reads into it. A checksum follows every group of values, and nothing read is acted on before its
- * checksum has passed. Pages are renumbered in order of first mention, so free ones take no room
- * and shared ones stay shared. */
+ * checksum has passed. Only the pages in use are stored, each once. */
 #include "storage/state_file.h"
 
 #include "core/alloc.h"
 #include "core/crc32c.h"
-#include "core/dtype.h"
+#include "kvcache/pages/lifecycle.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
 #define MAGIC "attnd-kv"
-enum { VERSION = 1, CHUNK_BYTES = TRANSFER_CHUNK_BYTES };
+enum { VERSION = 2, CHUNK_PAGES = 4096, CHUNK_BYTES = TRANSFER_CHUNK_BYTES };
 
 /* A fuzzer cannot forge checksums, and must reach the checks behind them. */
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
@@ -22,260 +21,276 @@ enum { CHECKS_SUMS = 0 };
 enum { CHECKS_SUMS = 1 };
 #endif
 
-typedef struct {
+struct state_codec {
+    store_t *store;
+    transfer_t transfer;
+
     FILE *file;
     bool writes;
+    int64_t version;
     uint32_t crc; /* of all but the checksums so far */
     size_t position;
-    transfer_t transfer;
-    char *chunk;
 
-    /* For the cache at hand. */
     cache_config_t config;
     kv_layer_t layers[KV_MAX_LAYERS];
-    int64_t *ids;
-    int32_t *list;      /* one sequence's pages, as the file numbers them */
-    int32_t *number_of; /* by page: 1 + its number in the file, or 0 */
-    int32_t *page_of;   /* by number */
-    int32_t num_used;
-} walk_t;
+    int32_t *list; /* of the sequence being read */
+    size_t list_capacity;
+    int32_t pages[CHUNK_PAGES];
+    char chunk[CHUNK_BYTES];
+};
 
 /* ---- Values ---- */
 
-static attnd_status_t pass_unsummed(walk_t *walk, void *data, size_t bytes) {
+static attnd_status_t pass_unsummed(state_codec_t *codec, void *data, size_t bytes) {
     size_t done =
-        walk->writes ? fwrite(data, 1, bytes, walk->file) : fread(data, 1, bytes, walk->file);
-    walk->position += done;
+        codec->writes ? fwrite(data, 1, bytes, codec->file) : fread(data, 1, bytes, codec->file);
+    codec->position += done;
     if (done == bytes)
         return ATTND_OK;
-    if (walk->writes || ferror(walk->file))
+    if (codec->writes || ferror(codec->file))
         return FAIL(ATTND_IO_ERROR, "%s", strerror(errno));
-    return INVALID("it is damaged: it ends early, after %zu bytes", walk->position);
+    return INVALID("it is damaged: it ends early, after %zu bytes", codec->position);
 }
 
-static attnd_status_t pass(walk_t *walk, void *data, size_t bytes) {
-    TRY(pass_unsummed(walk, data, bytes));
-    walk->crc = crc32c(walk->crc, data, bytes);
+static attnd_status_t pass(state_codec_t *codec, void *data, size_t bytes) {
+    TRY(pass_unsummed(codec, data, bytes));
+    codec->crc = crc32c(codec->crc, data, bytes);
     return ATTND_OK;
 }
 
-static attnd_status_t pass_checksum(walk_t *walk) {
-    uint32_t stored = walk->crc;
-    TRY(pass_unsummed(walk, &stored, sizeof stored));
-    if (stored != walk->crc && CHECKS_SUMS)
+static attnd_status_t pass_checksum(state_codec_t *codec) {
+    uint32_t stored = codec->crc;
+    TRY(pass_unsummed(codec, &stored, sizeof stored));
+    if (stored != codec->crc && CHECKS_SUMS)
         return INVALID("it is damaged: the checksum that ends at byte %zu is wrong",
-                       walk->position);
+                       codec->position);
     return ATTND_OK;
 }
 
-static attnd_status_t pass_count(walk_t *walk, const char *what, int64_t *count, int64_t most) {
-    TRY(pass(walk, count, sizeof *count));
+static attnd_status_t pass_count(state_codec_t *codec, const char *what, int64_t *count,
+                                 int64_t most) {
+    TRY(pass(codec, count, sizeof *count));
     if (*count < 0 || *count > most)
         return INVALID("it is damaged: %s is %" PRId64 " at byte %zu", what, *count,
-                       walk->position - sizeof *count);
+                       codec->position - sizeof *count);
     return ATTND_OK;
 }
 
-static attnd_status_t pass_name(walk_t *walk, char name[NAME_MAX_LENGTH + 1]) {
-    int64_t length = walk->writes ? (int64_t)strlen(name) : 0;
-    TRY(pass_count(walk, "the length of a name", &length, NAME_MAX_LENGTH));
+static attnd_status_t pass_name(state_codec_t *codec, char name[NAME_MAX_LENGTH + 1]) {
+    int64_t length = codec->writes ? (int64_t)strlen(name) : 0;
+    TRY(pass_count(codec, "the length of a name", &length, NAME_MAX_LENGTH));
     name[length] = '\0';
-    return pass(walk, name, (size_t)length);
+    return pass(codec, name, (size_t)length);
 }
 
 /* ---- Groups ---- */
 
-static attnd_status_t pass_preamble(walk_t *walk, int64_t *num_caches) {
+static attnd_status_t pass_preamble(state_codec_t *codec, int64_t *num_caches) {
     char magic[] = MAGIC;
-    int64_t version = VERSION;
-    TRY(pass(walk, magic, strlen(MAGIC)));
+    codec->version = VERSION;
+    TRY(pass(codec, magic, strlen(MAGIC)));
     if (strcmp(magic, MAGIC) != 0)
         return INVALID("it is damaged, or not a state that attnd saved");
-    TRY(pass(walk, &version, sizeof version));
-    TRY(pass_checksum(walk));
-    if (version != VERSION)
-        return INVALID("it has format version %" PRId64
-                       ", and this attnd reads version %d; use the "
+    TRY(pass(codec, &codec->version, sizeof codec->version));
+    TRY(pass_checksum(codec));
+    if (codec->version < 1 || codec->version > VERSION)
+        return INVALID("it has format version %" PRId64 ", and this attnd reads 1 to %d; use the "
                        "newer attnd that saved it",
-                       version, VERSION);
-    TRY(pass_count(walk, "the number of caches", num_caches, INT32_MAX));
-    return pass_checksum(walk);
+                       codec->version, VERSION);
+    TRY(pass_count(codec, "the number of caches", num_caches, INT32_MAX));
+    return pass_checksum(codec);
 }
 
-static attnd_status_t pass_config(walk_t *walk, char *name, int64_t *num_sequences) {
-    cache_config_t *config = &walk->config;
+/* The whole numbers of a configuration that not every cache has, by name. One that a file lacks is
+ * 0. */
+static attnd_status_t pass_fields(state_codec_t *codec) {
+    cache_config_t *config = &codec->config;
+    if (codec->version == 1) {
+        TRY(pass_count(codec, "num_kv_heads", &config->num_kv_heads, INT32_MAX));
+        return pass_count(codec, "head_dim", &config->head_dim, INT32_MAX);
+    }
+    const kind_field_t *fields = config->kind->fields;
+    int64_t known = 0;
+    while (fields[known].name)
+        known++;
+    int64_t count = known;
+    TRY(pass_count(codec, "the number of fields", &count, known));
+    for (int64_t i = 0; i < count; i++) {
+        char name[NAME_MAX_LENGTH + 1];
+        snprintf(name, sizeof name, "%s", fields[i].name);
+        TRY(pass_name(codec, name));
+        const kind_field_t *field = fields;
+        while (field->name && strcmp(field->name, name) != 0)
+            field++;
+        if (!field->name)
+            return INVALID("it is damaged: a cache has an unknown field, before byte %zu",
+                           codec->position);
+        TRY(pass_count(codec, field->name, config_field(config, field), INT64_MAX));
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num_sequences) {
+    cache_config_t *config = &codec->config;
     char kind[NAME_MAX_LENGTH + 1], dtype[NAME_MAX_LENGTH + 1];
-    snprintf(kind, sizeof kind, "%s", walk->writes ? config->kind->name : "");
+    snprintf(kind, sizeof kind, "%s", codec->writes ? config->kind->name : "");
     snprintf(dtype, sizeof dtype, "%s", attnd_dtype_name(config->dtype));
-    TRY(pass_name(walk, name));
-    TRY(pass_name(walk, kind));
-    TRY(pass_name(walk, dtype));
-    TRY(pass_count(walk, "num_pages", &config->num_pages, INT32_MAX));
-    TRY(pass_count(walk, "page_size", &config->page_size, INT32_MAX));
-    TRY(pass_count(walk, "num_layers", &config->num_layers, KV_MAX_LAYERS));
-    TRY(pass_count(walk, "num_kv_heads", &config->num_kv_heads, INT32_MAX));
-    TRY(pass_count(walk, "head_dim", &config->head_dim, INT32_MAX));
-    TRY(pass(walk, &config->ttl_s, sizeof config->ttl_s));
-    for (int part = 0; part < MAX_PARTS; part++)
-        TRY(pass(walk, config->scales[part], (size_t)config->num_layers * sizeof(float)));
-    TRY(pass_count(walk, "the number of sequences", num_sequences, KV_MAX_ID));
-    TRY(pass_checksum(walk));
-    config->kind = cache_kind_find(kind);
+    TRY(pass_name(codec, name));
+    TRY(pass_name(codec, kind));
+    TRY(pass_name(codec, dtype));
     config->dtype = dtype_parse(dtype);
-    if (!config->kind)
-        return INVALID("the cache %s is of a kind that this attnd does not know", name);
-    return ATTND_OK;
+    if (!(config->kind = cache_kind_find(kind)))
+        return INVALID("it is damaged, or has a kind of cache that this attnd does not know");
+    TRY(pass_count(codec, "num_pages", &config->num_pages, INT32_MAX));
+    TRY(pass_count(codec, "page_size", &config->page_size, INT32_MAX));
+    TRY(pass_count(codec, "num_layers", &config->num_layers, KV_MAX_LAYERS));
+    TRY(pass_fields(codec));
+    TRY(pass(codec, &config->ttl_s, sizeof config->ttl_s));
+    for (int part = 0; part < MAX_PARTS; part++)
+        TRY(pass(codec, config->scales[part], (size_t)config->num_layers * sizeof(float)));
+    TRY(pass_count(codec, "the number of sequences", num_sequences, KV_MAX_ID));
+    return pass_checksum(codec);
 }
 
-/* The sequence's layers and page list are in `walk`. */
-static attnd_status_t pass_sequence(walk_t *walk, int64_t *id, int64_t *num_pages) {
-    TRY(pass_count(walk, "a sequence's id", id, KV_MAX_ID));
-    for (int i = 0; i < walk->config.num_layers; i++) {
-        int64_t length = walk->layers[i].length;
-        TRY(pass_count(walk, "a layer's length", &length, KV_MAX_LENGTH));
-        TRY(pass_count(walk, "a layer's step", &walk->layers[i].step, INT64_MAX));
-        walk->layers[i].length = (int32_t)length;
+/* A sequence that is read gets the codec's list. Its layers are the codec's either way. */
+static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) {
+    TRY(pass_count(codec, "a sequence's id", &sequence->id, KV_MAX_ID));
+    for (int i = 0; i < codec->config.num_layers; i++) {
+        int64_t length = codec->layers[i].length;
+        TRY(pass_count(codec, "a layer's length", &length, KV_MAX_LENGTH));
+        TRY(pass_count(codec, "a layer's step", &codec->layers[i].step, INT64_MAX));
+        codec->layers[i].length = (int32_t)length;
     }
-    TRY(pass_count(walk, "a sequence's number of pages", num_pages, walk->config.num_pages));
-    TRY(pass(walk, walk->list, (size_t)*num_pages * sizeof *walk->list));
-    return pass_checksum(walk);
+    int64_t num_pages = sequence->num_pages;
+    TRY(pass_count(codec, "a sequence's number of pages", &num_pages, codec->config.num_pages));
+    if (!codec->writes) {
+        TRY(RESERVE(codec->list, codec->list_capacity, (size_t)num_pages));
+        sequence->pages = codec->list;
+        sequence->num_pages = (int32_t)num_pages;
+    }
+    if (num_pages > 0)
+        TRY(pass(codec, sequence->pages, (size_t)num_pages * sizeof *sequence->pages));
+    return pass_checksum(codec);
 }
 
-/* One part of one layer of every page in use. The pages are treated as one long sequence. */
-static attnd_status_t pass_rows(walk_t *walk, const cache_t *cache, int32_t layer, int part) {
-    int64_t page_size = cache->config.page_size, total = walk->num_used * page_size;
+/* One part of one layer of the first `num_pages` in codec->pages. */
+static attnd_status_t pass_rows(state_codec_t *codec, const cache_t *cache, int32_t layer, int part,
+                                int32_t num_pages) {
     size_t row_bytes = cache->parts[part].row_bytes;
-    for (int64_t done = 0; done < total;) {
-        sequence_t pages = {.pages = walk->page_of + done / page_size};
-        cache_rows_t rows = {
-            .sequence = &pages,
-            .layer = layer,
-            .part = part,
-            .first = (int32_t)(done % page_size),
-            .count = (int32_t)min64(total - done, (int64_t)(CHUNK_BYTES / row_bytes)),
-        };
-        if (walk->writes)
-            TRY(cache_read_rows(cache, &walk->transfer, &rows, walk->chunk));
-        TRY(pass(walk, walk->chunk, (size_t)rows.count * row_bytes));
-        if (!walk->writes)
-            TRY(cache_write_rows(cache, &walk->transfer, &rows, walk->chunk));
-        done += rows.count;
+    sequence_t pages = {.pages = codec->pages};
+    cache_rows_t rows = {&pages, layer, part, .first = 0};
+    for (int64_t total = num_pages * cache->config.page_size; rows.first < total;
+         rows.first += rows.count) {
+        rows.count = (int32_t)min64(total - rows.first, (int64_t)(CHUNK_BYTES / row_bytes));
+        if (codec->writes)
+            TRY(cache_read_rows(cache, &codec->transfer, &rows, codec->chunk));
+        TRY(pass(codec, codec->chunk, (size_t)rows.count * row_bytes));
+        if (!codec->writes)
+            TRY(cache_write_rows(cache, &codec->transfer, &rows, codec->chunk));
     }
     return ATTND_OK;
 }
 
-static attnd_status_t pass_pages(walk_t *walk, const cache_t *cache) {
+static attnd_status_t pass_part(state_codec_t *codec, const cache_t *cache, int32_t layer,
+                                int part) {
+    const page_pool_t *pool = &cache->kv.pool;
+    for (int32_t page = 0; page < pool->num_touched;) {
+        int32_t count = 0;
+        for (; page < pool->num_touched && count < CHUNK_PAGES; page++)
+            if (pool->holders[page] > 0)
+                codec->pages[count++] = page;
+        TRY(pass_rows(codec, cache, layer, part, count));
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t pass_pages(state_codec_t *codec, const cache_t *cache) {
     for (int32_t layer = 0; layer < cache->config.num_layers; layer++) {
         for (int part = 0; part < cache->config.kind->num_parts; part++)
-            TRY(pass_rows(walk, cache, layer, part));
-        TRY(pass_checksum(walk));
+            TRY(pass_part(codec, cache, layer, part));
+        TRY(pass_checksum(codec));
     }
     return ATTND_OK;
 }
 
 /* ---- Caches ---- */
 
-static void end_cache(walk_t *walk) {
-    mem_free(walk->ids);
-    mem_free(walk->list);
-    walk->ids = NULL;
-    walk->list = NULL;
-    walk->num_used = 0;
-}
-
-static attnd_status_t begin_numbering(walk_t *walk) {
-    size_t num_pages = (size_t)walk->config.num_pages;
-    if (!(walk->list = mem_zalloc(3 * num_pages, sizeof *walk->list)))
-        return ATTND_OUT_OF_MEMORY;
-    walk->number_of = walk->list + num_pages;
-    walk->page_of = walk->number_of + num_pages;
-    return ATTND_OK;
-}
-
-/* Numbers the sequence's pages into the list. */
-static void number_pages(walk_t *walk, const sequence_t *sequence) {
-    for (int32_t i = 0; i < sequence->num_pages; i++) {
-        int32_t page = sequence->pages[i];
-        if (walk->number_of[page] == 0) {
-            walk->page_of[walk->num_used++] = page;
-            walk->number_of[page] = walk->num_used;
-        }
-        walk->list[i] = walk->number_of[page] - 1;
+static attnd_status_t write_cache(state_codec_t *codec, cache_t *cache) {
+    const kv_t *kv = &cache->kv;
+    codec->config = cache->config;
+    TRY(pass_config(codec, cache->named.name, &(int64_t){(int64_t)kv->sequences.count}));
+    for (sequence_t *sequence = kv_after(kv, -1); sequence; sequence = kv_after(kv, sequence->id)) {
+        memcpy(codec->layers, sequence->layers, (size_t)kv->num_layers * sizeof(kv_layer_t));
+        TRY(pass_sequence(codec, sequence));
     }
+    return pass_pages(codec, cache);
 }
 
-static attnd_status_t write_cache(walk_t *walk, cache_t *cache) {
-    int64_t count = (int64_t)cache->kv.sequences.count;
-    walk->config = cache->config;
-    TRY(pass_config(walk, cache->named.name, &count));
-    TRY(begin_numbering(walk));
-    if (!(walk->ids = mem_zalloc((size_t)count + 1, sizeof *walk->ids)))
-        return ATTND_OUT_OF_MEMORY;
-    kv_list(&cache->kv, -1, (size_t)count, walk->ids);
-    for (int64_t i = 0; i < count; i++) {
-        sequence_t *sequence;
-        TRY(kv_find(&cache->kv, walk->ids[i], &sequence));
-        number_pages(walk, sequence);
-        memcpy(walk->layers, sequence->layers,
-               (size_t)cache->config.num_layers * sizeof(kv_layer_t));
-        TRY(pass_sequence(walk, &walk->ids[i], &(int64_t){sequence->num_pages}));
-    }
-    return pass_pages(walk, cache);
-}
-
-static attnd_status_t read_cache(walk_t *walk, store_t *store) {
+static attnd_status_t read_cache(state_codec_t *codec) {
+    store_t *store = codec->store;
     char name[NAME_MAX_LENGTH + 1];
     int64_t count = 0;
     cache_t *cache;
-    TRY(pass_config(walk, name, &count));
+    codec->config = (cache_config_t){0};
+    TRY(pass_config(codec, name, &count));
     if (registry_find(&store->caches, name))
         return INVALID("it is damaged: it has the cache %s twice", name);
-    TRY(cache_create(store->memory, name, &walk->config, &cache));
+    TRY(cache_create(store->memory, &store->page_tables, name, &codec->config, &cache));
     attnd_status_t status = registry_put(&store->caches, cache);
     named_release(cache);
     TRY(status);
-    TRY(begin_numbering(walk));
     for (int64_t i = 0; i < count; i++) {
-        int64_t id = 0, num_pages = 0;
-        sequence_t *sequence;
-        TRY(pass_sequence(walk, &id, &num_pages));
-        TRY(kv_restore(&cache->kv, id, walk->layers, walk->list, num_pages));
-        TRY(kv_find(&cache->kv, id, &sequence));
-        number_pages(walk, sequence);
+        sequence_t saved = {0};
+        TRY(pass_sequence(codec, &saved));
+        TRY(kv_restore(&cache->kv, &saved, codec->layers));
     }
-    return pass_pages(walk, cache);
+    page_pool_restored(&cache->kv.pool);
+    return pass_pages(codec, cache);
 }
 
 /* ---- The file ---- */
 
-static attnd_status_t pass_store(walk_t *walk, store_t *store) {
-    int64_t count = (int64_t)store->caches.count;
-    TRY(transfer_init(&walk->transfer, store->device, false));
-    if (!(walk->chunk = mem_alloc(CHUNK_BYTES)))
-        return ATTND_OUT_OF_MEMORY;
-    TRY(pass_preamble(walk, &count));
-    for (int64_t i = 0; i < count; i++) {
-        TRY(walk->writes ? write_cache(walk, store->caches.items[i]) : read_cache(walk, store));
-        end_cache(walk);
-    }
-    if (!walk->writes && fgetc(walk->file) != EOF)
-        return INVALID("it is damaged: it goes on after its end, at byte %zu", walk->position);
+static attnd_status_t pass_store(state_codec_t *codec, FILE *file, bool writes) {
+    const registry_t *caches = &codec->store->caches;
+    int64_t count = (int64_t)caches->count;
+    codec->file = file;
+    codec->writes = writes;
+    codec->crc = 0;
+    codec->position = 0;
+    TRY(pass_preamble(codec, &count));
+    for (int64_t i = 0; i < count; i++)
+        TRY(writes ? write_cache(codec, caches->items[i]) : read_cache(codec));
+    if (!writes && fgetc(file) != EOF)
+        return INVALID("it is damaged: it goes on after its end, at byte %zu", codec->position);
     return ATTND_OK;
 }
 
-static attnd_status_t walk_file(FILE *file, store_t *store, bool writes) {
-    walk_t walk = {.file = file, .writes = writes};
-    attnd_status_t status = pass_store(&walk, store);
-    end_cache(&walk);
-    mem_free(walk.chunk);
-    transfer_destroy(&walk.transfer);
+attnd_status_t state_file_write(state_codec_t *codec, FILE *file) {
+    return pass_store(codec, file, true);
+}
+
+/* What was stored always opens, so --sequence-memory refuses only the sequences that come later. */
+attnd_status_t state_file_read(state_codec_t *codec, FILE *file) {
+    kv_shared_t *shared = &codec->store->page_tables;
+    size_t limit_bytes = shared->limit_bytes;
+    shared->limit_bytes = SIZE_MAX;
+    attnd_status_t status = pass_store(codec, file, false);
+    shared->limit_bytes = limit_bytes;
+    mem_free(codec->list);
+    codec->list = NULL;
+    codec->list_capacity = 0;
     return status;
 }
 
-attnd_status_t state_file_write(FILE *file, store_t *store) {
-    return walk_file(file, store, true);
+attnd_status_t state_codec_create(store_t *store, state_codec_t **codec) {
+    if (!(*codec = mem_zalloc(1, sizeof **codec)))
+        return ATTND_OUT_OF_MEMORY;
+    (*codec)->store = store;
+    return transfer_init(&(*codec)->transfer, store->device, false);
 }
 
-attnd_status_t state_file_read(FILE *file, store_t *store) {
-    return walk_file(file, store, false);
+void state_codec_destroy(state_codec_t *codec) {
+    if (codec)
+        transfer_destroy(&codec->transfer);
+    mem_free(codec);
 }

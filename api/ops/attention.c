@@ -16,7 +16,6 @@ attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
             "for both, or in prefill 192 with 128",
             dim, value_dim);
 
-    const parameter_t *left = &parameters[AT_WINDOW_LEFT];
     attention->dtype = call->dtype;
     attention->num_q_heads = heads;
     attention->num_kv_heads = kv_heads;
@@ -24,8 +23,7 @@ attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
     attention->head_dim_v = value_dim;
     attention->sm_scale = parameters[AT_SM_SCALE].real;
     attention->causal = parameters[AT_CAUSAL].flag;
-    attention->window =
-        left->is_given && left->integer < KV_MAX_LENGTH ? (int32_t)left->integer + 1 : 0;
+    attention->window = attention_window(parameters);
     attention->logits_soft_cap = parameters[AT_SOFT_CAP].real;
     return ATTND_OK;
 }

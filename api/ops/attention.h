@@ -28,3 +28,9 @@ attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
 static inline double attention_pair_flops(const call_t *call) {
     return 2.0 * SIZE(call, HEADS) * ((double)SIZE(call, HEAD_DIM) + SIZE(call, VALUE_DIM));
 }
+
+/* How many keys a query reads at most, or 0 for all. */
+static inline int32_t attention_window(const parameter_t *parameters) {
+    const parameter_t *left = &parameters[AT_WINDOW_LEFT];
+    return left->is_given && left->integer < KV_MAX_LENGTH ? (int32_t)left->integer + 1 : 0;
+}

@@ -144,7 +144,7 @@ static attnd_status_t check_callers_pages(call_t *call, double pair_flops) {
                 "kv_lens[%d] is %d, but the pages that kv_indptr gives that sequence hold "
                 "%" PRId64 " tokens",
                 b, length, room);
-        call->job->flops += pair_flops * (rows[b + 1] - rows[b]) * length;
+        call->job->flops += pair_flops * job_count_pairs(call->job, rows[b + 1] - rows[b], length);
     }
     call->may_merge =
         call->args[POOL_K].carrier == RESIDENT && call->args[POOL_V].carrier == RESIDENT;

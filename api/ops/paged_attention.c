@@ -41,6 +41,8 @@ static attnd_status_t check(call_t *call) {
     const cache_t *cache = call->cache;
     const parameter_t *attention = &call->parameters[ATTENTION];
     SIZE(call, VALUE_DIM) = SIZE(call, HEAD_DIM);
+    call->job->access.window = attention_window(attention);
+    call->job->is_causal = attention[AT_CAUSAL].flag;
     TRY(check_paged_source(call, CACHE_GQA, &attention[AT_CAUSAL], attention_pair_flops(call)));
     if (cache)
         SIZE(call, KV_HEADS) = cache->parts[PART_K].type.heads;

@@ -32,10 +32,13 @@ static attnd_status_t check(call_t *call) {
     TRY(read_attention(call, call->parameters, call->settings));
     TRY(split_queries(call));
     TRY(split_keys(call));
+    call->job->access.window = attention_window(call->parameters);
+    call->job->is_causal = call->parameters[AT_CAUSAL].flag;
     const int32_t *rows = call->args[QO_INDPTR].indices, *keys = call->args[KV_INDPTR].indices;
     for (int32_t b = 0; b < SIZE(call, SEQUENCES); b++)
         call->job->flops +=
-            attention_pair_flops(call) * (rows[b + 1] - rows[b]) * (keys[b + 1] - keys[b]);
+            attention_pair_flops(call) *
+            job_count_pairs(call->job, rows[b + 1] - rows[b], keys[b + 1] - keys[b]);
     call->may_merge = true;
     return ATTND_OK;
 }

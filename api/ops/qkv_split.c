@@ -36,11 +36,13 @@ static attnd_status_t check(call_t *call) {
 
 static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
     attnd_qkv_split_t split = *(const attnd_qkv_split_t *)batch_settings(batch);
-    split.num_tokens = batch_total(batch, TOKENS);
-    split.mixed_qkv = batch->data[MIXED_QKV];
-    split.q = batch->data[Q];
-    split.k = batch->data[K];
-    split.v = batch->data[V];
+    int64_t first;
+    split.num_tokens = batch_slice_rows(batch, launch, batch_total(batch, TOKENS), &first);
+    int64_t skipped = first * (int64_t)dtype_size(split.dtype);
+    split.mixed_qkv = (char *)batch->data[MIXED_QKV] + skipped * split.token_stride;
+    split.q = (char *)batch->data[Q] + skipped * split.q_width;
+    split.k = (char *)batch->data[K] + skipped * split.k_width;
+    split.v = (char *)batch->data[V] + skipped * split.v_width;
     batch->kernel = device_is_gpu(batch->device) ? "portable_qkv_split" : "cpu_qkv_split";
     return attnd_qkv_split(batch->device, &split, launch->stream);
 }
@@ -67,6 +69,6 @@ const op_t op_qkv_split = {
     },
     .settings_bytes = sizeof(attnd_qkv_split_t),
     .check = check,
-    .runner = {.run = run},
+    .runner = {.run = run, .slices_by_rows = true},
 };
 /* clang-format on */

@@ -1,9 +1,5 @@
 #include "api/request/jobs.h"
 
-attnd_status_t api_before_write(api_t *api) {
-    return state_dir_retire(api->state_dir);
-}
-
 static attnd_status_t hold_until_the_end(request_t *r, void *object, const char *noun,
                                          const char *name) {
     if (!object)

@@ -4,9 +4,6 @@
 
 #include "api/request/request.h"
 
-/* Call it before changing a cache in any way but through a job, which does so itself. */
-attnd_status_t api_before_write(api_t *api);
-
 /* The object of that name, held until the request ends, or a 404. */
 attnd_status_t request_find_cache(request_t *r, const char *name, cache_t **cache);
 attnd_status_t request_find_tensor(request_t *r, const char *name, tensor_t **tensor);
@@ -15,14 +12,13 @@ attnd_status_t request_find_tensor(request_t *r, const char *name, tensor_t **te
 job_t *request_new_job(request_t *r);
 
 /* Submits the job. If it succeeds `next` runs, even if the client is gone; if not, its error and
- * the sequences at fault are the reply. An op's job is dropped if its client leaves before it
- * starts. */
+ * the sequences at fault are the reply. An op or a task is cancelled if its client leaves. */
 attnd_status_t request_submit(request_t *r, step_t next);
 
 /* The same for a new job that runs a blocking task on the task thread... */
 attnd_status_t request_task(request_t *r, task_t task, step_t next);
 
 /* ...and for one that runs `apply` on the loop, once it is first in the queues of a few distinct
- * sequences. */
+ * sequences. `cache` may be NULL if there are none. */
 attnd_status_t request_apply(request_t *r, cache_t *cache, const int64_t *seq_ids, size_t count,
                              bool writes, step_t apply, step_t next);

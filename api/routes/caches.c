@@ -44,15 +44,11 @@ static void put_cache(text_t *text, const cache_t *cache) {
     json_end_object(text);
 }
 
-static attnd_status_t reply_with_cache(request_t *r, const cache_t *cache) {
-    put_cache(&r->text, cache);
-    return request_reply(r);
-}
-
 attnd_status_t route_get_cache(request_t *r) {
     cache_t *cache;
     TRY(request_find_cache(r, r->name, &cache));
-    return reply_with_cache(r, cache);
+    put_cache(&r->text, cache);
+    return request_reply(r);
 }
 
 attnd_status_t route_list_caches(request_t *r) {
@@ -66,13 +62,17 @@ attnd_status_t route_list_caches(request_t *r) {
     return request_reply(r);
 }
 
-attnd_status_t route_delete_cache(request_t *r) {
+static attnd_status_t apply_delete(request_t *r) {
     cache_t *cache;
     TRY(request_find_cache(r, r->name, &cache));
-    TRY(api_before_write(r->api));
+    TRY(kv_may_change(&r->api->store->page_tables));
     registry_remove(&r->api->store->caches, r->name);
     log_info("deleted the cache %s", r->name);
-    return request_reply_empty(r);
+    return ATTND_OK;
+}
+
+attnd_status_t route_delete_cache(request_t *r) {
+    return request_apply(r, NULL, NULL, 0, true, apply_delete, request_reply_empty);
 }
 
 /* ---- Reading a configuration ---- */
@@ -169,14 +169,15 @@ static void release_creation(void *creation) {
     named_release(((creation_t *)creation)->cache);
 }
 
-static attnd_status_t reply_with_existing(request_t *r, const cache_t *existing) {
+static attnd_status_t describe_existing(request_t *r, const cache_t *existing) {
     const creation_t *creation = r->state;
-    if (cache_same_config(&existing->config, &creation->config))
-        return reply_with_cache(r, existing);
-    return FAIL(ATTND_CONFLICT,
-                "the cache \"%s\" exists with other settings, which GET shows; delete it first, or "
-                "choose another name",
-                r->name);
+    if (!cache_same_config(&existing->config, &creation->config))
+        return FAIL(ATTND_CONFLICT,
+                    "the cache \"%s\" exists with other settings, which GET shows; delete it "
+                    "first, or choose another name",
+                    r->name);
+    put_cache(&r->text, existing);
+    return ATTND_OK;
 }
 
 /* Frontends that start together all create the same cache, and there may be room for only one. So
@@ -184,8 +185,8 @@ static attnd_status_t reply_with_existing(request_t *r, const cache_t *existing)
 static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
     (void)transfer;
     creation_t *creation = r->state;
-    creation->status =
-        cache_create(r->api->store->memory, r->name, &creation->config, &creation->cache);
+    creation->status = cache_create(r->api->store->memory, &r->api->store->page_tables, r->name,
+                                    &creation->config, &creation->cache);
     if (creation->status != ATTND_OK)
         snprintf(creation->message, sizeof creation->message, "%s", attnd_last_error());
     return ATTND_OK;
@@ -196,15 +197,19 @@ static attnd_status_t register_cache(request_t *r) {
     registry_t *caches = &r->api->store->caches;
     const cache_t *existing = registry_find(caches, r->name);
     if (existing)
-        return reply_with_existing(r, existing);
+        return describe_existing(r, existing);
     if (creation->status != ATTND_OK)
         return FAIL(creation->status, "%s", creation->message);
+    TRY(kv_may_change(&r->api->store->page_tables));
     put_cache(&r->text, creation->cache);
     TRY(text_status(&r->text));
-    TRY(api_before_write(r->api));
     TRY(registry_put(caches, creation->cache));
     log_info("created the cache %s, of %zu bytes", r->name, creation->cache->block.bytes);
-    return request_reply(r);
+    return ATTND_OK;
+}
+
+static attnd_status_t queue_registration(request_t *r) {
+    return request_apply(r, NULL, NULL, 0, true, register_cache, request_reply);
 }
 
 attnd_status_t route_create_cache(request_t *r) {
@@ -212,9 +217,8 @@ attnd_status_t route_create_cache(request_t *r) {
     if (!creation)
         return ATTND_OUT_OF_MEMORY;
     TRY(read_config(r->json, &creation->config));
-    const cache_t *existing = registry_find(&r->api->store->caches, r->name);
-    if (existing)
-        return reply_with_existing(r, existing);
+    if (registry_find(&r->api->store->caches, r->name))
+        return queue_registration(r);
     TRY(request_defer(r, release_creation, creation));
-    return request_task(r, allocate, register_cache);
+    return request_task(r, allocate, queue_registration);
 }

@@ -115,6 +115,10 @@ static void put_holdings(text_t *text, const api_t *api) {
     put_gauge(text, "attnd_tensors", "Resident tensors.", store->tensors.count);
     put_gauge(text, "attnd_tensor_bytes", "The device memory of resident tensors.", tensor_bytes);
     put_gauge(text, "attnd_regions", "Registered shared-memory regions.", store->regions.count);
+    put_gauge(text, "attnd_sequence_memory_used_bytes", "Host memory of sequences and page lists.",
+              store->page_tables.used_bytes);
+    put_gauge(text, "attnd_sequence_memory_limit_bytes", "--sequence-memory.",
+              store->page_tables.limit_bytes);
     put_gauge(text, "attnd_memory_used_bytes", "Device memory in use.", memory_used(store->memory));
     put_gauge(text, "attnd_memory_limit_bytes", "--memory-limit.", memory_limit(store->memory));
     put_gauge(text, "attnd_inflight_bytes", "Bodies and replies held now.", api->inflight_bytes);

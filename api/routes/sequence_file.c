@@ -2,6 +2,7 @@
 #include "api/routes/routes.h"
 #include "api/routes/safetensors_stream.h"
 #include "api/routes/sequences.h"
+#include "kvcache/pages/lifecycle.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -4,6 +4,7 @@
 
 #include "api/request/jobs.h"
 #include "api/routes/routes.h"
+#include "kvcache/pages/lifecycle.h"
 
 enum { DEFAULT_LIMIT = 1000, MAX_LIMIT = 100000, BYTES_PER_LAYER = 32, OTHER_BYTES = 128 };
 
@@ -19,13 +20,13 @@ attnd_status_t route_list_sequences(request_t *r) {
     TRY(request_find_cache(r, r->name, &cache));
     TRY(request_query_int(r, "after", -1, KV_MAX_ID, &after));
     TRY(request_query_int(r, "limit", 1, MAX_LIMIT, &limit));
-    int64_t *ids = arena_alloc(&r->arena, (size_t)(limit + 1) * sizeof *ids);
-    if (!ids)
-        return ATTND_OUT_OF_MEMORY;
-    int64_t count = (int64_t)kv_list(&cache->kv, after, (size_t)limit + 1, ids);
     json_begin_object(&r->text, NULL);
-    json_put_ints(&r->text, "seq_ids", ids, (size_t)min64(count, limit));
-    json_put_bool(&r->text, "has_more", count > limit);
+    json_begin_array(&r->text, "seq_ids");
+    const sequence_t *sequence = kv_after(&cache->kv, after);
+    for (; sequence && limit > 0; limit--, sequence = kv_after(&cache->kv, sequence->id))
+        json_put_int(&r->text, NULL, sequence->id);
+    json_end_array(&r->text);
+    json_put_bool(&r->text, "has_more", sequence != NULL);
     json_end_object(&r->text);
     return request_reply(r);
 }

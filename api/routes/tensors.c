@@ -5,6 +5,7 @@
 #include "api/routes/routes.h"
 #include "core/alloc.h"
 #include "core/dtype.h"
+#include "core/random.h"
 
 #include <float.h>
 
@@ -18,6 +19,7 @@ typedef struct {
     bool is_random;
     int64_t seed;
     double scale;
+    size_t filled_bytes;
 } stream_t;
 
 void json_put_tensor(text_t *text, const tensor_t *tensor) {
@@ -179,14 +181,21 @@ static attnd_status_t refuse_length(const request_t *r, size_t bytes, const char
                    request_query(r, "shape"), attnd_dtype_name(stream->type.dtype), stream->bytes);
 }
 
+/* Random data is made one slice at a time, and other tasks run in between. */
 static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
     stream_t *stream = r->state;
-    TRY(tensor_create(r->api->store->memory, r->name, &stream->type, &stream->tensor));
+    if (!stream->tensor)
+        TRY(tensor_create(r->api->store->memory, r->name, &stream->type, &stream->tensor));
     if (!stream->is_random || stream->bytes == 0)
         return ATTND_OK;
-    TRY(device_fill_normal(transfer->device, stream->tensor->block.data, stream->type.dtype,
-                           (int64_t)(stream->bytes / dtype_size(stream->type.dtype)),
-                           (uint64_t)stream->seed, (float)stream->scale, transfer->stream));
+    size_t done = stream->filled_bytes, size = dtype_size(stream->type.dtype);
+    size_t slice_bytes = device_is_gpu(transfer->device) ? 256 * MIB : 2 * MIB;
+    int64_t count = min64((int64_t)(stream->bytes - done), (int64_t)slice_bytes) / (int64_t)size;
+    TRY(device_fill_normal(transfer->device, stream->tensor->block.data + done, stream->type.dtype,
+                           count, random_seed_from((uint64_t)stream->seed, (int64_t)(done / size)),
+                           (float)stream->scale, transfer->stream));
+    stream->filled_bytes += slice_bytes;
+    r->job.is_paused = stream->filled_bytes < stream->bytes;
     return transfer_wait(transfer);
 }
 

@@ -48,6 +48,8 @@ static const flag_t flags[] = {
          .argument = "NAME"),
     FLAG(SERVE, "memory-limit", SIZE, memory_limit,
          "Device memory for caches, tensors and workspaces. Default: 90% of what is free."),
+    FLAG(SERVE, "sequence-memory", SIZE, sequence_memory,
+         "Host memory for sequences and their page lists.", .preset = "2GiB"),
     FLAG(SERVE, "max-body", SIZE, max_body, "One inference request, or its reply.",
          .preset = "1GiB"),
     FLAG(SERVE, "max-inflight", SIZE, max_inflight, "All bodies and replies held at once.",

@@ -21,7 +21,7 @@ typedef struct {
     int workers; /* 0 leaves the choice to the scheduler */
     int max_queue, max_connections, poll_us;
     size_t memory_limit; /* likewise */
-    size_t max_body, max_inflight;
+    size_t sequence_memory, max_body, max_inflight;
     int64_t header_timeout_ms, transfer_timeout_ms, idle_timeout_ms, drain_timeout_ms,
         launch_timeout_ms;
     int log_level, log_format;

@@ -13,9 +13,11 @@ typedef struct {
 } worker_t;
 
 struct thread_pool {
-    pthread_mutex_t caller; /* held throughout parallel_for, so that one loop runs at a time */
-    pthread_mutex_t lock;   /* guards the fields from here to `next` */
-    pthread_cond_t posted, finished;
+    pthread_mutex_t lock; /* guards the fields from here to `next` */
+    pthread_cond_t posted, finished, released;
+    /* One loop runs at a time, in order of arrival. A mutex would let a caller that runs slice
+     * after slice keep the others out. */
+    uint64_t num_arrived, num_released;
     int wanted; /* how many more workers should join the loop */
     int busy;
     bool stopping;
@@ -57,8 +59,9 @@ void parallel_for(const attnd_device_t *device, int64_t count, task_t task, void
     struct thread_pool *pool = device->threads;
     if (count <= 0)
         return;
-    pthread_mutex_lock(&pool->caller);
     pthread_mutex_lock(&pool->lock);
+    for (uint64_t ticket = pool->num_arrived++; ticket != pool->num_released;)
+        pthread_cond_wait(&pool->released, &pool->lock);
     pool->task = task;
     pool->context = context;
     pool->count = count;
@@ -74,8 +77,9 @@ void parallel_for(const attnd_device_t *device, int64_t count, task_t task, void
     pool->wanted = 0; /* a worker that has not woken yet is not waited for */
     while (pool->busy)
         pthread_cond_wait(&pool->finished, &pool->lock);
+    pool->num_released++;
+    pthread_cond_broadcast(&pool->released);
     pthread_mutex_unlock(&pool->lock);
-    pthread_mutex_unlock(&pool->caller);
 }
 
 static attnd_status_t start_workers(struct thread_pool *pool) {
@@ -97,7 +101,7 @@ attnd_status_t thread_pool_create(int num_threads, struct thread_pool **result) 
     struct thread_pool *pool = mem_zalloc(1, sizeof *pool + (size_t)num_threads * sizeof(worker_t));
     if (!pool)
         return ATTND_OUT_OF_MEMORY;
-    pthread_mutex_init(&pool->caller, NULL);
+    pthread_cond_init(&pool->released, NULL);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->posted, NULL);
     pthread_cond_init(&pool->finished, NULL);

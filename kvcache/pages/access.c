@@ -4,10 +4,14 @@
 
 #include <inttypes.h>
 
-#define EACH_ENTRY(entry, access)                                                                  \
-    for (kv_entry_t *entry = (access)->entries, /* NOLINT(bugprone-macro-parentheses) */           \
-             *end_ = (access)->num_entries ? (entry) + (access)->num_entries : (entry);            \
-         (entry) != end_; (entry)++)
+/* The entries that one call handles. */
+typedef struct {
+    kv_entry_t *first, *end;
+} group_t;
+
+static group_t group_of(const kv_access_t *access, int32_t first, int32_t end) {
+    return first < end ? (group_t){access->entries + first, access->entries + end} : (group_t){0};
+}
 
 static bool is_written(const kv_access_t *access, const kv_entry_t *entry) {
     return access->writes && entry->num_rows > 0;
@@ -59,55 +63,79 @@ static attnd_status_t must_fit(const kv_access_t *access, const kv_entry_t *entr
                    entry->start_pos, entry->id, KV_MAX_LENGTH);
 }
 
+static attnd_status_t must_not_cut_too_far(const kv_access_t *access, const kv_entry_t *entry) {
+    if (!is_written(access, entry))
+        return ATTND_OK;
+    return sequence_check_cut(access->kv, entry->id, layer_of(access, entry).length,
+                              entry->start_pos);
+}
+
 /* Goes backwards, so that the message is about the first entry at fault. */
-static attnd_status_t mark_at_fault(kv_access_t *access, rule_t rule) {
+static attnd_status_t mark_at_fault(const kv_access_t *access, group_t group, rule_t rule) {
     attnd_status_t verdict = ATTND_OK;
-    for (int32_t i = access->num_entries; i-- > 0;) {
-        attnd_status_t status = rule(access, &access->entries[i]);
-        access->entries[i].at_fault = status != ATTND_OK;
+    for (kv_entry_t *entry = group.end; entry != group.first;) {
+        attnd_status_t status = rule(access, --entry);
+        entry->at_fault = status != ATTND_OK;
         if (status != ATTND_OK)
             verdict = status;
     }
     return verdict;
 }
 
+static attnd_status_t check_rules(kv_t *kv, kv_access_t *access, group_t group) {
+    static const rule_t rules[] = {must_exist, must_not_be_late, must_leave_no_gap, must_fit,
+                                   must_not_cut_too_far};
+    access->kv = kv;
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
+        entry->sequence = map_get(&kv->sequences, entry->id);
+        entry->is_new = false;
+    }
+    for (size_t i = 0; i < COUNT_OF(rules); i++)
+        TRY(mark_at_fault(access, group, rules[i]));
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
+        entry->length = is_written(access, entry) ? (int32_t)entry->start_pos + entry->num_rows
+                                                  : layer_of(access, entry).length;
+        entry->num_pages = entry->sequence ? entry->sequence->num_pages : 0;
+    }
+    return ATTND_OK;
+}
+
 /* ---- Pages ---- */
 
 /* Lists the shared pages that the entry writes. Each loses a holder for now, so that the last of
- * the job's sequences on a page is its only holder and writes in place. */
-static attnd_status_t list_copies(kv_t *kv, kv_access_t *access, const kv_entry_t *entry,
-                                  size_t *capacity) {
-    sequence_t *sequence = entry->sequence;
-    int64_t end = min64(ceil_div(entry->length, kv->page_size), sequence->num_pages);
+ * the group's sequences on a page is its only holder and writes in place. */
+static attnd_status_t list_copies(kv_t *kv, kv_access_t *access, const kv_entry_t *entry) {
+    const sequence_t *sequence = entry->sequence;
+    int64_t end = min64(kv_pages_for(kv, entry->length), sequence->num_pages);
     for (int32_t i = (int32_t)(entry->start_pos / kv->page_size); i < end; i++) {
         int32_t page = sequence->pages[i];
         if (kv->pool.holders[page] == 1)
             continue;
-        TRY(RESERVE(access->copies, *capacity, access->num_copies + 1));
-        access->copies[access->num_copies++] = (kv_copy_t){sequence, i, .from = page};
+        TRY(RESERVE(access->copies, access->copy_capacity, access->num_copies + 1));
+        access->copies[access->num_copies++] = (kv_copy_t){entry, i, .from = page};
         kv->pool.holders[page]--;
     }
     return ATTND_OK;
 }
 
-static attnd_status_t count_pages(kv_t *kv, kv_access_t *access) {
+static attnd_status_t count_pages(kv_t *kv, kv_access_t *access, group_t group) {
     attnd_status_t status = ATTND_OK;
-    size_t capacity = 0;
+    size_t first_copy = access->num_copies;
     int64_t needed = 0;
-    EACH_ENTRY(entry, access) {
-        if (!is_written(access, entry) || status != ATTND_OK)
+    for (kv_entry_t *entry = group.first; entry != group.end && status == ATTND_OK; entry++) {
+        if (!is_written(access, entry))
             continue;
         size_t copies_before = access->num_copies;
         if (entry->sequence)
-            status = list_copies(kv, access, entry, &capacity);
+            status = list_copies(kv, access, entry);
         int32_t held = entry->num_pages;
-        entry->num_pages = (int32_t)max64(held, ceil_div(entry->length, kv->page_size));
+        entry->num_pages = (int32_t)max64(held, kv_pages_for(kv, entry->length));
         int64_t wanted = entry->num_pages - held + (int64_t)(access->num_copies - copies_before);
         entry->at_fault = wanted > 0;
         needed += wanted;
     }
     /* The source of a copy stays held until the access ends. */
-    for (size_t i = 0; i < access->num_copies; i++)
+    for (size_t i = first_copy; i < access->num_copies; i++)
         kv->pool.holders[access->copies[i].from]++;
 
     if (status == ATTND_OK && needed > pages_free(&kv->pool))
@@ -115,47 +143,44 @@ static attnd_status_t count_pages(kv_t *kv, kv_access_t *access) {
                     "the new rows need %" PRId64 " more pages and the cache has %d free; delete "
                     "sequences or use a larger cache",
                     needed, pages_free(&kv->pool));
-    EACH_ENTRY(entry, access) {
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         entry->at_fault = false;
-    }
     return status;
 }
 
-static attnd_status_t grow_page_lists(kv_t *kv, kv_access_t *access) {
-    EACH_ENTRY(entry, access) {
+static attnd_status_t grow_page_lists(kv_t *kv, const kv_access_t *access, group_t group) {
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
         if (!is_written(access, entry))
             continue;
+        TRY(kv_may_change(kv->shared));
         if (!entry->sequence) {
             TRY(sequence_make_room(kv));
-            entry->sequence = sequence_create(kv);
-            if (!entry->sequence)
-                return ATTND_OUT_OF_MEMORY;
+            TRY(sequence_create(kv, 0, &entry->sequence));
             entry->is_new = true;
             kv->num_pending++;
         }
-        sequence_t *sequence = entry->sequence;
-        TRY(RESERVE(sequence->pages, sequence->page_capacity, (size_t)entry->num_pages));
+        TRY(sequence_reserve(kv, entry->sequence, entry->num_pages));
     }
     return ATTND_OK;
 }
 
 /* New pages stand beyond the sequence's num_pages until the commit. */
-static void take_pages(kv_t *kv, kv_access_t *access) {
-    for (size_t i = 0; i < access->num_copies; i++) {
+static void take_pages(kv_t *kv, kv_access_t *access, group_t group, size_t first_copy) {
+    for (size_t i = first_copy; i < access->num_copies; i++) {
         kv_copy_t *copy = &access->copies[i];
-        copy->to = copy->sequence->pages[copy->index] = page_take(&kv->pool);
-        sequence_changed_from(copy->sequence, copy->index);
+        copy->to = copy->entry->sequence->pages[copy->index] = page_take(&kv->pool);
+        sequence_changed_from(copy->entry->sequence, copy->index);
     }
-    EACH_ENTRY(entry, access) {
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         if (is_written(access, entry))
             for (int32_t i = entry->sequence->num_pages; i < entry->num_pages; i++)
                 entry->sequence->pages[i] = page_take(&kv->pool);
-    }
 }
 
-/* Frees the list of copies, and the new sequences that were not committed. */
-static void end_access(kv_t *kv, kv_access_t *access) {
-    EACH_ENTRY(entry, access) {
+/* Frees the group's new sequences that were not committed, and after the last the list of copies.
+ */
+static void end_group(kv_t *kv, kv_access_t *access, group_t group) {
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
         if (entry->is_new) {
             kv_discard(kv, entry->sequence);
             kv->num_pending--;
@@ -163,79 +188,90 @@ static void end_access(kv_t *kv, kv_access_t *access) {
         entry->is_new = false;
         entry->sequence = NULL;
     }
-    mem_free(access->copies);
-    access->copies = NULL;
-    access->num_copies = 0;
-}
-
-static attnd_status_t check_and_prepare(kv_t *kv, kv_access_t *access) {
-    static const rule_t rules[] = {must_exist, must_not_be_late, must_leave_no_gap, must_fit};
-    for (size_t i = 0; i < COUNT_OF(rules); i++)
-        TRY(mark_at_fault(access, rules[i]));
-    EACH_ENTRY(entry, access) {
-        if (is_written(access, entry))
-            TRY(sequence_check_cut(kv, entry->id, layer_of(access, entry).length,
-                                   entry->start_pos));
-        entry->length = is_written(access, entry) ? (int32_t)entry->start_pos + entry->num_rows
-                                                  : layer_of(access, entry).length;
-        entry->num_pages = entry->sequence ? entry->sequence->num_pages : 0;
+    if (access->num_reserved == 0) {
+        mem_free(access->copies);
+        access->copies = NULL;
+        access->copy_capacity = 0;
     }
-    TRY(count_pages(kv, access));
-    return grow_page_lists(kv, access);
 }
 
 attnd_status_t kv_reserve(kv_t *kv, kv_access_t *access) {
-    access->copies = NULL;
-    access->num_copies = 0;
-    EACH_ENTRY(entry, access) {
-        entry->sequence = map_get(&kv->sequences, entry->id);
-        entry->is_new = false;
-    }
-    attnd_status_t status = check_and_prepare(kv, access);
+    int32_t end = (int32_t)min64(access->num_reserved + KV_GROUP_ENTRIES, access->num_entries);
+    group_t group = group_of(access, access->num_reserved, end);
+    size_t first_copy = access->num_copies;
+    attnd_status_t status = check_rules(kv, access, group);
     if (status == ATTND_OK)
-        take_pages(kv, access);
-    else
-        end_access(kv, access);
+        status = count_pages(kv, access, group);
+    if (status == ATTND_OK)
+        status = grow_page_lists(kv, access, group);
+    if (status == ATTND_OK) {
+        take_pages(kv, access, group, first_copy);
+        access->num_reserved = end;
+    } else {
+        access->num_copies = first_copy;
+        end_group(kv, access, group);
+    }
     return status;
 }
 
+/* ---- Ending, from the last group to the first ---- */
+
+static group_t pop_group(kv_access_t *access) {
+    int32_t end = access->num_reserved;
+    access->num_reserved = (int32_t)max64(end - KV_GROUP_ENTRIES, 0);
+    return group_of(access, access->num_reserved, end);
+}
+
+static const kv_copy_t *pop_copy(kv_access_t *access, group_t group) {
+    size_t count = access->num_copies;
+    return count && access->copies[count - 1].entry >= group.first
+               ? &access->copies[--access->num_copies]
+               : NULL;
+}
+
+static void commit_write(kv_t *kv, const kv_access_t *access, const kv_entry_t *entry) {
+    sequence_t *sequence = entry->sequence;
+    kv_layer_t *layer = &sequence->layers[access->layer];
+    bool shrinks = entry->length < layer->length;
+    *layer = (kv_layer_t){entry->length, entry->step < 0 ? layer->step : entry->step};
+    sequence->num_pages = entry->num_pages;
+    if (shrinks) {
+        sequence_cut(kv, sequence, KV_MAX_LENGTH);
+        sequence_shrink(kv, sequence);
+    }
+}
+
 void kv_commit(kv_t *kv, kv_access_t *access) {
-    for (size_t i = 0; i < access->num_copies; i++)
-        page_drop(&kv->pool, access->copies[i].from);
-    EACH_ENTRY(entry, access) {
-        sequence_t *sequence = entry->sequence;
+    group_t group = pop_group(access);
+    for (const kv_copy_t *copy; (copy = pop_copy(access, group));)
+        page_drop(&kv->pool, copy->from);
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
         if (entry->num_rows == 0)
             continue;
         if (entry->is_new) {
             kv->num_pending--;
             entry->is_new = false;
-            sequence_enter(kv, sequence, entry->id);
+            sequence_enter(kv, entry->sequence, entry->id);
         }
-        kv_touch(kv, sequence);
-        if (!access->writes)
-            continue;
-        kv_layer_t *layer = &sequence->layers[access->layer];
-        bool shrinks = entry->length < layer->length;
-        *layer = (kv_layer_t){entry->length, entry->step < 0 ? layer->step : entry->step};
-        sequence->num_pages = entry->num_pages;
-        if (shrinks)
-            sequence_trim(kv, sequence);
+        kv_touch(kv, entry->sequence);
+        if (access->writes)
+            commit_write(kv, access, entry);
     }
-    end_access(kv, access);
+    end_group(kv, access, group);
 }
 
 void kv_abort(kv_t *kv, kv_access_t *access) {
-    for (size_t i = 0; i < access->num_copies; i++) {
-        const kv_copy_t *copy = &access->copies[i];
-        copy->sequence->pages[copy->index] = copy->from;
-        sequence_changed_from(copy->sequence, copy->index);
+    group_t group = pop_group(access);
+    for (const kv_copy_t *copy; (copy = pop_copy(access, group));) {
+        copy->entry->sequence->pages[copy->index] = copy->from;
+        sequence_changed_from(copy->entry->sequence, copy->index);
         page_drop(&kv->pool, copy->to);
     }
-    EACH_ENTRY(entry, access) {
+    for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         if (is_written(access, entry)) {
             entry->sequence->num_pages = entry->num_pages;
-            sequence_trim(kv, entry->sequence);
+            sequence_cut(kv, entry->sequence, KV_MAX_LENGTH);
+            sequence_shrink(kv, entry->sequence);
         }
-    }
-    end_access(kv, access);
+    end_group(kv, access, group);
 }

@@ -2,10 +2,16 @@
  *
  * kv_reserve checks every entry and takes the pages. The device then copies the shared pages that
  * are about to be written, and writes the rows. kv_commit makes that visible; kv_abort, allowed
- * while no row has been written, leaves no trace. */
+ * while no row has been written, leaves no trace.
+ *
+ * So that a huge batch does not stall the loop, each call handles one group of entries. Call
+ * kv_reserve until `num_reserved` is `num_entries`, and kv_commit or kv_abort until it is 0. A
+ * refusal leaves its own group unreserved, and the earlier ones for kv_abort. */
 #pragma once
 
 #include "kvcache/pages/kv.h"
+
+enum { KV_GROUP_ENTRIES = 8192 };
 
 typedef struct {
     /* Set by the caller. */
@@ -22,8 +28,8 @@ typedef struct {
 } kv_entry_t;
 
 typedef struct {
-    sequence_t *sequence;
-    int32_t index; /* in its page list, which now has `to` there */
+    const kv_entry_t *entry;
+    int32_t index; /* in its sequence's page list, which now has `to` there */
     int32_t from, to;
 } kv_copy_t;
 
@@ -33,9 +39,12 @@ typedef struct {
     int32_t num_entries;
     int32_t layer;
     bool writes;
-    /* Set by kv_reserve. */
+    int32_t window; /* a query reads at most this many tokens up to its own; 0 for all */
+    /* Zero at first, and set by kv_reserve. */
+    const kv_t *kv;
+    int32_t num_reserved;
     kv_copy_t *copies;
-    size_t num_copies;
+    size_t num_copies, copy_capacity;
 } kv_access_t;
 
 attnd_status_t kv_reserve(kv_t *kv, kv_access_t *access);

@@ -7,10 +7,22 @@
 
 #include "core/list.h"
 #include "core/map.h"
+#include "core/tree.h"
 #include "kvcache/pages/pool.h"
+
+#include <stdatomic.h>
 
 #define KV_MAX_ID (((int64_t)1 << 53) - 1)
 enum { KV_MAX_LENGTH = 1 << 30, KV_MAX_LAYERS = 1024, KV_MAX_DEVICE_COPIES = 8 };
+
+/* What the page tables of all caches have in common. */
+typedef struct {
+    size_t limit_bytes;       /* of host memory for sequences and their page lists */
+    atomic_size_t used_bytes; /* a deleted cache gives its share back on another thread */
+    /* A saved state on disk matches the tables. While it does, a change that has passed its checks
+     * is refused with ATTND_OVERLOADED, so that the caller removes that state and tries again. */
+    bool is_saved;
+} kv_shared_t;
 
 /* Where one worker keeps a sequence's page list on the device. Changing a page lowers
  * `num_current`, so the worker uploads the list from there. */
@@ -33,71 +45,71 @@ typedef struct sequence {
     size_t page_capacity;
     int64_t used_ns;
     link_t by_use;
+    tree_node_t by_id;
     kv_device_copy_t device_copies[KV_MAX_DEVICE_COPIES];
     kv_layer_t layers[];
 } sequence_t;
 
 typedef struct {
+    kv_shared_t *shared;
     int32_t page_size, num_layers;
     int32_t max_cut_tokens; /* how far back from its end a layer can be cut */
     page_pool_t pool;
-    map_t sequences;    /* id -> sequence_t */
+    map_t sequences; /* id -> sequence_t */
+    tree_t by_id;
     list_t by_use;      /* the longest idle first */
     size_t num_pending; /* sequences that writes in flight will create */
     int64_t now_ns;     /* the time of the latest operation, set by the owner */
 } kv_t;
 
 /* `kv_destroy` accepts what a failed `kv_init` leaves. */
-attnd_status_t kv_init(kv_t *kv, int32_t num_pages, int32_t page_size, int32_t num_layers);
+attnd_status_t kv_init(kv_t *kv, kv_shared_t *shared, int32_t num_pages, int32_t page_size,
+                       int32_t num_layers);
 void kv_destroy(kv_t *kv);
 
 attnd_status_t kv_find(const kv_t *kv, int64_t id, sequence_t **sequence);
 
-/* The lowest ids above `after`, rising; returns how many, at most `limit`. */
-size_t kv_list(const kv_t *kv, int64_t after, size_t limit, int64_t *ids);
+/* The sequence with the lowest id above `id`, or NULL. */
+sequence_t *kv_after(const kv_t *kv, int64_t id);
 
 /* Marks a sequence as used now. */
 void kv_touch(kv_t *kv, sequence_t *sequence);
 
-/* A `length` of -1 is the whole sequence. A fork's steps start again from 0. */
-attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length);
-attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length);
-attnd_status_t kv_delete(kv_t *kv, int64_t id);
-
-/* ---- Sequences with no id, which hold pages for an export or an import in progress ---- */
-
-/* Shares the pages of `id`, so its rows stay as they are now whatever happens to `id`. */
-attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot);
-
-/* Takes new pages for layers of these lengths, for the caller to fill. */
-attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft);
-
-/* Gives a draft its id, replacing any sequence that has it. On success the table owns it. */
-attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id);
-
-/* Ends a snapshot or a draft. Accepts NULL. */
+/* Frees a sequence that the table does not list, and drops its pages. Accepts NULL. */
 void kv_discard(kv_t *kv, sequence_t *sequence);
 
-/* Adds a saved sequence to a table that has held nothing but such sequences. Across those calls,
- * pages must be numbered from 0 in order of first mention, and a number seen before is a shared
- * page. Anything else is refused. */
-attnd_status_t kv_restore(kv_t *kv, int64_t id, const kv_layer_t *layers, const int32_t *pages,
-                          int64_t num_pages);
+/* The last check before any change; see `is_saved`. */
+attnd_status_t kv_may_change(const kv_shared_t *shared);
 
 /* ---- For the files of this folder ---- */
 
-/* An empty sequence that the table does not list yet; NULL when memory is short. */
-sequence_t *sequence_create(const kv_t *kv);
+static inline int32_t kv_pages_for(const kv_t *kv, int64_t tokens) {
+    return (int32_t)ceil_div(tokens, kv->page_size);
+}
 
-/* Makes room in the table for one more id, and lists a sequence there. */
+int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers);
+
+/* Counts host memory against the shared limit, and stops counting it. */
+attnd_status_t kv_charge(kv_t *kv, size_t bytes);
+void kv_refund(kv_t *kv, size_t bytes);
+
+/* An empty sequence that the table does not list yet, with room for `num_pages`. */
+attnd_status_t sequence_create(kv_t *kv, int32_t num_pages, sequence_t **sequence);
+
+/* Grows a page list's room to `num_pages`, or gives most of the unused room back. */
+attnd_status_t sequence_reserve(kv_t *kv, sequence_t *sequence, int32_t num_pages);
+void sequence_shrink(kv_t *kv, sequence_t *sequence);
+
+/* Makes room in the table for one more id, lists a sequence there, or removes and frees it. */
 attnd_status_t sequence_make_room(kv_t *kv);
 void sequence_enter(kv_t *kv, sequence_t *sequence, int64_t id);
+void sequence_erase(kv_t *kv, sequence_t *sequence);
 
 /* Refuses to cut a layer of `length` tokens back to `to` if the cache's kind cannot. */
 attnd_status_t sequence_check_cut(const kv_t *kv, int64_t id, int32_t length, int64_t to);
 
-/* Drops the pages that no layer reaches any more. */
-void sequence_trim(kv_t *kv, sequence_t *sequence);
+/* Cuts every layer to at most `length`, and drops the pages that no layer reaches any more. */
+void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length);
 
 /* Notes that the page list has changed from `index` on. */
 void sequence_changed_from(sequence_t *sequence, int32_t index);

@@ -33,3 +33,14 @@ void page_drop(page_pool_t *pool, int32_t page) {
     if (--pool->holders[page] == 0)
         pool->returned[pool->num_returned++] = page;
 }
+
+void page_restore(page_pool_t *pool, int32_t page) {
+    pool->holders[page]++;
+    pool->num_touched = (int32_t)max64(pool->num_touched, page + 1);
+}
+
+void page_pool_restored(page_pool_t *pool) {
+    for (int32_t page = pool->num_touched; page-- > 0;)
+        if (pool->holders[page] == 0)
+            pool->returned[pool->num_returned++] = page;
+}

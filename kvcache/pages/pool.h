@@ -22,3 +22,8 @@ static inline int32_t pages_free(const page_pool_t *pool) {
 int32_t page_take(page_pool_t *pool);
 void page_share(page_pool_t *pool, int32_t page);
 void page_drop(page_pool_t *pool, int32_t page);
+
+/* For restoring a pool from which nothing has been taken: add each holder of each page in any
+ * order, then call page_pool_restored. */
+void page_restore(page_pool_t *pool, int32_t page);
+void page_pool_restored(page_pool_t *pool);

@@ -1,19 +1,39 @@
 #include "scheduler/worker/executor.h"
 
+#include "core/alloc.h"
 #include "scheduler/worker/append.h"
 #include "scheduler/worker/operands.h"
 
+enum { MAX_PAUSED = 16, MAX_ROW_SLICES = 1 << 16 };
+
 /* A batch in progress. */
-typedef struct {
+typedef struct run {
     batch_t batch;
     executor_t *executor;
     const job_t *first;
+    arena_t scratch;
     kv_entry_t **entries; /* of all the jobs */
-    int32_t num_entries;
+    int32_t num_entries, slices_done;
     append_method_t append;
-    bool has_uploaded_tables;
+    bool uses_tables;
     block_t borrowed;
+    int64_t launched_ns;
 } run_t;
+
+static void destroy_run(run_t *run) {
+    if (!run)
+        return;
+    arena_free(&run->scratch);
+    attnd_plan_destroy(run->batch.plan);
+    mem_free(run);
+}
+
+static attnd_status_t ensure_spare(executor_t *executor) {
+    if (!executor->spare && !(executor->spare = mem_zalloc(1, sizeof(run_t))))
+        return ATTND_OUT_OF_MEMORY;
+    attnd_plan_t **plan = &executor->spare->batch.plan;
+    return *plan ? ATTND_OK : attnd_plan_create(executor->store->device, plan);
+}
 
 attnd_status_t executor_init(executor_t *executor, int index, bool is_urgent,
                              size_t workspace_bytes) {
@@ -23,20 +43,38 @@ attnd_status_t executor_init(executor_t *executor, int index, bool is_urgent,
     TRY(transfer_init(&executor->transfer, store->device, is_urgent));
     TRY(tables_init(&executor->tables, store->memory, index, table_bytes));
     TRY(memory_alloc(store->memory, "a worker's workspace", workspace_bytes, &executor->workspace));
-    return attnd_plan_create(store->device, &executor->plan);
+    return ensure_spare(executor);
 }
 
 void executor_destroy(executor_t *executor) {
     if (!executor->store)
         return;
-    arena_free(&executor->scratch);
-    attnd_plan_destroy(executor->plan);
+    destroy_run(executor->spare);
     memory_free(executor->store->memory, &executor->workspace);
     tables_destroy(&executor->tables);
     transfer_destroy(&executor->transfer);
 }
 
 /* ---- Preparing: nothing here changes a sequence's rows ---- */
+
+/* The worker's table serves quick batches. A long job cannot count on it across a pause, so its
+ * lists, like any that do not fit, are staged with its other inputs and freed with them. */
+static attnd_status_t place_page_lists(run_t *run, int32_t *starts) {
+    tables_t *tables = &run->executor->tables;
+    run->batch.kv_indices = (const int32_t *)tables->block.data;
+    run->uses_tables = run->first->lane == LANE_QUICK &&
+                       tables_place(tables, run->entries, run->num_entries, starts);
+    if (run->uses_tables)
+        return ATTND_OK;
+    int64_t total = tables_pack(run->entries, run->num_entries, starts, NULL);
+    if (total > INT32_MAX)
+        return FAIL(ATTND_TOO_LARGE, "seq_ids reach too many pages for one launch; send fewer");
+    int32_t *lists = batch_stage(&run->batch, SECTION_PAGE_LISTS, (size_t)total * sizeof *lists);
+    if (!lists)
+        return ATTND_OUT_OF_MEMORY;
+    tables_pack(run->entries, run->num_entries, starts, lists);
+    return ATTND_OK;
+}
 
 static attnd_status_t describe_sequences(run_t *run) {
     batch_t *batch = &run->batch;
@@ -58,13 +96,12 @@ static attnd_status_t describe_sequences(run_t *run) {
             qo_indptr[++run->num_entries] = num_rows += entry->num_rows;
         }
     if (run->first->op->run)
-        TRY(tables_place(&run->executor->tables, run->entries, run->num_entries, kv_starts));
+        TRY(place_page_lists(run, kv_starts));
 
     const cache_t *cache = run->first->cache;
     batch->paged =
         (attnd_paged_batch_t){run->num_entries, cache->kv.page_size, qo_indptr, kv_starts, kv_lens};
     batch->num_pages = cache->config.num_pages;
-    batch->kv_indices = (const int32_t *)run->executor->tables.block.data;
     for (int part = 0; part < cache->config.kind->num_parts; part++) {
         batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
         batch->scales[part] = cache->config.scales[part][run->first->access.layer];
@@ -83,6 +120,10 @@ static attnd_status_t plan(run_t *run, int32_t slice_us) {
     run->batch.sections[SECTION_TABLE] =
         (section_t){true, .bytes = info->table_bytes, .contents = info->table};
     run->batch.sections[SECTION_WORKSPACE] = (section_t){true, .bytes = info->workspace_bytes};
+    batch->num_slices = info->num_slices;
+    if (run->first->op->slices_by_rows && slice_us)
+        batch->num_slices =
+            (int32_t)min64(run->first->cost_ns / 1000 / slice_us + 1, MAX_ROW_SLICES);
     if (!batch->kernel)
         batch->kernel = info->kernel;
     return ATTND_OK;
@@ -108,13 +149,17 @@ static attnd_status_t lay_out(run_t *run) {
         total += section->is_used ? (size_t)round_up((int64_t)bytes, 256) : 0;
     }
     char *base = run->executor->workspace.data;
-    if (total > run->executor->workspace.bytes) {
+    if (total > run->executor->workspace.bytes || run->executor->workspace_holder) {
         TRY(memory_borrow(run->executor->store->memory, "the request", total, &run->borrowed));
         base = run->borrowed.data;
+    } else {
+        run->executor->workspace_holder = run;
     }
     for (int slot = 0; slot < NUM_SECTIONS; slot++)
         if (run->batch.sections[slot].is_used)
             batch->data[slot] = base + run->batch.sections[slot].offset;
+    if (batch->sections[SECTION_PAGE_LISTS].is_used)
+        batch->kv_indices = batch->data[SECTION_PAGE_LISTS];
     return ATTND_OK;
 }
 
@@ -129,9 +174,8 @@ static attnd_status_t copy_in(run_t *run) {
         else if (i < MAX_OPERANDS && section->is_used && !run->first->operands[i].is_output)
             TRY(operands_gather(&run->batch, i));
     }
-    if (!run->first->op->run)
+    if (!run->uses_tables)
         return ATTND_OK;
-    run->has_uploaded_tables = true;
     return tables_upload(&executor->tables, run->entries, run->num_entries, transfer);
 }
 
@@ -149,24 +193,39 @@ static attnd_status_t prepare(run_t *run, int32_t slice_us) {
 
 /* ---- Computing ---- */
 
+static attnd_status_t write_rows(run_t *run) {
+    run->launched_ns = now_ns();
+    TRY(append_rows(&run->batch, run->append));
+    TRY(transfer_launch(run->batch.transfer));
+    for (int j = 0; j < run->batch.num_jobs; j++)
+        run->batch.jobs[j]->took_effect = true;
+    return ATTND_OK;
+}
+
+/* Returns with slices left if the quantum has run out. */
 static attnd_status_t launch_slices(run_t *run) {
     executor_t *executor = run->executor;
+    batch_t *batch = &run->batch;
     attnd_launch_t launch = {
         .stream = executor->transfer.stream,
-        .table = run->batch.data[SECTION_TABLE],
-        .workspace = run->batch.data[SECTION_WORKSPACE],
+        .table = batch->data[SECTION_TABLE],
+        .workspace = batch->data[SECTION_WORKSPACE],
     };
-    int32_t num_slices = attnd_plan_info(run->batch.plan)->num_slices;
-    if (num_slices == 1)
-        return run->first->op->run(&run->batch, &launch);
-    for (launch.slice = 1; launch.slice <= num_slices; launch.slice++) {
-        if (launch.slice > 1) {
-            TRY(transfer_finish(&executor->transfer));
-            executor->between_slices(executor);
+    if (batch->num_slices == 1)
+        return run->first->op->run ? run->first->op->run(batch, &launch) : ATTND_OK;
+    for (int64_t pause_ns = now_ns() + executor->quantum_ns;;) {
+        TRY(job_check_cancelled(run->first));
+        launch.slice = ++run->slices_done;
+        TRY(run->first->op->run(batch, &launch));
+        if (launch.slice == batch->num_slices)
+            return ATTND_OK;
+        TRY(transfer_finish(batch->transfer));
+        executor->between_slices(executor);
+        if (now_ns() >= pause_ns) {
+            batch->jobs[0]->is_paused = true;
+            return ATTND_OK;
         }
-        TRY(run->first->op->run(&run->batch, &launch));
     }
-    return ATTND_OK;
 }
 
 static bool is_copied_out(const run_t *run, int slot) {
@@ -175,21 +234,17 @@ static bool is_copied_out(const run_t *run, int slot) {
 }
 
 static attnd_status_t compute(run_t *run) {
-    executor_t *executor = run->executor;
-    TRY(append_rows(&run->batch, run->append));
-    TRY(transfer_launch(&executor->transfer));
-    for (int j = 0; j < run->batch.num_jobs; j++)
-        run->batch.jobs[j]->took_effect = true;
-    if (run->first->op->run)
-        TRY(launch_slices(run));
+    TRY(launch_slices(run));
+    if (run->first->is_paused)
+        return ATTND_OK;
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
         if (is_copied_out(run, slot))
             TRY(operands_scatter(&run->batch, slot));
-    TRY(transfer_launch(&executor->transfer));
-    return transfer_finish(&executor->transfer);
+    TRY(transfer_launch(run->batch.transfer));
+    return transfer_finish(run->batch.transfer);
 }
 
-static void finish(run_t *run, int64_t launched_ns) {
+static void finish(run_t *run) {
     const batch_t *batch = &run->batch;
     int64_t computed_ns = now_ns();
     for (int slot = 0; slot < MAX_OPERANDS; slot++)
@@ -200,45 +255,76 @@ static void finish(run_t *run, int64_t launched_ns) {
         job->kernel = batch->kernel;
         job->batch_requests = batch->num_jobs;
         job->leads_batch = j == 0;
-        job->launched_ns = launched_ns;
+        job->launched_ns = run->launched_ns;
         job->computed_ns = computed_ns;
     }
 }
 
-/* Returns false if several jobs failed with no effect, so that each can be tried alone. */
-static bool run_together(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
-    run_t run = {
+static void end_run(run_t *run, attnd_status_t status) {
+    executor_t *executor = run->executor;
+    if (status == ATTND_OK) {
+        finish(run);
+    } else {
+        transfer_finish(&executor->transfer);
+        if (run->uses_tables)
+            tables_forget(&executor->tables);
+    }
+    memory_return(executor->store->memory, &run->borrowed);
+    if (executor->workspace_holder == run)
+        executor->workspace_holder = NULL;
+    arena_reset(&run->scratch);
+    destroy_run(executor->spare);
+    executor->spare = run;
+}
+
+static attnd_status_t begin_run(executor_t *executor, job_t **jobs, int num_jobs, run_t **result) {
+    if (jobs[0]->lane == LANE_BULK && executor->num_paused == MAX_PAUSED)
+        return ATTND_OUT_OF_MEMORY;
+    TRY(ensure_spare(executor));
+    run_t *run = *result = executor->spare;
+    executor->spare = NULL;
+    *run = (run_t){
         .batch = {.jobs = jobs,
                   .num_jobs = num_jobs,
                   .device = executor->store->device,
-                  .plan = executor->plan,
+                  .plan = run->batch.plan,
                   .store = executor->store,
                   .transfer = &executor->transfer,
-                  .scratch = &executor->scratch},
+                  .scratch = &run->scratch},
         .executor = executor,
         .first = jobs[0],
+        .scratch = run->scratch,
     };
-    attnd_status_t status = prepare(&run, slice_us);
-    int64_t launched_ns = now_ns();
+    TRY(prepare(run, jobs[0]->lane == LANE_BULK ? SLICE_US : 0));
+    return write_rows(run);
+}
+
+/* Returns false if several jobs failed with no effect, so that each can be tried alone. */
+static bool run_together(executor_t *executor, job_t **jobs, int num_jobs) {
+    job_t *first = jobs[0];
+    run_t *run = first->run;
+    first->run = NULL;
+    executor->num_paused -= run != NULL;
+    attnd_status_t status = run ? ATTND_OK : begin_run(executor, jobs, num_jobs, &run);
     if (status == ATTND_OK)
-        status = compute(&run);
-    bool is_settled = status == ATTND_OK || num_jobs == 1 || jobs[0]->took_effect;
-    if (status == ATTND_OK) {
-        finish(&run, launched_ns);
-    } else {
-        for (int j = 0; is_settled && j < num_jobs; j++)
-            job_fail(jobs[j], status);
-        transfer_finish(&executor->transfer);
-        if (run.has_uploaded_tables)
-            tables_forget(&executor->tables);
+        status = compute(run);
+    if (first->is_paused) {
+        first->run = run;
+        executor->num_paused++;
+        return true;
     }
-    memory_return(executor->store->memory, &run.borrowed);
-    arena_reset(&executor->scratch);
+    bool is_settled = status == ATTND_OK || num_jobs == 1 || first->took_effect;
+    first->must_wait = is_settled && status == ATTND_OUT_OF_MEMORY && !first->took_effect &&
+                       executor->num_paused > 0;
+    for (int j = 0; is_settled && !first->must_wait && j < num_jobs; j++)
+        job_fail(jobs[j], status);
+    if (run)
+        end_run(run, status);
     return is_settled;
 }
 
-void executor_run(executor_t *executor, job_t **jobs, int num_jobs, int32_t slice_us) {
-    if (!run_together(executor, jobs, num_jobs, slice_us))
+void executor_run(executor_t *executor, job_t **jobs, int num_jobs) {
+    if (!run_together(executor, jobs, num_jobs))
         for (int j = 0; j < num_jobs; j++)
-            run_together(executor, &jobs[j], 1, slice_us);
+            run_together(executor, &jobs[j], 1);
 }

@@ -1,5 +1,7 @@
 #include "scheduler/worker/tables.h"
 
+#include <string.h>
+
 attnd_status_t tables_init(tables_t *tables, memory_t *memory, int worker, size_t bytes) {
     *tables = (tables_t){.memory = memory, .worker = worker, .generation = 1};
     return memory_alloc(memory, "a worker's page table", bytes, &tables->block);
@@ -28,35 +30,20 @@ static bool has_place(const tables_t *tables, const kv_entry_t *entry) {
     return copy->generation == tables->generation && copy->capacity >= entry->num_pages;
 }
 
-static int64_t room_wanted(const tables_t *tables, kv_entry_t *const *entries, int32_t count) {
-    int64_t wanted = 0;
+static bool has_room(const tables_t *tables, kv_entry_t *const *entries, int32_t count) {
+    int64_t wanted = tables->used;
     for (int32_t i = 0; i < count; i++)
         if (is_read(entries[i]) && !has_place(tables, entries[i]))
             wanted += room_for(entries[i]);
-    return wanted;
+    return wanted <= (int64_t)(tables->block.bytes / sizeof(int32_t));
 }
 
-static attnd_status_t make_room(tables_t *tables, kv_entry_t *const *entries, int32_t count) {
-    int64_t capacity = (int64_t)(tables->block.bytes / sizeof(int32_t));
-    if (tables->used + room_wanted(tables, entries, count) <= capacity)
-        return ATTND_OK;
-    tables_forget(tables);
-    int64_t wanted = room_wanted(tables, entries, count);
-    if (wanted <= capacity)
-        return ATTND_OK;
-    if (wanted > INT32_MAX)
-        return FAIL(ATTND_TOO_LARGE, "seq_ids reach too many pages for one launch; send fewer");
-    block_t larger;
-    TRY(memory_alloc(tables->memory, "the request's page table", (size_t)wanted * sizeof(int32_t),
-                     &larger));
-    memory_free(tables->memory, &tables->block);
-    tables->block = larger;
-    return ATTND_OK;
-}
-
-attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                            int32_t *starts) {
-    TRY(make_room(tables, entries, count));
+bool tables_place(tables_t *tables, kv_entry_t *const *entries, int32_t count, int32_t *starts) {
+    if (!has_room(tables, entries, count)) {
+        tables_forget(tables);
+        if (!has_room(tables, entries, count))
+            return false;
+    }
     for (int32_t i = 0; i < count; i++) {
         const kv_entry_t *entry = entries[i];
         starts[i] = 0;
@@ -70,7 +57,7 @@ attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_
         }
         starts[i] = copy->start;
     }
-    return ATTND_OK;
+    return true;
 }
 
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
@@ -89,4 +76,16 @@ attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32
         copy->num_current = entry->num_pages;
     }
     return ATTND_OK;
+}
+
+int64_t tables_pack(kv_entry_t *const *entries, int32_t count, int32_t *starts, int32_t *lists) {
+    int64_t total = 0;
+    for (int32_t i = 0; i < count; i++) {
+        int32_t num_pages = is_read(entries[i]) ? entries[i]->num_pages : 0;
+        starts[i] = (int32_t)min64(total, INT32_MAX);
+        if (lists && num_pages)
+            memcpy(lists + total, entries[i]->sequence->pages, (size_t)num_pages * sizeof *lists);
+        total += num_pages;
+    }
+    return total;
 }

@@ -20,11 +20,15 @@ typedef struct {
 attnd_status_t tables_init(tables_t *tables, memory_t *memory, int worker, size_t bytes);
 void tables_destroy(tables_t *tables);
 
-/* Gives each entry's list a place, and writes where it starts to `starts`. */
-attnd_status_t tables_place(tables_t *tables, kv_entry_t *const *entries, int32_t count,
-                            int32_t *starts);
+/* Gives each entry's list a place, and writes where it starts to `starts`. False if the table is
+ * too small for them. */
+bool tables_place(tables_t *tables, kv_entry_t *const *entries, int32_t count, int32_t *starts);
 
 /* Brings those lists up to date. If the copies are then not launched, call tables_forget. */
 attnd_status_t tables_upload(tables_t *tables, kv_entry_t *const *entries, int32_t count,
                              transfer_t *transfer);
 void tables_forget(tables_t *tables);
+
+/* For a batch that does without the table: writes the lists end to end to `lists`, unless it is
+ * NULL, and where each starts to `starts`. Returns their total length. */
+int64_t tables_pack(kv_entry_t *const *entries, int32_t count, int32_t *starts, int32_t *lists);

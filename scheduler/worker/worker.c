@@ -1,9 +1,11 @@
 #include "scheduler/worker/worker.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { SLICE_US = 1000 };
+/* Most prompts finish within one quantum, and so in the order of their arrival. */
+enum { QUANTUM_NS = 100000000 };
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -24,11 +26,17 @@ static void give_way(executor_t *executor) {
 static void run_task(worker_t *worker) {
     memory_t *memory = worker->pool->store->memory;
     memory_sweep(memory);
-    if (worker->should_trim)
+    if (worker->should_trim) {
         memory_trim(memory);
-    if (worker->num_jobs)
-        job_fail(worker->jobs[0],
-                 worker->jobs[0]->task(worker->jobs[0], &worker->executor.transfer));
+        malloc_trim(0); /* the C library would keep what deleted sequences took */
+    }
+    if (worker->num_jobs == 0)
+        return;
+    job_t *job = worker->jobs[0];
+    job_fail(job, job_check_cancelled(job));
+    if (job->status == ATTND_OK)
+        job_fail(job, job->task(job, &worker->executor.transfer));
+    job->is_paused &= job->status == ATTND_OK;
 }
 
 /* A refused launch leaves the device usable. After a lasting fault even waiting fails. */
@@ -47,7 +55,7 @@ void worker_work(worker_t *worker) {
     } else {
         bool is_quick = worker->jobs[0]->lane == LANE_QUICK;
         pool->num_quick_batches += is_quick;
-        executor_run(&worker->executor, worker->jobs, worker->num_jobs, is_quick ? 0 : SLICE_US);
+        executor_run(&worker->executor, worker->jobs, worker->num_jobs);
         pool->num_quick_batches -= is_quick;
     }
     check_device(worker);
@@ -90,7 +98,9 @@ attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, la
     worker->pool = pool;
     worker->lane = lane;
     executor_t *executor = &worker->executor;
-    *executor = (executor_t){.store = pool->store, .between_slices = give_way};
+    *executor = (executor_t){.store = pool->store,
+                             .quantum_ns = pool->is_simulated ? 0 : QUANTUM_NS,
+                             .between_slices = give_way};
     TRY(lane == LANE_TASK
             ? transfer_init(&executor->transfer, pool->store->device, false)
             : executor_init(executor, index, lane == LANE_QUICK, pool->workspace_bytes));

@@ -174,7 +174,6 @@ def test_each_allocation_for_files_and_ops_may_fail_in_turn(tmp_path):
         ("GET", "/v2/caches/small/sequences/9/kv"),
     ]
     flags = [*SMALL, f"--state-dir={tmp_path}", f"--weights={tmp_path}/index.json"]
-    failed_saves = 0
     for nth in itertools.count(1):
         shutil.copy(saved, state)
         with FaultyDaemon(
@@ -186,9 +185,6 @@ def test_each_allocation_for_files_and_ops_may_fail_in_turn(tmp_path):
                 continue
             *_, stacked, loaded, exported = [ask_twice_if_refused(daemon, request).body for request in tour]
             assert stacked == loaded and pack(unpack(exported)[0]) == rows, nth
-            if daemon.stop() != 0:
-                assert daemon.last_words() == (0, False) and not list(tmp_path.glob("caches.*")), nth
-                failed_saves += 1
-            elif daemon.is_unreached:
+            assert daemon.stop() == 0 and state.exists(), f"{nth}: a save allocates nothing"
+            if daemon.is_unreached:
                 break
-    assert failed_saves > 2

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from files import pack, unpack
 from filled import GQA, MLA, Cache
-from harness import Daemon, eventually, failed_start
+from harness import Daemon, Refused, eventually, failed_start, refused
 from samples import normal, rng, typed
 
 NO_STATE = "no saved state"
@@ -105,6 +105,54 @@ def test_a_crash_after_any_write_brings_nothing_stale_back(tmp_path, saved, writ
         assert NO_STATE in daemon.log() and everything(daemon) == {}
 
 
+REFUSED = {
+    "gap": lambda cache: cache.append(1, cache.rows(1), start=7),
+    "full": lambda cache: cache.append(1, cache.rows(300), start=6),
+    "import": lambda cache: cache.load(1, b"not a file"),
+    "fork": lambda cache: cache.daemon.call("POST", f"{cache.path}/sequences/1/fork", {"to": 1}),
+    "truncate": lambda cache: cache.daemon.call("POST", f"{cache.path}/sequences/1/truncate", {"length": 9}),
+    "delete-sequence": lambda cache: cache.daemon.call("DELETE", f"{cache.path}/sequences/2"),
+    "delete-cache": lambda cache: cache.daemon.call("DELETE", "/v2/caches/unknown"),
+    "create-cache": lambda cache: cache.daemon.call("PUT", cache.path, MLA | {"num_pages": 3}),
+}
+
+
+def test_the_state_outlives_a_crash_after_refused_writes(tmp_path, saved):
+    with Daemon("--state-dir", tmp_path) as saved.daemon:
+        before = everything(saved.daemon)
+        for name, write in REFUSED.items():
+            with pytest.raises(Refused):
+                write(saved)
+            assert (tmp_path / "caches.state").exists(), name
+        crash(saved.daemon)
+    with Daemon("--state-dir", tmp_path) as daemon:
+        assert everything(daemon) == before
+
+
+def test_a_state_that_cannot_be_removed_refuses_changes_until_it_can(tmp_path, saved):
+    state = tmp_path / "caches.state"
+    with Daemon("--state-dir", tmp_path) as saved.daemon:
+        before = everything(saved.daemon)
+        state.unlink()
+        state.mkdir()
+        for write in WRITES.values():
+            with refused(500, "saved state", code="io_error"):
+                write(saved)
+        assert everything(saved.daemon) == before
+        state.rmdir()
+        WRITES["append"](saved)
+
+
+def test_the_file_is_as_large_as_documented(tmp_path):
+    with Daemon("--state-dir", tmp_path) as daemon:
+        cache = Cache(daemon, MLA, num_pages=500, page_size=2, num_layers=3)
+        cache.append(0, cache.rows(400, 400, 400))
+        for fork in range(1, 100):
+            daemon.call("POST", f"{cache.path}/sequences/0/fork", {"to": fork})
+    documented = 200 * 2 * 3 * 1152 + 100 * (40 + 3 * 24 + 200 * 4)
+    assert 0.99 * documented < (tmp_path / "caches.state").stat().st_size < documented + 1000
+
+
 def test_an_expiry_is_a_write(tmp_path):
     with Daemon("--state-dir", tmp_path) as daemon:
         cache = Cache(daemon, GQA, ttl_s=1)
@@ -196,11 +244,11 @@ def test_a_damaged_state_stops_the_start_and_is_left_alone(tmp_path, saved):
 
 
 def test_a_newer_state_stops_the_start_and_is_left_alone(tmp_path):
-    path, preamble = tmp_path / "caches.state", b"attnd-kv" + (2).to_bytes(8, "little")
+    path, preamble = tmp_path / "caches.state", b"attnd-kv" + (3).to_bytes(8, "little")
     newer = preamble + crc32c(preamble).to_bytes(4, "little") + b"whatever comes next"
     path.write_bytes(newer)
     log = failed_start("--state-dir", tmp_path)
-    assert str(path) in log and "version 2" in log and path.read_bytes() == newer
+    assert str(path) in log and "version 3" in log and path.read_bytes() == newer
 
 
 def test_a_state_beyond_the_memory_limit_is_kept_for_a_later_start(tmp_path):

@@ -4,10 +4,17 @@
 
 #include <stdlib.h>
 
+static state_codec_t *codec(void) {
+    static state_codec_t *codec;
+    if (!codec)
+        REQUIRE(state_codec_create(fuzz_daemon()->store, &codec) == ATTND_OK);
+    return codec;
+}
+
 static bool restore(const void *data, size_t size) {
     fuzz_reset();
     FILE *file = fmemopen((void *)data, size, "r");
-    attnd_status_t status = state_file_read(file, fuzz_daemon()->store);
+    attnd_status_t status = state_file_read(codec(), file);
     fclose(file);
     return status == ATTND_OK;
 }
@@ -15,7 +22,7 @@ static bool restore(const void *data, size_t size) {
 static char *save(size_t *size) {
     char *data;
     FILE *file = open_memstream(&data, size);
-    REQUIRE(state_file_write(file, fuzz_daemon()->store) == ATTND_OK);
+    REQUIRE(state_file_write(codec(), file) == ATTND_OK);
     fclose(file);
     return data;
 }

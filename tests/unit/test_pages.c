@@ -1,14 +1,18 @@
 /* The page table alone. test_scheduler_simulation.c checks them under random load. */
 #include "core/random.h"
 #include "kvcache/pages/access.h"
+#include "kvcache/pages/lifecycle.h"
 #include "tests/support/check.h"
 
 static kv_t kv;
+static kv_shared_t shared;
 
 static void with_page_table(void (*body)(void)) {
-    CHECK_OK(kv_init(&kv, 8, 4, 2));
+    shared = (kv_shared_t){.limit_bytes = SIZE_MAX};
+    CHECK_OK(kv_init(&kv, &shared, 8, 4, 2));
     body();
     kv_destroy(&kv);
+    CHECK_EQ(shared.used_bytes, 0);
 }
 
 static kv_entry_t rows(int64_t id, int64_t start_pos, int32_t count) {
@@ -106,13 +110,18 @@ TEST(an_installed_draft_replaces_its_namesake) {
     CHECK_EQ(pages_free(&kv.pool), 6);
 }
 
+static attnd_status_t restore(int64_t id, int32_t *pages, int32_t num_pages) {
+    sequence_t saved = {.id = id, .pages = pages, .num_pages = num_pages};
+    return kv_restore(&kv, &saved, (kv_layer_t[]){{8, 3}, {5, 0}});
+}
+
 TEST(restoring_keeps_shared_pages_and_refuses_lies) {
-    kv_layer_t layers[] = {{8, 3}, {5, 0}};
-    CHECK_OK(kv_restore(&kv, 1, layers, (int32_t[]){0, 1}, 2));
-    CHECK_OK(kv_restore(&kv, 2, layers, (int32_t[]){0, 2}, 2));
-    CHECK_INVALID(kv_restore(&kv, 2, layers, (int32_t[]){0, 1}, 2), "repeated");
-    CHECK_INVALID(kv_restore(&kv, 3, layers, (int32_t[]){3, 5}, 2), "page 5");
-    CHECK_INVALID(kv_restore(&kv, 3, layers, (int32_t[]){3}, 1), "need 2");
+    CHECK_OK(restore(1, (int32_t[]){0, 1}, 2));
+    CHECK_OK(restore(2, (int32_t[]){0, 6}, 2));
+    CHECK_INVALID(restore(2, (int32_t[]){0, 1}, 2), "repeated");
+    CHECK_INVALID(restore(3, (int32_t[]){3, 8}, 2), "page 8");
+    CHECK_INVALID(restore(3, (int32_t[]){3}, 1), "need 2");
+    page_pool_restored(&kv.pool);
     CHECK_EQ(pages_free(&kv.pool), 5);
     CHECK_EQ(write_one(2, 1, 1), 1);
 }
@@ -122,12 +131,45 @@ TEST(listing_pages_through_every_id_in_order) {
     write_one(0, 0, 1);
     while (kv.sequences.count < COUNT)
         CHECK_OK(kv_fork(&kv, 0, random_between(&test_rng, 1, KV_MAX_ID), 0));
-    int64_t after = -1, ids[37];
-    size_t seen = 0;
-    for (size_t count; (count = kv_list(&kv, after, COUNT_OF(ids), ids)); seen += count)
-        for (size_t i = 0; i < count; after = ids[i++])
-            CHECK(ids[i] > after && map_get(&kv.sequences, ids[i]));
-    CHECK_EQ(seen, COUNT);
+    for (int i = 0; i < COUNT / 2; i++) {
+        const sequence_t *some = kv_after(&kv, random_between(&test_rng, 0, KV_MAX_ID / 2));
+        CHECK_OK(kv_delete(&kv, (some ? some : kv_after(&kv, 0))->id));
+    }
+    int64_t after = -1, seen = 0;
+    for (const sequence_t *next; (next = kv_after(&kv, after)); after = next->id, seen++)
+        CHECK(next->id > after && map_get(&kv.sequences, next->id) == next);
+    CHECK_EQ(seen, COUNT / 2);
+}
+
+TEST(a_refusal_in_a_later_group_leaves_the_earlier_ones_to_abort) {
+    enum { COUNT = KV_GROUP_ENTRIES + 2 };
+    static kv_entry_t entries[COUNT];
+    write_one(0, 0, 2);
+    CHECK_OK(kv_fork(&kv, 0, 1, -1));
+    for (int i = 0; i < COUNT; i++)
+        entries[i] = rows(i + 1, 0, i < 3);
+    entries[COUNT - 1] = rows(COUNT, 0, 20);
+    kv_access_t access = {entries, COUNT, .writes = true};
+    CHECK_OK(kv_reserve(&kv, &access));
+    CHECK_EQ(pages_free(&kv.pool), 4);
+    CHECK_FAILS(kv_reserve(&kv, &access), ATTND_OUT_OF_PAGES, "5 more pages");
+    kv_abort(&kv, &access);
+    CHECK_EQ(access.num_reserved, 0);
+    CHECK_EQ(pages_free(&kv.pool), 7);
+    CHECK_EQ(kv.sequences.count, 2);
+}
+
+TEST(only_a_change_that_passes_its_checks_waits_for_the_saved_state) {
+    write_one(1, 0, 6);
+    shared.is_saved = true;
+    kv_entry_t entry = rows(1, 7, 1);
+    kv_access_t access = {&entry, 1, .writes = true};
+    CHECK_FAILS(kv_reserve(&kv, &access), ATTND_CONTEXT_GAP, "7");
+    CHECK_FAILS(kv_fork(&kv, 1, 1, -1), ATTND_ALREADY_EXISTS, "1");
+    entry = rows(1, 6, 9);
+    CHECK_FAILS(kv_reserve(&kv, &access), ATTND_OVERLOADED, "saved state");
+    CHECK_FAILS(kv_truncate(&kv, 1, 0), ATTND_OVERLOADED, "saved state");
+    CHECK_EQ(pages_free(&kv.pool), 6);
 }
 
 int main(int argc, char **argv) {

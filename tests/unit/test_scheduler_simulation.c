@@ -5,6 +5,8 @@
  * them, and a model of plain arrays predicts each job's status and hashes. */
 #include "core/alloc.h"
 #include "core/random.h"
+#include "kernels/common/plan.h"
+#include "kvcache/pages/lifecycle.h"
 #include "scheduler/scheduler.h"
 #include "tests/support/check.h"
 
@@ -46,7 +48,8 @@ static struct {
     request_t requests[MAX_PENDING];
     int64_t now_ns, serial;
     bool starves_allocations;
-    int64_t statuses[STATUS_COUNT], successes[NUM_ACTIONS], num_merged, num_copies, num_expired;
+    int64_t statuses[STATUS_COUNT], successes[NUM_ACTIONS], num_merged, num_copies, num_expired,
+        num_slices, num_stopped;
 } sim;
 
 static int64_t roll(int64_t low, int64_t high) {
@@ -61,11 +64,14 @@ static attnd_status_t plan_hashes(batch_t *batch) {
         if (((request_t *)batch->jobs[j])->is_faulty)
             return FAIL(ATTND_TOO_LARGE, "a faulty request");
     }
+    /* A simulated worker pauses after every slice. */
+    if (batch->jobs[0]->lane == LANE_BULK)
+        batch->plan->info.num_slices = 3;
     return ATTND_OK;
 }
 
 static attnd_status_t run_hashes(batch_t *batch, const attnd_launch_t *launch) {
-    (void)launch;
+    sim.num_slices += launch->slice > 0;
     const attnd_paged_batch_t *paged = &batch->paged;
     for (int32_t b = 0; b < paged->batch_size; b++) {
         uint64_t hash = 0;
@@ -175,7 +181,8 @@ static void model_inference(const request_t *request) {
         uint64_t hash = 0;
         for (int t = 0; t < model->lengths[access->layer]; t++)
             hash = mix64(hash ^ model->tokens[access->layer][t]);
-        CHECK_EQ(request->hashes[i], hash);
+        if (request->job.status == ATTND_OK)
+            CHECK_EQ(request->hashes[i], hash);
     }
 }
 
@@ -197,6 +204,10 @@ static void on_done(job_t *job) {
     for (int i = 0; i < job->access.num_entries; i++) {
         model_of(request, i)->num_pending--;
         model_of(request, i)->named_ns = job->finished_ns;
+    }
+    if (job->status == ATTND_CONFLICT && job->took_effect) { /* stopped between slices */
+        sim.num_stopped++;
+        model_inference(request);
     }
     if (is_excused(request))
         return;
@@ -256,7 +267,7 @@ static void audit_pages(int c) {
 /* ---- The dice ---- */
 
 static void invent_inference(request_t *request) {
-    static const op_runner_t hashing = {plan_hashes, run_hashes};
+    static const op_runner_t hashing = {.plan = plan_hashes, .run = run_hashes};
     job_t *job = &request->job;
     size_t rows = 0;
     job->access.layer = (int32_t)roll(0, NUM_LAYERS - 1);
@@ -387,7 +398,8 @@ static void create_cache(int c, int64_t page_size, double ttl_s) {
     for (int layer = 0; layer < NUM_LAYERS; layer++)
         config.scales[PART_K][layer] = config.scales[PART_V][layer] = 1;
     store_t *store = sched_store(sim.sched);
-    CHECK_OK(cache_create(store->memory, c ? "expiring" : "lasting", &config, &sim.caches[c]));
+    CHECK_OK(cache_create(store->memory, &store->page_tables, c ? "expiring" : "lasting", &config,
+                          &sim.caches[c]));
     CHECK_OK(registry_put(&store->caches, sim.caches[c]));
     named_release(sim.caches[c]);
 }
@@ -429,6 +441,7 @@ static void simulate(int num_workers, int64_t num_jobs, bool starves_allocations
     for (int action = 0; action < NUM_ACTIONS; action++)
         CHECK(sim.successes[action] > 0);
     CHECK(sim.num_merged > 0 && sim.num_copies > 0 && sim.num_expired > 0);
+    CHECK(sim.num_slices > 0 && (sim.num_stopped > 0 || test_small));
     CHECK_EQ(sim.statuses[ATTND_OUT_OF_MEMORY] > 0, starves_allocations);
 }
 

@@ -1,0 +1,126 @@
+#include "kvcache/pages/lifecycle.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* Finds a sequence that can be cut to `length`, and counts that as a use. */
+static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, sequence_t **sequence) {
+    TRY(kv_find(kv, id, sequence));
+    int32_t longest = kv_longest_layer(kv, (*sequence)->layers);
+    if (length > longest)
+        return FAIL(ATTND_CONTEXT_GAP,
+                    "length is %" PRId64 ", but sequence %" PRId64 " has %d tokens; use 0 to %d",
+                    length, id, longest, longest);
+    TRY(sequence_check_cut(kv, id, longest, length));
+    kv_touch(kv, *sequence);
+    return ATTND_OK;
+}
+
+/* A new sequence that shares the pages of the source's first `length` tokens. */
+static attnd_status_t share(kv_t *kv, const sequence_t *source, int64_t length,
+                            sequence_t **result) {
+    length = length < 0 ? kv_longest_layer(kv, source->layers) : length;
+    int32_t num_pages = kv_pages_for(kv, length);
+    TRY(sequence_create(kv, num_pages, result));
+    sequence_t *copy = *result;
+    for (int32_t i = 0; i < kv->num_layers; i++)
+        copy->layers[i].length = (int32_t)min64(source->layers[i].length, length);
+    for (int32_t i = 0; i < num_pages; i++) {
+        page_share(&kv->pool, source->pages[i]);
+        copy->pages[i] = source->pages[i];
+    }
+    copy->num_pages = num_pages;
+    return ATTND_OK;
+}
+
+attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length) {
+    sequence_t *source, *fork;
+    TRY(find_reaching(kv, id, length, &source));
+    if (map_get(&kv->sequences, to))
+        return FAIL(ATTND_ALREADY_EXISTS,
+                    "to is %" PRId64 ", a sequence that exists; delete it or choose another id",
+                    to);
+    TRY(kv_may_change(kv->shared));
+    TRY(sequence_make_room(kv));
+    TRY(share(kv, source, length, &fork));
+    sequence_enter(kv, fork, to);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length) {
+    sequence_t *sequence;
+    TRY(find_reaching(kv, id, length, &sequence));
+    TRY(kv_may_change(kv->shared));
+    sequence_cut(kv, sequence, length < 0 ? KV_MAX_LENGTH : (int32_t)length);
+    sequence_shrink(kv, sequence);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_delete(kv_t *kv, int64_t id) {
+    sequence_t *sequence;
+    TRY(kv_find(kv, id, &sequence));
+    TRY(kv_may_change(kv->shared));
+    sequence_erase(kv, sequence);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot) {
+    sequence_t *source;
+    TRY(find_reaching(kv, id, -1, &source));
+    return share(kv, source, -1, snapshot);
+}
+
+/* A sequence with these layers and room for their pages, which the caller adds. */
+static attnd_status_t create_with(kv_t *kv, const kv_layer_t *layers, sequence_t **sequence) {
+    TRY(sequence_create(kv, kv_pages_for(kv, kv_longest_layer(kv, layers)), sequence));
+    memcpy((*sequence)->layers, layers, (size_t)kv->num_layers * sizeof *layers);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft) {
+    int32_t needed = kv_pages_for(kv, kv_longest_layer(kv, layers));
+    if (needed > pages_free(&kv->pool))
+        return FAIL(ATTND_OUT_OF_PAGES,
+                    "the sequence needs %d pages and the cache has %d free; delete sequences or "
+                    "use a larger cache",
+                    needed, pages_free(&kv->pool));
+    TRY(create_with(kv, layers, draft));
+    while ((*draft)->num_pages < needed)
+        (*draft)->pages[(*draft)->num_pages++] = page_take(&kv->pool);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id) {
+    TRY(kv_may_change(kv->shared));
+    TRY(sequence_make_room(kv));
+    sequence_t *old = map_get(&kv->sequences, id);
+    if (old)
+        sequence_erase(kv, old);
+    sequence_enter(kv, draft, id);
+    return ATTND_OK;
+}
+
+attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *layers) {
+    int64_t id = saved->id, num_pages = saved->num_pages;
+    const int32_t *pages = saved->pages;
+    int32_t needed = kv_pages_for(kv, kv_longest_layer(kv, layers));
+    if (id < 0 || id > KV_MAX_ID || map_get(&kv->sequences, id))
+        return INVALID("the sequence id %" PRId64 " is repeated or out of range", id);
+    if (num_pages != needed)
+        return INVALID("sequence %" PRId64 " lists %" PRId64 " pages, and its lengths need %d", id,
+                       num_pages, needed);
+    for (int64_t i = 0; i < num_pages; i++)
+        if (pages[i] < 0 || pages[i] >= kv->pool.num_pages)
+            return INVALID("sequence %" PRId64 " lists page %d, which the cache does not have", id,
+                           pages[i]);
+
+    sequence_t *sequence;
+    TRY(sequence_make_room(kv));
+    TRY(create_with(kv, layers, &sequence));
+    for (int64_t i = 0; i < num_pages; i++) {
+        page_restore(&kv->pool, pages[i]);
+        sequence->pages[sequence->num_pages++] = pages[i];
+    }
+    sequence_enter(kv, sequence, id);
+    return ATTND_OK;
+}

@@ -1,0 +1,26 @@
+/* What happens to a sequence as a whole. Each function takes effect wholly or not at all. */
+#pragma once
+
+#include "kvcache/pages/kv.h"
+
+/* A `length` of -1 is the whole sequence. A fork's steps start again from 0. */
+attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length);
+attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length);
+attnd_status_t kv_delete(kv_t *kv, int64_t id);
+
+/* ---- Sequences with no id, which hold pages for an export or an import until kv_discard ---- */
+
+/* Shares the pages of `id`, so its rows stay as they are now whatever happens to `id`. */
+attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot);
+
+/* Takes new pages for layers of these lengths, for the caller to fill. */
+attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft);
+
+/* Gives a draft its id, replacing any sequence that has it. On success the table owns it. */
+attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id);
+
+/* ---- Saved state ---- */
+
+/* Adds a saved sequence to a table that has held nothing but such sequences. A page that several
+ * name is shared. Call page_pool_restored after the last. */
+attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *layers);
