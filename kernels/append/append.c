@@ -6,8 +6,8 @@
 enum { MAX_HEADS = 1 << 16, MAX_DIM = 1 << 12 };
 
 static attnd_status_t check_dim(const char *name, int32_t dim) {
-    TRY(check_multiple(name, dim, 16));
-    return check_range(name, dim, 16, MAX_DIM);
+    TRY(check_multiple(name, dim, 8));
+    return check_range(name, dim, 8, MAX_DIM);
 }
 
 static attnd_status_t check_append(attnd_kv_append_t *a) {
@@ -16,15 +16,17 @@ static attnd_status_t check_append(attnd_kv_append_t *a) {
     TRY(check_range("num_tokens", a->num_tokens, 0, INT32_MAX));
     TRY(check_range("num_heads", a->num_heads, 1, MAX_HEADS));
     TRY(check_dim("k_dim", a->k_dim));
-    TRY(check_dim("v_dim", a->v_dim));
     TRY(check_page_size(a->page_size));
     TRY(check_kv_scale("k_scale", &a->k_scale, a->kv_dtype));
     TRY(check_kv_scale("v_scale", &a->v_scale, a->kv_dtype));
     TRY(check_pointer("slots", a->slots, sizeof *a->slots, a->num_tokens == 0));
     TRY(check_rows("k", &a->k, a->dtype, a->num_tokens, a->num_heads, a->k_dim));
-    TRY(check_rows("v", &a->v, a->dtype, a->num_tokens, a->num_heads, a->v_dim));
     int64_t pages = a->num_tokens > 0; /* at least */
     TRY(check_pool("k_pool", &a->k_pool, a->kv_dtype, pages, a->page_size, a->num_heads, a->k_dim));
+    if (a->v_dim == 0)
+        return ATTND_OK;
+    TRY(check_dim("v_dim", a->v_dim));
+    TRY(check_rows("v", &a->v, a->dtype, a->num_tokens, a->num_heads, a->v_dim));
     return check_pool("v_pool", &a->v_pool, a->kv_dtype, pages, a->page_size, a->num_heads,
                       a->v_dim);
 }

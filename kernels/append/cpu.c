@@ -32,7 +32,8 @@ static void append_task(void *context, int64_t task, void *scratch) {
         if (a->slots[token] < 0)
             continue;
         append_rows(a, token, &a->k, &a->k_pool, a->k_dim, a->k_scale, scratch);
-        append_rows(a, token, &a->v, &a->v_pool, a->v_dim, a->v_scale, scratch);
+        if (a->v_dim)
+            append_rows(a, token, &a->v, &a->v_pool, a->v_dim, a->v_scale, scratch);
     }
 }
 

@@ -4,12 +4,10 @@
 
 #include <math.h>
 
-static attnd_status_t check_head_dims(int32_t dim, int32_t dim_v, bool paged) {
-    bool square = dim == 32 || dim == 64 || dim == 80 || dim == 96 || dim == 128 || dim == 256;
-    if (dim == dim_v ? square : !paged && dim == 192 && dim_v == 128)
-        return ATTND_OK;
-    return INVALID("head_dim is %d and head_dim_v is %d; use 32, 64, 80, 96, 128 or 256 for both%s",
-                   dim, dim_v, paged ? "" : ", or 192 and 128");
+static attnd_status_t check_head_dim(const char *name, int32_t dim) {
+    if (dim < 8 || dim > ATTND_MAX_HEAD_DIM || dim % 8)
+        return INVALID("%s is %d; use a multiple of 8 up to %d", name, dim, ATTND_MAX_HEAD_DIM);
+    return ATTND_OK;
 }
 
 /* Kernels divide sm_scale by the cap. Beyond that scale's bounds, a cap leaves scores as they are
@@ -21,7 +19,7 @@ static attnd_status_t check_soft_cap(float *cap) {
     return ATTND_OK;
 }
 
-attnd_status_t check_attention(attnd_attention_t *attention, bool paged) {
+attnd_status_t check_attention(attnd_attention_t *attention) {
     TRY(check_dtype("dtype", attention->dtype, DT_HALF));
     TRY(check_range("num_q_heads", attention->num_q_heads, 1, ATTENTION_MAX_HEADS));
     TRY(check_range("num_kv_heads", attention->num_kv_heads, 1, ATTENTION_MAX_HEADS));
@@ -30,8 +28,32 @@ attnd_status_t check_attention(attnd_attention_t *attention, bool paged) {
                        attention->num_q_heads, attention->num_kv_heads);
     if (attention->head_dim_v == 0)
         attention->head_dim_v = attention->head_dim;
-    TRY(check_head_dims(attention->head_dim, attention->head_dim_v, paged));
+    TRY(check_head_dim("head_dim", attention->head_dim));
+    TRY(check_head_dim("head_dim_v", attention->head_dim_v));
     TRY(check_sm_scale(&attention->sm_scale, 1 / sqrtf((float)attention->head_dim)));
     TRY(check_range("window", attention->window, 0, INT32_MAX));
     return check_soft_cap(&attention->logits_soft_cap);
+}
+
+attnd_status_t check_kv_ranges(bool planned, const int32_t *kv_first, const int32_t *kv_last) {
+    if (!planned && (kv_first || kv_last))
+        return INVALID("%s is given, but the problem did not set kv_ranges",
+                       kv_first ? "kv_first" : "kv_last");
+    TRY(check_pointer("kv_first", kv_first, sizeof *kv_first, true));
+    return check_pointer("kv_last", kv_last, sizeof *kv_last, true);
+}
+
+attnd_status_t check_gpu_attention(const attnd_attention_t *a, int32_t page_size,
+                                   attnd_bounds_t bounds, bool kv_ranges) {
+    int32_t dim = a->head_dim, dim_v = a->head_dim_v;
+    bool square = dim == 32 || dim == 64 || dim == 80 || dim == 96 || dim == 128 || dim == 256;
+    if (!(dim == dim_v ? square : !page_size && dim == 192 && dim_v == 128))
+        return INVALID("head_dim is %d and head_dim_v is %d; on a GPU use 32, 64, 80, 96, 128 or "
+                       "256 for both, or in prefill 192 and 128",
+                       dim, dim_v);
+    if (page_size && (!is_power_of_two(page_size) || page_size > 256))
+        return INVALID("page_size is %d; on a GPU use a power of two up to 256", page_size);
+    if (kv_ranges || lengths_on_device(bounds))
+        return INVALID("no GPU kernel takes %s", kv_ranges ? "kv_first or kv_last" : "bounds");
+    return ATTND_OK;
 }

@@ -2,14 +2,22 @@
  * sees. */
 #pragma once
 
+#include "kernels/common/lengths.h"
 #include "kernels/common/plan.h"
 
 BEGIN_C
 
-enum { ATTENTION_MAX_HEADS = 1 << 16, ATTENTION_MAX_KEYS = 1 << 30 };
+enum { ATTENTION_MAX_HEADS = 1 << 16 };
 
-/* Checks the parameters and fills in their defaults. Only dense KV may have head sizes 192/128. */
-attnd_status_t check_attention(attnd_attention_t *attention, bool paged);
+/* Checks the parameters and fills in their defaults. */
+attnd_status_t check_attention(attnd_attention_t *attention);
+
+/* `planned` is the problem's kv_ranges. */
+attnd_status_t check_kv_ranges(bool planned, const int32_t *kv_first, const int32_t *kv_last);
+
+/* Refuses what only the CPU computes. `page_size` is 0 for dense KV. */
+attnd_status_t check_gpu_attention(const attnd_attention_t *attention, int32_t page_size,
+                                   attnd_bounds_t bounds, bool kv_ranges);
 
 /* The query at `position` sees the keys from keys_begin up to keys_end, which may be none. */
 HOST_DEVICE int32_t keys_begin(const attnd_attention_t *attention, int32_t position) {

@@ -11,6 +11,7 @@ static attnd_status_t plan_prefill(attnd_plan_t *plan) {
         .batch = {.batch_size = prefill->batch_size,
                   .qo_indptr = prefill->qo_indptr,
                   .kv_starts = prefill->kv_indptr},
+        .bounds = prefill->bounds,
     };
     return cpu_attention_plan(plan, &problem);
 }
@@ -25,15 +26,20 @@ static attnd_status_t run_prefill(const attnd_plan_t *plan, const void *tensors,
                                      .v_scale = 1,
                                      .sinks = t->sinks,
                                      .o = t->o,
-                                     .lse = t->lse};
+                                     .lse = t->lse,
+                                     .lengths = t->lengths,
+                                     .kv_first = t->kv_first,
+                                     .kv_last = t->kv_last};
     cpu_attention_run(plan, &views, launch);
     return ATTND_OK;
 }
 
 static attnd_status_t plan_paged(attnd_plan_t *plan) {
     const attnd_paged_attention_problem_t *paged = &plan->problem.paged;
-    cpu_attention_problem_t problem = {
-        .attention = paged->attention, .kv_dtype = paged->kv_dtype, .batch = paged->batch};
+    cpu_attention_problem_t problem = {.attention = paged->attention,
+                                       .kv_dtype = paged->kv_dtype,
+                                       .batch = paged->batch,
+                                       .bounds = paged->bounds};
     return cpu_attention_plan(plan, &problem);
 }
 
@@ -48,7 +54,10 @@ static attnd_status_t run_paged(const attnd_plan_t *plan, const void *tensors,
                                      .v_scale = t->v_scale,
                                      .sinks = t->sinks,
                                      .o = t->o,
-                                     .lse = t->lse};
+                                     .lse = t->lse,
+                                     .lengths = t->lengths,
+                                     .kv_first = t->kv_first,
+                                     .kv_last = t->kv_last};
     cpu_attention_run(plan, &views, launch);
     return ATTND_OK;
 }

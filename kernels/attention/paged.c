@@ -5,6 +5,7 @@
 #include "kernels/common/check.h"
 
 #include <math.h>
+#include <string.h>
 
 /* ---- On a GPU, sequences with few query rows are decoded, and the others cut into tiles. ---- */
 
@@ -92,6 +93,8 @@ static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_pla
 static attnd_status_t plan_gpu(attnd_plan_t *plan) {
     gpu_plan_t *gpu = PLAN_STATE(plan, gpu_plan_t);
     const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
+    const attnd_paged_attention_problem_t *p = &plan->problem.paged;
+    TRY(check_gpu_attention(&p->attention, batch->page_size, p->bounds, p->kv_ranges));
     int32_t longest = 0;
     for (int32_t b = 0; b < batch->batch_size; b++)
         longest = (int32_t)max64(longest, paged_q_len(batch, b));
@@ -140,8 +143,44 @@ static const kernel_t *const kernels[] = {
 
 /* ---- The public functions ---- */
 
-static int64_t num_tokens(const attnd_paged_batch_t *batch) {
-    return batch->qo_indptr[batch->batch_size];
+static int64_t num_tokens(const attnd_paged_attention_problem_t *problem) {
+    return lengths_num_rows(problem->bounds, problem->batch.qo_indptr, problem->batch.batch_size);
+}
+
+/* Checks the groups, and moves them into the plan. */
+static attnd_status_t check_shared_prefix(attnd_plan_t *plan, attnd_paged_attention_problem_t *p) {
+    const attnd_shared_prefix_t *prefix = p->shared_prefix;
+    int32_t count = p->batch.batch_size;
+    if (lengths_on_device(p->bounds) && prefix)
+        return INVALID("shared_prefix needs lengths in host memory; use find_shared_prefix");
+    if (!lengths_on_device(p->bounds) && p->find_shared_prefix)
+        return INVALID("find_shared_prefix needs bounds; name the groups in shared_prefix");
+    if (!prefix)
+        return ATTND_OK;
+    int32_t *first = plan_scratch(plan, 0, (size_t)count * sizeof *first); /* of each group */
+    if (!first)
+        return ATTND_OUT_OF_MEMORY;
+    memset(first, -1, (size_t)count * sizeof *first);
+    for (int32_t b = 0; b < count; b++) {
+        int32_t group = prefix[b].group, length = prefix[b].length;
+        if (group < 0)
+            continue;
+        if (group >= count)
+            return INVALID("shared_prefix[%d].group is %d; use less than batch_size, which is %d",
+                           b, group, count);
+        if (length < 0 || length > p->batch.kv_lens[b])
+            return INVALID("shared_prefix[%d].length is %d; use 0 to its kv_len, which is %d", b,
+                           length, p->batch.kv_lens[b]);
+        if (first[group] < 0)
+            first[group] = b;
+        if (length != prefix[first[group]].length)
+            return INVALID("shared_prefix[%d].length is %d, but sequence %d of its group has %d", b,
+                           length, first[group], prefix[first[group]].length);
+    }
+    const int32_t *pairs = &prefix->group;
+    TRY(plan_keep(plan, &pairs, 2 * (int64_t)count));
+    p->shared_prefix = (const attnd_shared_prefix_t *)pairs;
+    return ATTND_OK;
 }
 
 attnd_status_t attnd_paged_attention_plan_sized(attnd_plan_t *plan,
@@ -150,11 +189,12 @@ attnd_status_t attnd_paged_attention_plan_sized(attnd_plan_t *plan,
     TRY(plan_begin(plan, "paged_attention", problem));
     attnd_paged_attention_problem_t *kept = &plan->problem.paged;
     TRY(READ_STRUCT(kept, problem, size));
-    TRY(check_attention(&kept->attention, true));
+    TRY(check_attention(&kept->attention));
     TRY(check_kv_dtype(&kept->kv_dtype, kept->attention.dtype));
-    TRY(check_paged_batch(plan, &kept->batch));
-    TRY(check_range("query tokens x num_q_heads",
-                    num_tokens(&kept->batch) * kept->attention.num_q_heads, 0, INT32_MAX));
+    TRY(check_paged_batch(plan, &kept->batch, kept->bounds));
+    TRY(check_shared_prefix(plan, kept));
+    TRY(check_range("query tokens x num_q_heads", num_tokens(kept) * kept->attention.num_q_heads, 0,
+                    INT32_MAX));
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
@@ -162,16 +202,18 @@ static attnd_status_t check_tensors(const attnd_paged_attention_problem_t *probl
                                     attnd_paged_attention_tensors_t *t) {
     const attnd_attention_t *a = &problem->attention;
     attnd_dtype_t kv_dtype = problem->kv_dtype;
-    int64_t tokens = num_tokens(&problem->batch), page_size = problem->batch.page_size;
+    int64_t tokens = num_tokens(problem), page_size = problem->batch.page_size;
     TRY(check_rows("q", &t->q, a->dtype, tokens, a->num_q_heads, a->head_dim));
-    TRY(check_rows("o", &t->o, a->dtype, tokens, a->num_q_heads, a->head_dim));
+    TRY(check_rows("o", &t->o, a->dtype, tokens, a->num_q_heads, a->head_dim_v));
     TRY(check_pool("k", &t->k, kv_dtype, t->num_pages, page_size, a->num_kv_heads, a->head_dim));
-    TRY(check_pool("v", &t->v, kv_dtype, t->num_pages, page_size, a->num_kv_heads, a->head_dim));
+    TRY(check_pool("v", &t->v, kv_dtype, t->num_pages, page_size, a->num_kv_heads, a->head_dim_v));
     TRY(check_kv_scale("k_scale", &t->k_scale, kv_dtype));
     TRY(check_kv_scale("v_scale", &t->v_scale, kv_dtype));
     TRY(check_pointer("sinks", t->sinks, sizeof *t->sinks, true));
     TRY(check_pointer("lse", t->lse, sizeof *t->lse, true));
-    return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
+    TRY(check_kv_ranges(problem->kv_ranges, t->kv_first, t->kv_last));
+    TRY(check_device_lengths(&t->lengths, problem->bounds, problem->batch.batch_size, true));
+    return check_kv_indices(&problem->batch, problem->bounds, t->kv_indices, t->num_pages);
 }
 
 attnd_status_t attnd_paged_attention_run_sized(const attnd_plan_t *plan,

@@ -7,6 +7,7 @@
 
 static attnd_status_t plan_tiles(attnd_plan_t *plan) {
     const attnd_prefill_problem_t *problem = &plan->problem.prefill;
+    TRY(check_gpu_attention(&problem->attention, 0, problem->bounds, problem->kv_ranges));
     tile_batch_t batch = {
         .attention = problem->attention,
         .kv_dtype = problem->attention.dtype,
@@ -51,7 +52,7 @@ static const kernel_t *const kernels[] = {
 
 /* ---- The public functions ---- */
 
-static attnd_status_t check_lengths(const attnd_prefill_problem_t *problem) {
+static attnd_status_t keep_lengths(attnd_plan_t *plan, attnd_prefill_problem_t *problem) {
     int32_t count = problem->batch_size;
     TRY(check_indptr("qo_indptr", problem->qo_indptr, count));
     TRY(check_indptr("kv_indptr", problem->kv_indptr, count));
@@ -61,9 +62,12 @@ static attnd_status_t check_lengths(const attnd_prefill_problem_t *problem) {
             return INVALID("kv_indptr gives sequence %d %d keys; use at most %d", b, kv_len,
                            ATTENTION_MAX_KEYS);
     }
-    return check_range("query tokens x num_q_heads",
-                       (int64_t)problem->qo_indptr[count] * problem->attention.num_q_heads, 0,
-                       INT32_MAX);
+    TRY(plan_keep(plan, &problem->qo_indptr, (int64_t)count + 1));
+    return plan_keep(plan, &problem->kv_indptr, (int64_t)count + 1);
+}
+
+static int64_t num_tokens(const attnd_prefill_problem_t *problem) {
+    return lengths_num_rows(problem->bounds, problem->qo_indptr, problem->batch_size);
 }
 
 attnd_status_t attnd_prefill_plan_sized(attnd_plan_t *plan, const attnd_prefill_problem_t *problem,
@@ -71,22 +75,27 @@ attnd_status_t attnd_prefill_plan_sized(attnd_plan_t *plan, const attnd_prefill_
     TRY(plan_begin(plan, "prefill", problem));
     attnd_prefill_problem_t *kept = &plan->problem.prefill;
     TRY(READ_STRUCT(kept, problem, size));
-    TRY(check_attention(&kept->attention, false));
-    TRY(check_lengths(kept));
-    TRY(plan_keep(plan, &kept->qo_indptr, (int64_t)kept->batch_size + 1));
-    TRY(plan_keep(plan, &kept->kv_indptr, (int64_t)kept->batch_size + 1));
+    TRY(check_attention(&kept->attention));
+    TRY(check_bounds(kept->bounds, kept->batch_size, kept->qo_indptr || kept->kv_indptr));
+    if (!lengths_on_device(kept->bounds))
+        TRY(keep_lengths(plan, kept));
+    TRY(check_range("query tokens x num_q_heads", num_tokens(kept) * kept->attention.num_q_heads, 0,
+                    INT32_MAX));
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
 static attnd_status_t check_tensors(const attnd_prefill_problem_t *problem,
                                     attnd_prefill_tensors_t *t) {
     const attnd_attention_t *a = &problem->attention;
-    int64_t queries = problem->qo_indptr[problem->batch_size];
-    int64_t keys = problem->kv_indptr[problem->batch_size];
+    int64_t queries = num_tokens(problem);
+    int64_t keys =
+        problem->kv_indptr ? problem->kv_indptr[problem->batch_size] : problem->bounds.max_kv_len;
     TRY(check_rows("q", &t->q, a->dtype, queries, a->num_q_heads, a->head_dim));
     TRY(check_rows("k", &t->k, a->dtype, keys, a->num_kv_heads, a->head_dim));
     TRY(check_rows("v", &t->v, a->dtype, keys, a->num_kv_heads, a->head_dim_v));
     TRY(check_rows("o", &t->o, a->dtype, queries, a->num_q_heads, a->head_dim_v));
+    TRY(check_kv_ranges(problem->kv_ranges, t->kv_first, t->kv_last));
+    TRY(check_device_lengths(&t->lengths, problem->bounds, problem->batch_size, false));
     TRY(check_pointer("sinks", t->sinks, sizeof *t->sinks, true));
     return check_pointer("lse", t->lse, sizeof *t->lse, true);
 }

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdio.h>
 
+enum { MAX_DEVICE_BATCH = 1 << 16 };
+
 attnd_status_t check_dtype(const char *name, attnd_dtype_t dtype, uint32_t allowed) {
     if (dtype_in(dtype, allowed))
         return ATTND_OK;
@@ -33,9 +35,7 @@ attnd_status_t check_multiple(const char *name, int64_t value, int64_t factor) {
 }
 
 attnd_status_t check_page_size(int64_t page_size) {
-    if (!is_power_of_two(page_size) || page_size > 256)
-        return INVALID("page_size is %" PRId64 "; use a power of two from 1 to 256", page_size);
-    return ATTND_OK;
+    return check_range("page_size", page_size, 1, ATTND_MAX_PAGE_SIZE);
 }
 
 attnd_status_t check_scale(const char *name, float *scale, float fallback) {
@@ -79,32 +79,64 @@ attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t cou
     return ATTND_OK;
 }
 
-attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch) {
+attnd_status_t check_bounds(attnd_bounds_t bounds, int32_t batch_size, bool has_host_lengths) {
+    if (bounds.max_rows == 0 && bounds.max_kv_len == 0)
+        return ATTND_OK;
+    TRY(check_range("bounds.max_rows", bounds.max_rows, 1, INT32_MAX));
+    TRY(check_range("bounds.max_kv_len", bounds.max_kv_len, 0, ATTENTION_MAX_KEYS));
+    if (has_host_lengths)
+        return INVALID("the problem has both bounds and lengths in host memory; give only one");
+    return check_range("batch_size", batch_size, 1, MAX_DEVICE_BATCH);
+}
+
+attnd_status_t check_device_lengths(const attnd_lengths_t *lengths, attnd_bounds_t bounds,
+                                    int32_t batch_size, bool paged) {
+    if (!lengths_on_device(bounds))
+        return lengths->qo_indptr || lengths->kv_starts || lengths->kv_lens || lengths->table_stride
+                   ? INVALID("lengths are given, but the plan has its own; plan with bounds")
+                   : ATTND_OK;
+    TRY(check_pointer("lengths.qo_indptr", lengths->qo_indptr, sizeof(int32_t), false));
+    TRY(check_pointer("lengths.kv_starts", lengths->kv_starts, sizeof(int32_t), paged));
+    TRY(check_pointer("lengths.kv_lens", lengths->kv_lens, sizeof(int32_t), !paged));
+    if (lengths->kv_starts && lengths->table_stride)
+        return INVALID("lengths has both kv_starts and a table_stride; give only one");
+    if (lengths->kv_starts)
+        return ATTND_OK;
+    return check_range("lengths.table_stride", lengths->table_stride, 1, INT32_MAX / batch_size);
+}
+
+attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch,
+                                 attnd_bounds_t bounds) {
     int32_t count = batch->batch_size;
     TRY(check_page_size(batch->page_size));
+    TRY(check_bounds(bounds, count, batch->qo_indptr || batch->kv_starts || batch->kv_lens));
+    if (lengths_on_device(bounds))
+        return ATTND_OK;
     TRY(check_indptr("qo_indptr", batch->qo_indptr, count));
     TRY(check_pointer("kv_starts", batch->kv_starts, sizeof(int32_t), count == 0));
     TRY(check_pointer("kv_lens", batch->kv_lens, sizeof(int32_t), count == 0));
     for (int32_t b = 0; b < count; b++) {
         if (batch->kv_starts[b] < 0)
             return INVALID("kv_starts[%d] is %d; use 0 or more", b, batch->kv_starts[b]);
-        if (batch->kv_lens[b] < 0 || batch->kv_lens[b] > 1 << 30)
-            return INVALID("kv_lens[%d] is %d; use 0 to %d", b, batch->kv_lens[b], 1 << 30);
+        if (batch->kv_lens[b] < 0 || batch->kv_lens[b] > ATTENTION_MAX_KEYS)
+            return INVALID("kv_lens[%d] is %d; use 0 to %d", b, batch->kv_lens[b],
+                           ATTENTION_MAX_KEYS);
     }
     TRY(plan_keep(plan, &batch->qo_indptr, (int64_t)count + 1));
     TRY(plan_keep(plan, &batch->kv_starts, count));
     return plan_keep(plan, &batch->kv_lens, count);
 }
 
-attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, const int32_t *kv_indices,
-                                int64_t num_pages) {
+attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, attnd_bounds_t bounds,
+                                const int32_t *kv_indices, int64_t num_pages) {
     if (num_pages > 0 && kv_indices)
         return check_pointer("kv_indices", kv_indices, sizeof *kv_indices, false);
-    for (int32_t b = 0; b < batch->batch_size; b++)
+    const char *lack = num_pages ? "kv_indices is NULL" : "num_pages is 0";
+    if (bounds.max_kv_len > 0)
+        return INVALID("%s, but bounds.max_kv_len is %d", lack, bounds.max_kv_len);
+    for (int32_t b = 0; batch->kv_lens && b < batch->batch_size; b++)
         if (batch->kv_lens[b] > 0)
-            return INVALID("%s, but kv_lens[%d] is %d",
-                           num_pages ? "kv_indices is NULL" : "num_pages is 0", b,
-                           batch->kv_lens[b]);
+            return INVALID("%s, but kv_lens[%d] is %d", lack, b, batch->kv_lens[b]);
     return ATTND_OK;
 }
 
@@ -117,8 +149,7 @@ attnd_status_t check_pointer(const char *name, const void *data, size_t alignmen
 }
 
 static attnd_status_t check_stride(const char *name, const char *axis, int64_t *stride,
-                                   int64_t packed, attnd_dtype_t dtype) {
-    int64_t unit = 16 / (int64_t)dtype_size(dtype);
+                                   int64_t packed, int64_t unit) {
     if (*stride == 0)
         *stride = packed;
     if (*stride <= 0 || *stride % unit || *stride >= (int64_t)1 << 38)
@@ -130,16 +161,19 @@ static attnd_status_t check_stride(const char *name, const char *axis, int64_t *
 
 attnd_status_t check_rows(const char *name, attnd_rows_t *rows, attnd_dtype_t dtype,
                           int64_t num_tokens, int64_t num_heads, int64_t dim) {
-    TRY(check_stride(name, "head", &rows->head_stride, dim, dtype));
-    TRY(check_stride(name, "token", &rows->token_stride, num_heads * rows->head_stride, dtype));
+    int64_t unit = 16 / (int64_t)dtype_size(dtype);
+    TRY(check_stride(name, "head", &rows->head_stride, dim, unit));
+    TRY(check_stride(name, "token", &rows->token_stride, num_heads * rows->head_stride, unit));
     return check_pointer(name, rows->data, 16, num_tokens == 0);
 }
 
 attnd_status_t check_pool(const char *name, attnd_pool_t *pool, attnd_dtype_t dtype,
                           int64_t num_pages, int64_t page_size, int64_t num_heads, int64_t dim) {
     TRY(check_range("num_pages", num_pages, 0, INT32_MAX));
-    TRY(check_stride(name, "head", &pool->head_stride, dim, dtype));
-    TRY(check_stride(name, "token", &pool->token_stride, num_heads * pool->head_stride, dtype));
-    TRY(check_stride(name, "page", &pool->page_stride, page_size * pool->token_stride, dtype));
-    return check_pointer(name, pool->data, 16, num_pages == 0);
+    size_t alignment = (size_t)dim * dtype_size(dtype) % 16 ? 8 : 16;
+    int64_t unit = (int64_t)(alignment / dtype_size(dtype));
+    TRY(check_stride(name, "head", &pool->head_stride, dim, unit));
+    TRY(check_stride(name, "token", &pool->token_stride, num_heads * pool->head_stride, unit));
+    TRY(check_stride(name, "page", &pool->page_stride, page_size * pool->token_stride, unit));
+    return check_pointer(name, pool->data, alignment, num_pages == 0);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "kernels/common/lengths.h"
 #include "kernels/common/plan.h"
 
 BEGIN_C
@@ -28,17 +29,26 @@ attnd_status_t check_kv_scale(const char *name, float *scale, attnd_dtype_t kv_d
 /* [count + 1] values that start at 0 and never fall. */
 attnd_status_t check_indptr(const char *name, const int32_t *indptr, int32_t count);
 
-/* Checks the batch, and moves its arrays into the plan. */
-attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch);
+/* `has_host_lengths` must be false if there are bounds. */
+attnd_status_t check_bounds(attnd_bounds_t bounds, int32_t batch_size, bool has_host_lengths);
 
-/* A batch with any KV needs pages and their indices. */
-attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, const int32_t *kv_indices,
-                                int64_t num_pages);
+/* Checks the batch, and moves its arrays into the plan. */
+attnd_status_t check_paged_batch(attnd_plan_t *plan, attnd_paged_batch_t *batch,
+                                 attnd_bounds_t bounds);
+
+/* A run gives lengths if, and only if, its problem has bounds. */
+attnd_status_t check_device_lengths(const attnd_lengths_t *lengths, attnd_bounds_t bounds,
+                                    int32_t batch_size, bool paged);
+
+/* A batch that may have any KV needs pages and their indices. */
+attnd_status_t check_kv_indices(const attnd_paged_batch_t *batch, attnd_bounds_t bounds,
+                                const int32_t *kv_indices, int64_t num_pages);
 
 /* Aligned, and not NULL unless the tensor is `empty` or optional. */
 attnd_status_t check_pointer(const char *name, const void *data, size_t alignment, bool empty);
 
-/* Fill in packed strides, then check the pointer and strides for 16-byte alignment. */
+/* Fill in packed strides, then check the pointer and strides for 16-byte alignment, or 8 where
+ * a head's own size is no multiple of 16. */
 attnd_status_t check_rows(const char *name, attnd_rows_t *rows, attnd_dtype_t dtype,
                           int64_t num_tokens, int64_t num_heads, int64_t dim);
 attnd_status_t check_pool(const char *name, attnd_pool_t *pool, attnd_dtype_t dtype,

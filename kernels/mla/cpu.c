@@ -8,13 +8,15 @@ static attnd_status_t plan_mla(attnd_plan_t *plan) {
         .attention = {.dtype = mla->dtype,
                       .num_q_heads = mla->num_heads,
                       .num_kv_heads = 1,
-                      .head_dim = ATTND_MLA_LATENT_DIM,
-                      .head_dim_v = ATTND_MLA_LATENT_DIM,
+                      .head_dim = mla->latent_dim,
+                      .head_dim_v = mla->latent_dim,
                       .sm_scale = mla->sm_scale,
                       .causal = mla->causal},
-        .kv_dtype = mla->dtype,
-        .rope_dim = ATTND_MLA_ROPE_DIM,
+        .kv_dtype = mla->kv_dtype,
+        .rope_dim = mla_rope_dim(mla),
+        .values_are_keys = true,
         .batch = mla->batch,
+        .bounds = mla->bounds,
     };
     return cpu_attention_plan(plan, &problem);
 }
@@ -27,9 +29,11 @@ static attnd_status_t run_mla(const attnd_plan_t *plan, const void *tensors,
                                      .k = t->ckv,
                                      .k_rope = t->kpe,
                                      .kv_indices = t->kv_indices,
-                                     .k_scale = 1,
+                                     .k_scale = t->k_scale,
+                                     .sinks = t->sinks,
                                      .o = t->o,
-                                     .lse = t->lse};
+                                     .lse = t->lse,
+                                     .lengths = t->lengths};
     cpu_attention_run(plan, &views, launch);
     return ATTND_OK;
 }

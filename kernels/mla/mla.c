@@ -13,6 +13,19 @@ static const kernel_t *const kernels[] = {
     &mla_cpu,
 };
 
+/* Refuses what only the CPU computes. */
+static attnd_status_t check_gpu_mla(const attnd_mla_problem_t *p) {
+    if (!is_power_of_two(p->batch.page_size) || p->batch.page_size > 256)
+        return INVALID("page_size is %d; on a GPU use a power of two up to 256",
+                       p->batch.page_size);
+    const char *option = p->latent_dim != ATTND_MLA_LATENT_DIM ? "a latent_dim of 256"
+                         : p->no_rope                          ? "no_rope"
+                         : p->kv_dtype != p->dtype             ? "FP8 pools"
+                         : lengths_on_device(p->bounds)        ? "bounds"
+                                                               : NULL;
+    return option ? INVALID("no GPU kernel of mla takes %s", option) : ATTND_OK;
+}
+
 attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_t *problem,
                                     size_t size) {
     TRY(plan_begin(plan, "mla", problem));
@@ -21,23 +34,35 @@ attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_
     TRY(check_dtype("dtype", kept->dtype, DT_HALF));
     TRY(check_range("num_heads", kept->num_heads, 1, ATTND_MLA_MAX_HEADS));
     TRY(check_sm_scale(&kept->sm_scale, 0));
-    TRY(check_paged_batch(plan, &kept->batch));
+    TRY(check_kv_dtype(&kept->kv_dtype, kept->dtype));
+    if (kept->latent_dim == 0)
+        kept->latent_dim = ATTND_MLA_LATENT_DIM;
+    if (kept->latent_dim != 256 && kept->latent_dim != 512)
+        return INVALID("latent_dim is %d; use 256 or 512", kept->latent_dim);
+    TRY(check_paged_batch(plan, &kept->batch, kept->bounds));
+    if (device_is_gpu(plan->device))
+        TRY(check_gpu_mla(kept));
     TRY(check_range("query tokens x num_heads", mla_num_tokens(kept) * kept->num_heads, 0,
                     INT32_MAX));
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 
 static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_mla_tensors_t *t) {
-    attnd_dtype_t dtype = problem->dtype;
+    attnd_dtype_t dtype = problem->dtype, kv_dtype = problem->kv_dtype;
     int64_t tokens = mla_num_tokens(problem), heads = problem->num_heads;
-    int64_t page_size = problem->batch.page_size;
-    TRY(check_rows("q_nope", &t->q_nope, dtype, tokens, heads, ATTND_MLA_LATENT_DIM));
-    TRY(check_rows("q_pe", &t->q_pe, dtype, tokens, heads, ATTND_MLA_ROPE_DIM));
-    TRY(check_rows("o", &t->o, dtype, tokens, heads, ATTND_MLA_LATENT_DIM));
-    TRY(check_pool("ckv", &t->ckv, dtype, t->num_pages, page_size, 1, ATTND_MLA_LATENT_DIM));
-    TRY(check_pool("kpe", &t->kpe, dtype, t->num_pages, page_size, 1, ATTND_MLA_ROPE_DIM));
+    int64_t page_size = problem->batch.page_size, latent = problem->latent_dim;
+    TRY(check_rows("q_nope", &t->q_nope, dtype, tokens, heads, latent));
+    TRY(check_rows("o", &t->o, dtype, tokens, heads, latent));
+    TRY(check_pool("ckv", &t->ckv, kv_dtype, t->num_pages, page_size, 1, latent));
+    if (!problem->no_rope) {
+        TRY(check_rows("q_pe", &t->q_pe, dtype, tokens, heads, ATTND_MLA_ROPE_DIM));
+        TRY(check_pool("kpe", &t->kpe, kv_dtype, t->num_pages, page_size, 1, ATTND_MLA_ROPE_DIM));
+    }
+    TRY(check_kv_scale("k_scale", &t->k_scale, kv_dtype));
+    TRY(check_pointer("sinks", t->sinks, sizeof *t->sinks, true));
     TRY(check_pointer("lse", t->lse, sizeof *t->lse, true));
-    return check_kv_indices(&problem->batch, t->kv_indices, t->num_pages);
+    TRY(check_device_lengths(&t->lengths, problem->bounds, problem->batch.batch_size, true));
+    return check_kv_indices(&problem->batch, problem->bounds, t->kv_indices, t->num_pages);
 }
 
 attnd_status_t attnd_mla_run_sized(const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
@@ -47,5 +72,7 @@ attnd_status_t attnd_mla_run_sized(const attnd_plan_t *plan, const attnd_mla_ten
     TRY(READ_STRUCT(&checked, tensors, size));
     TRY(plan_read_launch(plan, "mla", &where, launch, launch_size));
     TRY(check_tensors(&plan->problem.mla, &checked));
+    if (checked.sinks && device_is_gpu(plan->device))
+        return INVALID("no GPU kernel of mla takes sinks");
     return plan->kernel->run(plan, &checked, &where);
 }

@@ -2,9 +2,11 @@
 
 #include <math.h>
 
-static bool sees(const attnd_attention_t *attention, int64_t position, int64_t key) {
-    return (!attention->causal || key <= position) &&
-           (!attention->window || key > position - attention->window);
+static bool sees(const attnd_attention_t *attention, const reference_query_t *query, int64_t key) {
+    return (!attention->causal || key <= query->position) &&
+           (!attention->window || key > (int64_t)query->position - attention->window) &&
+           (!query->kv_first || key >= *query->kv_first) &&
+           (!query->kv_last || key <= *query->kv_last);
 }
 
 static double score_of(const attnd_attention_t *attention, const float *q, const float *k) {
@@ -24,7 +26,7 @@ double reference_attention(const attnd_attention_t *attention, const reference_q
     /* `o` is the weighted mean of the values so far, and `lse` the log of their weights. */
     double lse = query->sink ? *query->sink : -INFINITY;
     for (int32_t key = 0; key < query->kv_len; key++) {
-        if (!sees(attention, query->position, key))
+        if (!sees(attention, query, key))
             continue;
         float k[REFERENCE_MAX_HEAD_DIM], v[REFERENCE_MAX_HEAD_DIM];
         query->read_key(query->context, key, k, v);

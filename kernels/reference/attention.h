@@ -6,7 +6,7 @@
 
 BEGIN_C
 
-enum { REFERENCE_MAX_HEAD_DIM = 256 };
+enum { REFERENCE_MAX_HEAD_DIM = ATTND_MAX_HEAD_DIM };
 
 /* Writes key number `key` of the row's sequence and KV head to `k`, and its value to `v`. It is
  * asked only for keys that the row sees. */
@@ -19,6 +19,7 @@ typedef struct {
     const float *sink; /* or NULL */
     reference_key_t read_key;
     const void *context;
+    const int32_t *kv_first, *kv_last; /* the row's own, or NULL */
 } reference_query_t;
 
 /* Writes head_dim_v values to `o` and returns the lse. `attention` may leave out its defaults. */

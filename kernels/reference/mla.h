@@ -9,15 +9,19 @@ BEGIN_C
 enum { MLA_KEY_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM };
 
 typedef struct {
-    /* The caller sets these, but for the batch's qo_indptr and kv_starts. */
+    /* The caller sets these, but for the batch's qo_indptr and kv_starts. With bounds, making the
+     * case moves the batch's arrays to `lengths` and, copied, to the tensors. */
     attnd_mla_problem_t problem;
     const int32_t *q_lens;
     bool shuffled; /* pages */
     bool apart;    /* latent and rotary parts are separate tensors, not 576-wide rows */
+    bool with_sinks;
+    bool strided; /* with the problem's bounds: the page table is 2-D */
 
+    attnd_lengths_t lengths; /* in host memory, if the problem has bounds */
     page_table_t table;
     buffer_t q[2], kv[2]; /* the second of each only if `apart` */
-    buffer_t o, lse;
+    buffer_t sinks, o, lse;
     attnd_mla_tensors_t tensors;
 } mla_case_t;
 

@@ -91,9 +91,12 @@ attnd_status_t paged_case_check(paged_case_t *c, int64_t samples) {
         float q[REFERENCE_MAX_HEAD_DIM],
             sink = c->with_sinks ? (float)buffer_at(&c->sinks, q_head) : 0;
         read_scaled(&c->q, row * a->head_dim, a->head_dim, 1, q);
-        reference_query_t query = {q,        token - batch->qo_indptr[b + 1] + kv_len,
-                                   kv_len,   c->with_sinks ? &sink : NULL,
-                                   read_key, &head};
+        reference_query_t query = {.q = q,
+                                   .position = token - batch->qo_indptr[b + 1] + kv_len,
+                                   .kv_len = kv_len,
+                                   .sink = c->with_sinks ? &sink : NULL,
+                                   .read_key = read_key,
+                                   .context = &head};
         double want[REFERENCE_MAX_HEAD_DIM], want_lse = reference_attention(a, &query, want);
         compare_row(&o, &c->o, row * a->head_dim, want, a->head_dim,
                     "sequence %d of %d keys, position %d, head %d", b, kv_len, query.position,

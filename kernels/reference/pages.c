@@ -3,6 +3,8 @@
 #include "core/random.h"
 #include "kernels/common/check.h"
 
+#include <string.h>
+
 enum { SPARE_PAGES = 3 };
 
 static void shuffle(int32_t *values, int32_t count, uint64_t *rng) {
@@ -32,6 +34,48 @@ attnd_status_t page_table_make(fixture_t *fixture, page_table_t *table, const in
     if (shuffled)
         shuffle(table->pages, table->num_pages, &fixture->rng);
     return buffer_from(fixture, &table->indices, ATTND_INT32, used, table->pages);
+}
+
+attnd_status_t page_table_share(page_table_t *table, const attnd_shared_prefix_t *prefix) {
+    const int32_t **first_pages; /* of each group */
+    TRY(FIXTURE_ARRAY(table->indices.fixture, first_pages, table->batch_size));
+    for (int32_t b = 0; b < table->batch_size; b++) {
+        int32_t *pages = table->pages + table->starts[b], group = prefix[b].group;
+        if (group >= 0 && first_pages[group])
+            memcpy(pages, first_pages[group],
+                   (size_t)(prefix[b].length / table->page_size) * sizeof *pages);
+        else if (group >= 0)
+            first_pages[group] = pages;
+    }
+    return page_table_upload(table, 0, NULL);
+}
+
+attnd_status_t page_table_upload(page_table_t *table, int64_t stride, const int32_t *first_keys) {
+    int64_t count = stride ? table->batch_size * stride : table->starts[table->batch_size];
+    int32_t *entries;
+    TRY(FIXTURE_ARRAY(table->indices.fixture, entries, count));
+    for (int64_t i = 0; i < count; i++)
+        entries[i] = i % 2 ? INT32_MAX : -1;
+    for (int32_t b = 0; b < table->batch_size; b++) {
+        int32_t start = table->starts[b], first = first_keys ? first_keys[b] / table->page_size : 0;
+        for (int32_t i = first; i < table->starts[b + 1] - start; i++)
+            entries[(stride ? b * stride : start) + i] = table->pages[start + i];
+    }
+    return buffer_from(table->indices.fixture, &table->indices, ATTND_INT32, count, entries);
+}
+
+static attnd_status_t upload(fixture_t *fixture, const int32_t **array, int64_t count) {
+    buffer_t copy = {0};
+    if (*array)
+        TRY(buffer_from(fixture, &copy, ATTND_INT32, count, *array));
+    *array = copy.data;
+    return ATTND_OK;
+}
+
+attnd_status_t lengths_upload(fixture_t *fixture, attnd_lengths_t *lengths, int32_t batch_size) {
+    TRY(upload(fixture, &lengths->qo_indptr, batch_size + 1));
+    TRY(upload(fixture, &lengths->kv_starts, batch_size + !lengths->kv_lens));
+    return upload(fixture, &lengths->kv_lens, batch_size);
 }
 
 attnd_status_t page_table_pool(const page_table_t *table, buffer_t *pool, attnd_dtype_t dtype,

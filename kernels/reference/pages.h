@@ -17,6 +17,16 @@ typedef struct {
 attnd_status_t page_table_make(fixture_t *fixture, page_table_t *table, const int32_t *lens,
                                int32_t batch_size, int32_t page_size, bool shuffled);
 
+/* Gives each sequence of a group the whole pages of the prefix that its first has. */
+attnd_status_t page_table_share(page_table_t *table, const attnd_shared_prefix_t *prefix);
+
+/* Replaces `indices`. With a `stride`, sequence b starts at b * stride. Entries that list no page,
+ * or one that lies wholly before first_keys[b] (optional), point far outside the pool. */
+attnd_status_t page_table_upload(page_table_t *table, int64_t stride, const int32_t *first_keys);
+
+/* Replaces the host arrays of `lengths` with copies on the device. */
+attnd_status_t lengths_upload(fixture_t *fixture, attnd_lengths_t *lengths, int32_t batch_size);
+
 /* page * page_size + the position in the page */
 static inline int64_t page_table_slot(const page_table_t *table, int32_t sequence, int32_t token) {
     int64_t page = table->pages[table->starts[sequence] + token / table->page_size];

@@ -1,4 +1,5 @@
-/* One seeded batch of prefill, over dense or paged KV, for tests and benchmarks. */
+/* One seeded batch of attention, over dense or paged KV and with any option, for tests and
+ * benchmarks. */
 #pragma once
 
 #include "kernels/reference/pages.h"
@@ -13,11 +14,19 @@ typedef struct {
     int32_t page_size; /* 0 goes through attnd_prefill, others through attnd_paged_attention */
     int32_t padding;   /* unused elements after each head's row; a multiple of 8 */
     bool with_sinks, with_lse;
+    const int32_t *kv_first, *kv_last; /* each optional, with a value for every row */
+    attnd_bounds_t bounds;             /* if set, the lengths are on the device */
+    /* Paged KV only. */
+    bool fp8;
+    bool wild_indices; /* entries behind the window point outside the pool */
+    const attnd_shared_prefix_t *shared_prefix; /* optional; with bounds, it is left to be found */
+    bool strided; /* with bounds: the page table is 2-D, or dense KV is given kv_lens too */
 
     /* ---- Made ---- */
     int32_t *qo_indptr, *kv_indptr;
     page_table_t pages;
-    buffer_t q, k, v, sinks, o, lse;
+    buffer_t q, k, v, sinks, o, lse, first, last;
+    attnd_lengths_t lengths; /* with bounds */
 } prefill_case_t;
 
 attnd_status_t prefill_case_make(fixture_t *fixture, prefill_case_t *c);

@@ -21,8 +21,8 @@ enum {
     LEAST_SPLIT_KEYS = 6 * BLOCK_KEYS,
     MOST_SPLITS = 32,
     MOST_PARTIAL_BYTES = 16 << 20,
-    MOST_V_DIM = ATTND_MLA_LATENT_DIM,
-    MOST_QK_DIM = ATTND_MLA_LATENT_DIM + ATTND_MLA_ROPE_DIM,
+    MOST_V_DIM = ATTND_MAX_HEAD_DIM,
+    MOST_QK_DIM = ATTND_MAX_HEAD_DIM + ATTND_MLA_ROPE_DIM,
     PADDING = SIMD_WIDTH, /* keeps strides off powers of two, which would share cache sets */
     PREFETCH_KEYS = 8,
 };
@@ -31,17 +31,25 @@ enum {
 
 typedef struct {
     int64_t first_task;
-    int32_t q_len, kv_len;
+    int32_t q_start, q_len, kv_start, kv_len;
     int32_t num_splits;
     bool parallel;   /* each split is a task */
     size_t partials; /* if parallel: where in the workspace its tasks' results start */
 } sequence_t;
 
 typedef struct {
+    int64_t num_tasks, num_parallel_tiles;
+    size_t workspace_bytes;
+    double cost; /* in multiply-adds */
+    sequence_t sequences[];
+} schedule_t;
+
+typedef struct {
     cpu_attention_problem_t problem;
-    int32_t group;               /* query heads for each KV head */
-    const sequence_t *sequences; /* and one more, whose first_task is the number of tasks */
-    int64_t num_parallel_tiles;
+    int32_t group;    /* query heads for each KV head */
+    int32_t o_stride; /* head_dim_v, padded to whole vectors */
+    const schedule_t
+        *schedule; /* NULL if the lengths are on the device: a run makes it in the table */
 } state_t;
 
 static int64_t tiles_per_head(const state_t *state, const sequence_t *sequence) {
@@ -71,57 +79,77 @@ static double tile_cost(const state_t *state, const sequence_t *sequence) {
 
 /* A split's result: see partial_t. */
 static size_t partial_bytes(const state_t *state, const sequence_t *sequence) {
-    size_t row_floats = 2 + (size_t)state->problem.attention.head_dim_v;
+    size_t row_floats = 2 + (size_t)state->o_stride;
     return (size_t)tile_width(state, sequence) * row_floats * sizeof(float);
 }
 
-static sequence_t describe_sequence(const state_t *state, int32_t b) {
-    const attnd_paged_batch_t *batch = &state->problem.batch;
-    sequence_t sequence = {
-        .q_len = batch->qo_indptr[b + 1] - batch->qo_indptr[b],
-        .kv_len =
-            batch->page_size ? batch->kv_lens[b] : batch->kv_starts[b + 1] - batch->kv_starts[b],
-    };
+static sequence_t describe_sequence(const state_t *state, int32_t q_len, int32_t kv_len) {
+    sequence_t sequence = {.q_len = q_len, .kv_len = kv_len};
     int64_t splits = tile_keys(state, &sequence) / LEAST_SPLIT_KEYS;
     sequence.num_splits = (int32_t)max64(1, min64(splits, MOST_SPLITS));
     return sequence;
 }
 
+static void make_schedule(const attnd_plan_t *plan, const attnd_lengths_t *lengths,
+                          schedule_t *schedule) {
+    const state_t *state = PLAN_STATE(plan, const state_t);
+    sequence_t *sequences = schedule->sequences, *end = sequences + state->problem.batch.batch_size;
+    *schedule = (schedule_t){0};
+    for (int32_t b = 0; sequences + b < end; b++) {
+        sequences[b] =
+            describe_sequence(state, lengths_q_len(lengths, b), lengths_kv_len(lengths, b));
+        sequences[b].q_start = lengths->qo_indptr[b];
+        sequences[b].kv_start = lengths_kv_start(lengths, b);
+        schedule->cost +=
+            tile_cost(state, &sequences[b]) * (double)count_tiles(state, &sequences[b]);
+    }
+    for (sequence_t *sequence = sequences; sequence < end; sequence++) {
+        int64_t tiles = count_tiles(state, sequence);
+        size_t bytes = (size_t)(tiles * sequence->num_splits) * partial_bytes(state, sequence);
+        sequence->parallel =
+            sequence->num_splits > 1 &&
+            tile_cost(state, sequence) * 4 * plan->device->num_units > schedule->cost &&
+            schedule->workspace_bytes + bytes <= MOST_PARTIAL_BYTES;
+        if (sequence->parallel) {
+            sequence->partials = schedule->workspace_bytes;
+            schedule->workspace_bytes += bytes;
+            schedule->num_parallel_tiles += tiles;
+        }
+        sequence->first_task = schedule->num_tasks;
+        schedule->num_tasks += sequence->parallel ? tiles * sequence->num_splits : tiles;
+    }
+}
+
 attnd_status_t cpu_attention_plan(attnd_plan_t *plan, const cpu_attention_problem_t *problem) {
-    int32_t batch_size = problem->batch.batch_size;
-    sequence_t *sequences = plan_scratch(plan, 0, ((size_t)batch_size + 1) * sizeof *sequences);
-    if (!sequences)
-        return ATTND_OUT_OF_MEMORY;
     state_t *state = PLAN_STATE(plan, state_t);
     *state = (state_t){.problem = *problem,
                        .group = problem->attention.num_q_heads / problem->attention.num_kv_heads,
-                       .sequences = sequences};
-
-    double cost = 0;
-    for (int32_t b = 0; b < batch_size; b++) {
-        sequences[b] = describe_sequence(state, b);
-        cost += tile_cost(state, &sequences[b]) * (double)count_tiles(state, &sequences[b]);
+                       .o_stride = (int32_t)round_up(problem->attention.head_dim_v, SIMD_WIDTH)};
+    size_t bytes = sizeof(schedule_t) + (size_t)problem->batch.batch_size * sizeof(sequence_t);
+    if (lengths_on_device(problem->bounds)) {
+        sequence_t most =
+            describe_sequence(state, problem->bounds.max_rows, problem->bounds.max_kv_len);
+        int64_t tiles = count_tiles(state, &most);
+        cpu_plan_slices(plan, tiles * most.num_splits, tile_cost(state, &most) * (double)tiles);
+        plan_workspace_add(plan, most.num_splits > 1 ? MOST_PARTIAL_BYTES : 0);
+        return plan_table_add(plan, bytes, &(size_t){0});
     }
-    int64_t num_tasks = 0;
-    for (sequence_t *sequence = sequences; sequence < sequences + batch_size; sequence++) {
-        int64_t tiles = count_tiles(state, sequence);
-        size_t bytes = (size_t)(tiles * sequence->num_splits) * partial_bytes(state, sequence);
-        sequence->parallel = sequence->num_splits > 1 &&
-                             tile_cost(state, sequence) * 4 * plan->device->num_units > cost &&
-                             plan->info.workspace_bytes + bytes <= MOST_PARTIAL_BYTES;
-        if (sequence->parallel) {
-            sequence->partials = plan_workspace_add(plan, bytes);
-            state->num_parallel_tiles += tiles;
-        }
-        sequence->first_task = num_tasks;
-        num_tasks += sequence->parallel ? tiles * sequence->num_splits : tiles;
-    }
-    sequences[batch_size] = (sequence_t){.first_task = num_tasks};
-    cpu_plan_slices(plan, num_tasks, cost);
+    schedule_t *schedule = plan_scratch(plan, 0, bytes);
+    if (!schedule)
+        return ATTND_OUT_OF_MEMORY;
+    attnd_lengths_t lengths = lengths_of_batch(&problem->batch);
+    make_schedule(plan, &lengths, schedule);
+    state->schedule = schedule;
+    plan_workspace_add(plan, schedule->workspace_bytes);
+    cpu_plan_slices(plan, schedule->num_tasks, schedule->cost);
     return ATTND_OK;
 }
 
 /* ---- One tile ---- */
+
+typedef struct {
+    int64_t begin, end;
+} key_range_t;
 
 typedef struct {
     float q_rows[SIMD_WIDTH * MOST_QK_DIM];
@@ -130,6 +158,7 @@ typedef struct {
     float v[BLOCK_KEYS * (MOST_V_DIM + PADDING)];
     float scores[BLOCK_KEYS * (TILE_ROWS + PADDING)];
     float rescale[TILE_ROWS];
+    key_range_t visible[TILE_ROWS];
     float partials[2][TILE_ROWS * (2 + MOST_V_DIM)];
 } scratch_t;
 static_assert(sizeof(scratch_t) <= THREAD_SCRATCH_BYTES, "a tile must fit a thread's scratch");
@@ -137,6 +166,7 @@ static_assert(sizeof(scratch_t) <= THREAD_SCRATCH_BYTES, "a tile must fit a thre
 typedef struct {
     const attnd_plan_t *plan;
     const state_t *state;
+    const schedule_t *schedule;
     const cpu_attention_tensors_t *tensors;
     char *workspace;
     const simd_t *simd;
@@ -150,7 +180,8 @@ typedef struct {
     int32_t b, kv_head;
     int64_t first_row; /* among the sequence's rows for this KV head */
     int rows, width;
-    int stride; /* of q_transposed and scores */
+    key_range_t keys; /* from the first that any row sees to the last */
+    int stride;       /* of q_transposed and scores */
 } tile_t;
 
 /* Attention over some of the keys: o is not yet divided by sum, and both are scaled by exp(-max).
@@ -172,7 +203,7 @@ static tile_t locate_tile(const run_t *run, const sequence_t *sequence, int64_t 
                    .attention = &state->problem.attention,
                    .sequence = sequence,
                    .scratch = scratch,
-                   .b = (int32_t)(sequence - state->sequences),
+                   .b = (int32_t)(sequence - run->schedule->sequences),
                    .kv_head = (int32_t)(index / tiles),
                    .first_row = (tiles - 1 - index % tiles) * TILE_ROWS};
     tile.rows = (int)min64((int64_t)sequence->q_len * state->group - tile.first_row, TILE_ROWS);
@@ -182,8 +213,7 @@ static tile_t locate_tile(const run_t *run, const sequence_t *sequence, int64_t 
 }
 
 static int64_t token_of(const tile_t *tile, int row) {
-    const state_t *state = tile->run.state;
-    return state->problem.batch.qo_indptr[tile->b] + (tile->first_row + row) / state->group;
+    return tile->sequence->q_start + (tile->first_row + row) / tile->run.state->group;
 }
 
 static int64_t head_of(const tile_t *tile, int row) {
@@ -201,10 +231,28 @@ static int64_t position_of(const tile_t *tile, int row) {
     return (tile->first_row + row) / tile->run.state->group + sequence->kv_len - sequence->q_len;
 }
 
-/* The tile's first row that stands at or after `position`; `rows` if there is none. */
-static int first_row_from(const tile_t *tile, int64_t position) {
-    int64_t query = position - (tile->sequence->kv_len - tile->sequence->q_len);
-    return (int)max64(0, min64(query * tile->run.state->group - tile->first_row, tile->rows));
+static void find_visible_keys(tile_t *tile) {
+    const cpu_attention_tensors_t *t = tile->run.tensors;
+    const attnd_attention_t *a = tile->attention;
+    tile->keys = (key_range_t){tile->sequence->kv_len, 0};
+    for (int row = 0; row < tile->rows; row++) {
+        int64_t position = position_of(tile, row), token = token_of(tile, row);
+        int64_t begin = a->window ? max64(0, position - a->window + 1) : 0;
+        int64_t end = a->causal ? position + 1 : tile->sequence->kv_len;
+        begin = t->kv_first ? max64(begin, t->kv_first[token]) : begin;
+        end = t->kv_last ? min64(end, (int64_t)t->kv_last[token] + 1) : end;
+        tile->scratch->visible[row] = (key_range_t){begin, end};
+        if (begin < end)
+            tile->keys = (key_range_t){min64(tile->keys.begin, begin), max64(tile->keys.end, end)};
+    }
+}
+
+static bool any_row_sees(const tile_t *tile, int64_t first_key, int keys) {
+    const key_range_t *visible = tile->scratch->visible;
+    for (int row = 0; row < tile->rows; row++)
+        if (max64(visible[row].begin, first_key) < min64(visible[row].end, first_key + keys))
+            return true;
+    return false;
 }
 
 static void load_queries(const tile_t *tile) {
@@ -231,36 +279,37 @@ static void load_queries(const tile_t *tile) {
 
 /* The element of `pool` at which a key of the tile's sequence and head starts. */
 static int64_t key_offset(const tile_t *tile, const attnd_pool_t *pool, int64_t key) {
-    const attnd_paged_batch_t *batch = &tile->run.state->problem.batch;
-    int64_t start = batch->kv_starts[tile->b], head = tile->kv_head * pool->head_stride;
-    if (batch->page_size == 0)
+    uint32_t page_size = (uint32_t)tile->run.state->problem.batch.page_size;
+    int64_t start = tile->sequence->kv_start, head = tile->kv_head * pool->head_stride;
+    if (page_size == 0)
         return (start + key) * pool->token_stride + head;
-    int64_t page = tile->run.tensors->kv_indices[start + (key >> __builtin_ctz(batch->page_size))];
-    return page * pool->page_stride + (key & (batch->page_size - 1)) * pool->token_stride + head;
+    int64_t page = tile->run.tensors->kv_indices[start + (uint32_t)key / page_size];
+    return page * pool->page_stride + (uint32_t)key % page_size * pool->token_stride + head;
 }
 
 static void load_block(const tile_t *tile, const attnd_pool_t *pool, float scale, int dim,
                        int64_t first_key, int keys, float *to, int stride) {
     attnd_dtype_t dtype = tile->run.state->problem.kv_dtype;
-    int64_t size = (int64_t)dtype_size(dtype), last_key = tile->sequence->kv_len - 1;
+    int64_t size = (int64_t)dtype_size(dtype), last_key = tile->keys.end - 1;
     const char *data = pool->data;
     for (int64_t key = first_key; key < first_key + keys; key++, to += stride) {
         int64_t ahead = key_offset(tile, pool, min64(key + PREFETCH_KEYS, last_key));
         simd_prefetch(data + ahead * size, dim * size);
         tile->run.simd->widen(to, dtype, data + key_offset(tile, pool, key) * size, scale, dim);
+        if (dim %
+            SIMD_WIDTH) /* products run over whole vectors, and stale values may be slow ones */
+            memset(to + dim, 0, SIMD_WIDTH / 2 * sizeof *to);
     }
 }
 
 static void mask_scores(const tile_t *tile, int64_t first_key, int keys) {
-    const attnd_attention_t *a = tile->attention;
-    float *scores = tile->scratch->scores;
-    for (int64_t key = first_key; key < first_key + keys; key++, scores += tile->stride) {
-        int begin = a->causal ? first_row_from(tile, key) : 0;
-        int end = a->window ? first_row_from(tile, key + a->window) : tile->rows;
-        for (int row = 0; row < begin; row++)
-            scores[row] = -INFINITY;
-        for (int row = end; row < tile->rows; row++)
-            scores[row] = -INFINITY;
+    for (int row = 0; row < tile->rows; row++) {
+        key_range_t visible = tile->scratch->visible[row];
+        float *scores = tile->scratch->scores + row;
+        for (int64_t key = 0; key < min64(visible.begin - first_key, keys); key++)
+            scores[key * tile->stride] = -INFINITY;
+        for (int64_t key = max64(visible.end - first_key, 0); key < keys; key++)
+            scores[key * tile->stride] = -INFINITY;
     }
 }
 
@@ -292,9 +341,11 @@ static void add_values(const tile_t *tile, int64_t first_key, int keys, float *o
     const cpu_attention_tensors_t *t = tile->run.tensors;
     const simd_t *simd = tile->run.simd;
     scratch_t *s = tile->scratch;
-    int rope_dim = tile->run.state->problem.rope_dim, dim = tile->attention->head_dim_v;
-    if (!rope_dim)
-        load_block(tile, &t->v, t->v_scale, dim, first_key, keys, s->v, dim + PADDING);
+    const cpu_attention_problem_t *p = &tile->run.state->problem;
+    int dim = tile->run.state->o_stride;
+    if (!p->values_are_keys)
+        load_block(tile, &t->v, t->v_scale, p->attention.head_dim_v, first_key, keys, s->v,
+                   dim + PADDING);
     for (int64_t row = 0; row < tile->rows; row++)
         if (s->rescale[row] != 1)
             simd->widen(o + row * dim, ATTND_FP32, o + row * dim, s->rescale[row], dim);
@@ -304,29 +355,28 @@ static void add_values(const tile_t *tile, int64_t first_key, int keys, float *o
                                   .a = s->scores,
                                   .a_row_stride = 1,
                                   .a_column_stride = tile->stride,
-                                  .b = rope_dim ? s->k : s->v,
-                                  .b_stride = dim + rope_dim + PADDING,
+                                  .b = p->values_are_keys ? s->k : s->v,
+                                  .b_stride = dim + p->rope_dim + PADDING,
                                   .c = o,
                                   .c_stride = dim,
                                   .accumulate = true});
 }
 
 static void attend_split(const tile_t *tile, int split, partial_t result) {
-    const attnd_attention_t *a = tile->attention;
     scratch_t *s = tile->scratch;
     for (int row = 0; row < tile->width; row++) {
         result.max[row] = -INFINITY;
         result.sum[row] = 0;
     }
-    memset(result.o, 0, (size_t)tile->rows * (size_t)a->head_dim_v * sizeof(float));
+    memset(result.o, 0, (size_t)tile->rows * (size_t)tile->run.state->o_stride * sizeof(float));
 
-    int64_t begin = a->window ? max64(0, position_of(tile, 0) - a->window + 1) : 0;
-    int64_t end = a->causal ? position_of(tile, tile->rows - 1) + 1 : tile->sequence->kv_len;
-    int64_t blocks = ceil_div(max64(0, end - begin), BLOCK_KEYS),
-            splits = tile->sequence->num_splits;
+    int64_t begin = tile->keys.begin, end = tile->keys.end, splits = tile->sequence->num_splits;
+    int64_t blocks = ceil_div(max64(0, end - begin), BLOCK_KEYS);
     for (int64_t block = blocks * split / splits; block < blocks * (split + 1) / splits; block++) {
         int64_t first_key = begin + block * BLOCK_KEYS;
         int keys = (int)min64(BLOCK_KEYS, end - first_key);
+        if (!any_row_sees(tile, first_key, keys))
+            continue;
         compute_scores(tile, first_key, keys);
         tile->run.simd->softmax_step(&(simd_softmax_t){result.max, result.sum, s->rescale},
                                      s->scores, tile->stride, keys, tile->width);
@@ -345,7 +395,7 @@ static float relative_weight(float value, float max) {
 }
 
 static void join_partials(const tile_t *tile, partial_t total, partial_t next) {
-    int dim = tile->attention->head_dim_v;
+    int dim = tile->run.state->o_stride;
     for (int64_t row = 0; row < tile->rows; row++) {
         float max = fmaxf(total.max[row], next.max[row]);
         float kept = relative_weight(total.max[row], max);
@@ -363,7 +413,7 @@ static void write_results(const tile_t *tile, partial_t total) {
         float sink = t->sinks ? t->sinks[head_of(tile, row)] : -INFINITY;
         float max = fmaxf(total.max[row], sink), kept = relative_weight(total.max[row], max);
         float sum = total.sum[row] * kept + relative_weight(sink, max);
-        float *o = total.o + (int64_t)row * a->head_dim_v;
+        float *o = total.o + (int64_t)row * tile->run.state->o_stride;
         if (total.sum[row] == 0) /* it saw no key, but 0 times a neighbour's may be NaN */
             memset(o, 0, (size_t)a->head_dim_v * sizeof *o);
         tile->run.simd->narrow(row_in(tile, &t->o, row), a->dtype, o, kept / sum, a->head_dim_v);
@@ -374,13 +424,14 @@ static void write_results(const tile_t *tile, partial_t total) {
 
 /* ---- Tasks ---- */
 
-static const sequence_t *sequence_of_task(const state_t *state, int64_t task) {
-    int32_t low = 0, high = state->problem.batch.batch_size;
+static const sequence_t *sequence_of_task(const run_t *run, int64_t task) {
+    const sequence_t *sequences = run->schedule->sequences;
+    int32_t low = 0, high = run->state->problem.batch.batch_size;
     while (high - low > 1) {
         int32_t middle = low + (high - low) / 2;
-        *(state->sequences[middle].first_task <= task ? &low : &high) = middle;
+        *(sequences[middle].first_task <= task ? &low : &high) = middle;
     }
-    return &state->sequences[low];
+    return &sequences[low];
 }
 
 /* The result of a parallel sequence's task. */
@@ -391,9 +442,10 @@ static partial_t stored_partial(const tile_t *tile, int64_t task) {
 
 static void attend_task(void *context, int64_t task, void *scratch) {
     const run_t *run = context;
-    const sequence_t *sequence = sequence_of_task(run->state, task);
+    const sequence_t *sequence = sequence_of_task(run, task);
     int64_t index = task - sequence->first_task, splits = sequence->num_splits;
     tile_t tile = locate_tile(run, sequence, sequence->parallel ? index / splits : index, scratch);
+    find_visible_keys(&tile);
     load_queries(&tile);
     if (sequence->parallel) {
         attend_split(&tile, (int)(index % splits), stored_partial(&tile, index));
@@ -412,7 +464,7 @@ static void attend_task(void *context, int64_t task, void *scratch) {
 /* Finishes tile `index` of those whose splits ran as separate tasks. */
 static void join_task(void *context, int64_t index, void *scratch) {
     const run_t *run = context;
-    const sequence_t *sequence = run->state->sequences;
+    const sequence_t *sequence = run->schedule->sequences;
     for (; !sequence->parallel || index >= count_tiles(run->state, sequence); sequence++)
         if (sequence->parallel)
             index -= count_tiles(run->state, sequence);
@@ -426,8 +478,10 @@ static void join_task(void *context, int64_t index, void *scratch) {
 void cpu_attention_run(const attnd_plan_t *plan, const cpu_attention_tensors_t *tensors,
                        const attnd_launch_t *launch) {
     const state_t *state = PLAN_STATE(plan, const state_t);
-    run_t run = {plan, state, tensors, launch->workspace, simd_best()};
-    int64_t num_tasks = state->sequences[state->problem.batch.batch_size].first_task;
-    if (cpu_run_slice(plan, launch, num_tasks, attend_task, &run))
-        parallel_for(plan->device, state->num_parallel_tiles, join_task, &run);
+    if (!state->schedule && !launch->reuse_table && launch->slice <= 1)
+        make_schedule(plan, &tensors->lengths, launch->table);
+    const schedule_t *schedule = state->schedule ? state->schedule : launch->table;
+    run_t run = {plan, state, schedule, tensors, launch->workspace, simd_best()};
+    if (cpu_run_slice(plan, launch, schedule->num_tasks, attend_task, &run))
+        parallel_for(plan->device, schedule->num_parallel_tiles, join_task, &run);
 }

@@ -89,9 +89,9 @@ TEST(writes_each_token_to_its_slot_and_nothing_else) {
             .kv_dtype = fp8 ? ATTND_FP8_E4M3 : dtype,
             .num_tokens = TEST_ONE_OF(0, 1, 7, 60),
             .num_heads = TEST_ONE_OF(1, 3, 8),
-            .k_dim = TEST_ONE_OF(80, 128, 512),
-            .v_dim = TEST_ONE_OF(64, 128),
-            .page_size = 1 << test_between(0, 8),
+            .k_dim = TEST_ONE_OF(8, 72, 80, 128, 512),
+            .v_dim = TEST_ONE_OF(0, 40, 64, 128),
+            .page_size = TEST_ONE_OF(1, 5, 16, 48, 544),
             .k_scale = fp8 ? 0.011f : 1, /* one value in ten saturates */
             .v_scale = fp8 ? 70 : 1,     /* many become subnormal */
         };
@@ -125,8 +125,8 @@ TEST(bad_arguments_are_named) {
     case_t good = make_case(small, 1), c;
     c = good, c.append.kv_dtype = ATTND_FP16;
     CHECK_INVALID(run(&c), "kv_dtype is FP16");
-    c = good, c.append.v_dim = 24;
-    CHECK_INVALID(run(&c), "v_dim is 24");
+    c = good, c.append.v_dim = 20;
+    CHECK_INVALID(run(&c), "v_dim is 20");
     c = good, c.append.v_scale = 2;
     CHECK_INVALID(run(&c), "v_scale is 2, but the pool is BF16");
     c = good, c.append.k_pool.data = NULL;

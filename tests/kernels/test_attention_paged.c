@@ -318,10 +318,10 @@ TEST(bad_arguments_are_named) {
     c = good, c.problem.kv_dtype = ATTND_FP16;
     CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem),
                   "kv_dtype is FP16; use BF16 or FP8");
-    c = good, c.problem.batch.page_size = 24;
-    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "page_size is 24");
-    c = good, c.problem.attention.head_dim = 192, c.problem.attention.head_dim_v = 128;
-    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "head_dim is 192");
+    c = good, c.problem.batch.page_size = 0;
+    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "page_size is 0");
+    c = good, c.problem.attention.head_dim_v = 520;
+    CHECK_INVALID(attnd_paged_attention_plan(plan, &c.problem), "head_dim_v is 520");
 
     plan_and_run(&good);
     c = good, c.tensors.k_scale = 2;

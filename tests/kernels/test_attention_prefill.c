@@ -273,9 +273,9 @@ TEST(a_captured_run_serves_new_lengths) {
     prefill_case_t c = case_of(heads_of(6, 2, 128, true), 3, lengths, lengths);
     attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.replayable = true});
     make(&c);
-    CHECK_OK(
-        attnd_prefill_plan(test_fixture->plan,
-                           &(attnd_prefill_problem_t){c.attention, 3, short_indptr, short_indptr}));
+    CHECK_OK(attnd_prefill_plan(
+        test_fixture->plan,
+        &(attnd_prefill_problem_t){c.attention, 3, short_indptr, .kv_indptr = short_indptr}));
     CHECK_OK(fixture_load_plan(test_fixture));
     const attnd_plan_info_t *info = attnd_plan_info(test_fixture->plan);
     size_t table_bytes = info->table_bytes;
@@ -338,14 +338,15 @@ TEST(tensors_past_2_to_the_31_elements) {
 
 TEST(bad_problems_are_refused_by_name) {
     static const int32_t indptr[] = {0, 4}, falling[] = {0, -1};
-    const attnd_prefill_problem_t good = {heads_of(4, 2, 64, false), 1, indptr, indptr};
+    const attnd_prefill_problem_t good = {heads_of(4, 2, 64, false), 1, indptr,
+                                          .kv_indptr = indptr};
     attnd_prefill_problem_t bad;
 #define REFUSED(change, message)                                                                   \
     (bad = good, bad.change, CHECK_INVALID(attnd_prefill_plan(test_fixture->plan, &bad), message))
     REFUSED(attention.dtype = ATTND_FP32, "dtype is FP32");
     REFUSED(attention.num_q_heads = 5, "num_q_heads is 5");
     REFUSED(attention.num_kv_heads = 0, "num_kv_heads is 0");
-    REFUSED(attention.head_dim = 192, "head_dim is 192");
+    REFUSED(attention.head_dim = 100, "head_dim is 100");
     REFUSED(attention.sm_scale = -1, "sm_scale is -1");
     REFUSED(attention.sm_scale = 3e38f, "sm_scale is 3e+38");
     REFUSED(attention.window = -2, "window is -2");

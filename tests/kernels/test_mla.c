@@ -244,8 +244,8 @@ TEST(bad_arguments_are_named) {
     problem.sm_scale = 0;
     CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "sm_scale");
     problem = c.problem;
-    problem.batch.page_size = 48;
-    CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "page_size is 48");
+    problem.batch.page_size = 4097;
+    CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &problem), "page_size is 4097");
 
     plan(&c, (attnd_plan_options_t){0});
     c.tensors.kpe.token_stride = 68;

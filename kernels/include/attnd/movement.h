@@ -10,7 +10,7 @@ typedef struct attnd_kv_append {
     attnd_dtype_t dtype;    /* of the rows: FP16 or BF16 */
     attnd_dtype_t kv_dtype; /* of the pools: the same (default), or FP8_E4M3 */
     int32_t num_tokens, num_heads;
-    int32_t k_dim, v_dim; /* multiples of 16 */
+    int32_t k_dim, v_dim; /* multiples of 8; a v_dim of 0 writes k alone */
     int32_t page_size;
     float k_scale, v_scale; /* FP8 pools get value / scale, rounded and saturated; default 1 */
     const int64_t *slots;   /* device, [num_tokens] */

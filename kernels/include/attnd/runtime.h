@@ -82,7 +82,8 @@ typedef struct attnd_launch {
     /* The plan's table in device memory, 256-byte aligned. It may hold counters, which a run
      * leaves as it found them, so runs that share a copy must not overlap. */
     void *table;
-    /* Device memory of the plan's workspace_bytes, 256-byte aligned; its contents do not matter. */
+    /* Device memory of the plan's workspace_bytes, 256-byte aligned. It holds nothing between runs,
+     * so the plans of one stream can share one. */
     void *workspace;
     /* 0 runs everything. Otherwise run slices 1 to num_slices in order, on the same workspace. */
     int32_t slice;
@@ -90,6 +91,10 @@ typedef struct attnd_launch {
      * events (mla, prefill and grouped_gemm in the sm90 family; others leave it zero). */
     void *profile;
     size_t profile_bytes;
+    /* Lengths on the device: an earlier run, such as the previous layer's, has filled this copy of
+     * the table from the same lengths and page table, so the planning kernel is left out. */
+    bool reuse_table;
+    uint8_t reserved[7];
 } attnd_launch_t;
 
 /* ---- Views of device memory. ---- */

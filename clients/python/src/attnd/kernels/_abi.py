@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import shutil
-from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,8 @@ Launch = _struct(
     slice=c_int32,
     profile=c_void_p,
     profile_bytes=c_size_t,
+    reuse_table=c_bool,
+    reserved=c_uint8 * 7,
 )
 Rows = _struct("rows", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
 Pool = _struct("pool", data=c_void_p, page_stride=c_int64, token_stride=c_int64, head_stride=c_int64)
@@ -65,8 +67,21 @@ PagedBatch = _struct(
     kv_starts=c_void_p,
     kv_lens=c_void_p,
 )
+Bounds = _struct("bounds", max_rows=c_int32, max_kv_len=c_int32)
+Lengths = _struct("lengths", qo_indptr=c_void_p, kv_starts=c_void_p, kv_lens=c_void_p, table_stride=c_int64)
+SharedPrefix = _struct("shared_prefix", group=c_int32, length=c_int32)
 MlaProblem = _struct(
-    "mla_problem", dtype=c_int32, num_heads=c_int32, sm_scale=c_float, causal=c_bool, batch=PagedBatch
+    "mla_problem",
+    dtype=c_int32,
+    num_heads=c_int32,
+    sm_scale=c_float,
+    causal=c_bool,
+    batch=PagedBatch,
+    bounds=Bounds,
+    kv_dtype=c_int32,
+    latent_dim=c_int32,
+    no_rope=c_bool,
+    reserved=c_uint8 * 7,
 )
 MlaTensors = _struct(
     "mla_tensors",
@@ -78,6 +93,10 @@ MlaTensors = _struct(
     kv_indices=c_void_p,
     o=Rows,
     lse=c_void_p,
+    lengths=Lengths,
+    sinks=c_void_p,
+    k_scale=c_float,
+    reserved=c_uint8 * 4,
 )
 Attention = _struct(
     "attention",
@@ -92,11 +111,37 @@ Attention = _struct(
     logits_soft_cap=c_float,
 )
 PrefillProblem = _struct(
-    "prefill_problem", attention=Attention, batch_size=c_int32, qo_indptr=c_void_p, kv_indptr=c_void_p
+    "prefill_problem",
+    attention=Attention,
+    batch_size=c_int32,
+    qo_indptr=c_void_p,
+    kv_indptr=c_void_p,
+    bounds=Bounds,
+    kv_ranges=c_bool,
+    reserved=c_uint8 * 7,
 )
-PrefillTensors = _struct("prefill_tensors", q=Rows, k=Rows, v=Rows, sinks=c_void_p, o=Rows, lse=c_void_p)
+PrefillTensors = _struct(
+    "prefill_tensors",
+    q=Rows,
+    k=Rows,
+    v=Rows,
+    sinks=c_void_p,
+    o=Rows,
+    lse=c_void_p,
+    lengths=Lengths,
+    kv_first=c_void_p,
+    kv_last=c_void_p,
+)
 PagedAttentionProblem = _struct(
-    "paged_attention_problem", attention=Attention, kv_dtype=c_int32, batch=PagedBatch
+    "paged_attention_problem",
+    attention=Attention,
+    kv_dtype=c_int32,
+    batch=PagedBatch,
+    bounds=Bounds,
+    shared_prefix=c_void_p,
+    find_shared_prefix=c_bool,
+    kv_ranges=c_bool,
+    reserved=c_uint8 * 6,
 )
 PagedAttentionTensors = _struct(
     "paged_attention_tensors",
@@ -110,6 +155,9 @@ PagedAttentionTensors = _struct(
     sinks=c_void_p,
     o=Rows,
     lse=c_void_p,
+    lengths=Lengths,
+    kv_first=c_void_p,
+    kv_last=c_void_p,
 )
 MergeStates = _struct(
     "merge_states",
