@@ -35,7 +35,7 @@ REFUSALS = {
     "sinks is torch.float16; use torch.float32": lambda: paged(sinks=Q.new_zeros(4)),
     "sm_scale is 0": lambda: paged(sm_scale=0),
     "window_left is -2": lambda: paged(window_left=-2),
-    "head_dim is 48": lambda: kernels.prefill(*[Q[..., :48]] * 3),
+    "head_dim is 44": lambda: kernels.prefill(*[Q[..., :44]] * 3),
     "qo_indptr[2] is 1, after 2": lambda: kernels.prefill(Q, Q, Q, [0, 2, 1]),
     "call `plan` first": lambda: kernels.PrefillPlan("cpu").run(Q, Q, Q),
     "seg_indptr ends at 5": lambda: kernels.grouped_gemm(X, W, [0, 1, 5]),

@@ -1,5 +1,6 @@
 """CUDA graphs and streams."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,3 +108,30 @@ def test_a_thread_that_has_not_used_cuda_can_run_a_plan(gpu):
     with ThreadPoolExecutor(1) as thread:
         thread.submit(plan.run, q, q, q, out=out).result()
     assert torch.equal(out, want)
+
+
+def test_fifty_captured_plans_share_one_workspace(gpu):
+    q, pool, indices = (
+        randn(gpu, 50, 8, 128),
+        randn(gpu, 400, 16, 2, 128),
+        torch.arange(400, device=gpu).int(),
+    )
+    out, before, kept = torch.empty_like(q), torch.cuda.memory_allocated(), []
+    for size in range(1, 51):
+        plan = kernels.PagedAttentionPlan(gpu, replayable=True).plan(
+            batch(*[6400] * size), page_size=16, **HEADS
+        )
+        work = functools.partial(plan.run, q[:size], pool, pool, indices, out=out[:size])
+        kept.append((plan, captured(work)))
+    assert torch.cuda.memory_allocated() - before < 256 << 20
+    assert_close(kept[2][1](), kernels.paged_attention(q[:3], pool, pool, indices, batch(*[6400] * 3)).o)
+
+
+def test_a_captured_function_reads_its_lengths_from_the_device(gpu):
+    q, pool, table = randn(gpu, 3, 8, 128), randn(gpu, 400, 16, 2, 128), torch.randperm(400, device=gpu).int()
+    lengths = kernels.Lengths(torch.arange(4, device=gpu).int(), torch.ones(3, device=gpu).int())
+    rows = table.repeat(3, 1)
+    replay = captured(lambda: kernels.paged_attention(q, pool, pool, rows, lengths).o)
+    for kv_lens in (6400, 0, 33), (5, 900, 2000):
+        lengths.kv_lens.copy_(torch.tensor(kv_lens))
+        assert_close(replay(), kernels.paged_attention(q, pool, pool, table, batch(*kv_lens)).o)

@@ -8,24 +8,25 @@ A bad argument raises ValueError. Indices in host memory are checked; those on a
 
 from ._abi import library_path
 from ._attention import (
-    MlaPlan,
     PagedAttentionPlan,
-    PagedBatch,
     PrefillPlan,
     State,
     merge_states,
-    mla,
     paged_attention,
     prefill,
 )
+from ._batch import Bounds, Lengths, PagedBatch
 from ._fmha import FmhaPlan, fmha
 from ._gemm import GroupedGemmPlan, MoePlan, grouped_gemm, moe
+from ._mla import MlaPlan, mla
 from ._movement import kv_append, qkv_split
 from ._plan import family
 
 __all__ = [
+    "Bounds",
     "FmhaPlan",
     "GroupedGemmPlan",
+    "Lengths",
     "MlaPlan",
     "MoePlan",
     "PagedAttentionPlan",

@@ -14,6 +14,7 @@ STATUS_INVALID_ARGUMENT, STATUS_OUT_OF_MEMORY = 1, 2
 FP16, BF16, FP32, FP8_E4M3 = 1, 2, 3, 4
 SCALE_NONE, SCALE_TENSOR, SCALE_ROW, SCALE_BLOCK = 0, 1, 2, 3
 MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
+MAX_PAGE_SIZE = 4096
 
 _RANGES: dict[object, tuple[int, int]] = {
     c_int32: (-(2**31), 2**31 - 1),
@@ -299,8 +300,26 @@ def call(function: str, *arguments: Any) -> None:
             [ctypes.byref(value), c_size_t(ctypes.sizeof(value))] if isinstance(value, Struct) else [value]
         )
     if status := getattr(library(), f"attnd_{function}" + "_sized" * (len(passed) > len(arguments)))(*passed):
-        kinds: dict[int, type[Exception]] = {
-            STATUS_INVALID_ARGUMENT: ValueError,
-            STATUS_OUT_OF_MEMORY: MemoryError,
-        }
-        raise kinds.get(status, RuntimeError)(library().attnd_last_error().decode(errors="replace"))
+        raise error(status)
+
+
+def error(status: int) -> Exception:
+    """For this thread's latest failure."""
+    kinds: dict[int, type[Exception]] = {
+        STATUS_INVALID_ARGUMENT: ValueError,
+        STATUS_OUT_OF_MEMORY: MemoryError,
+    }
+    return kinds.get(status, RuntimeError)(library().attnd_last_error().decode(errors="replace"))
+
+
+@functools.cache
+def sized_function(name: str, *after: type) -> Any:
+    """attnd_<name>_sized, taking plain integers: a handle, a struct's address and size, and the rest."""
+    return ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_size_t, *after)((f"attnd_{name}_sized", library()))
+
+
+def offset_of(struct: Any, path: str) -> int:
+    """Of a field such as "lengths.kv_lens"."""
+    name, _, rest = path.partition(".")
+    inner = offset_of(dict(struct._fields_)[name], rest) if rest else 0
+    return int(getattr(struct, name).offset) + inner

@@ -1,7 +1,10 @@
 """Checks tensors and turns them into the library's pointers. The library sees no shapes, so every one
 is checked here."""
 
-from collections.abc import Sequence
+import array
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +32,7 @@ def dtype_code(name: str, dtype: torch.dtype) -> int:
 
 def scale(name: str, value: float | None) -> float:
     """The library reads 0 as its default, so a 0 that was asked for must be refused here."""
-    if value is not None and abs(value) < np.finfo(np.float32).tiny:
+    if value is not None and abs(value) < 2.0**-126:
         raise ValueError(f"{name} is {value}; use a positive number")
     return value or 0.0
 
@@ -45,15 +48,23 @@ def shape_of(name: str, tensor: Tensor, shape: Shape) -> torch.Size:
     return tensor.shape
 
 
-def host_integers(name: str, values: Integers, count: int | None = None) -> NDArray[np.int32]:
+def as_tensor(values: Any) -> Tensor | None:
+    return (
+        values
+        if values is None or isinstance(values, Tensor)
+        else torch.as_tensor(values, dtype=torch.int64, device="cpu")
+    )
+
+
+def host_integers(name: str, values: Integers, count: int | None = None, least: int = 0) -> NDArray[np.int32]:
     """A private copy in host memory. Fetching one from a GPU waits for it."""
-    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
-    if array.ndim != 1 or count not in (None, len(array)):
-        raise ValueError(f"{name} has shape {list(array.shape)}; use [{'any' if count is None else count}]")
-    if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{name} holds {array.dtype} values; use integers")
-    check_range(name, array, 0, 2**31)
-    return array.astype(np.int32)
+    copy = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if copy.ndim != 1 or count not in (None, len(copy)):
+        raise ValueError(f"{name} has shape {list(copy.shape)}; use [{'any' if count is None else count}]")
+    if copy.size and copy.dtype.kind not in "iu":
+        raise ValueError(f"{name} holds {copy.dtype} values; use integers")
+    check_range(name, copy, least, 2**31)
+    return copy.astype(np.int32)
 
 
 def host_indptr(name: str, values: Integers, count: int | None = None) -> NDArray[np.int32]:
@@ -69,6 +80,9 @@ def host_indptr(name: str, values: Integers, count: int | None = None) -> NDArra
 def check_range(
     name: str, values: NDArray[np.integer], least: int, end: int, where: NDArray[np.bool_] | bool = True
 ) -> None:
+    used = values if where is True else values[where]
+    if not used.size or (least <= used.min() and used.max() < end):
+        return
     for at in np.argwhere(((values < least) | (values >= end)) & where)[:1]:
         raise ValueError(
             f"{name}{at.tolist()} is {values[tuple(at)]}; use at least {least} and less than {end}"
@@ -80,7 +94,8 @@ class Arguments:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._copies: list[Tensor] = []
+        self.copies: list[Tensor] = []
+        self.value_checks: list[Callable[[Mapping[str, Any]], None]] = []
 
     def check(self, name: str, tensor: Tensor, dtype: torch.dtype, shape: Shape) -> None:
         shape_of(name, tensor, shape)
@@ -120,7 +135,7 @@ class Arguments:
             raise ValueError(f"{name} has strides {list(tensor.stride())}; the last must be 1")
         return outer
 
-    def rows(self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> _abi.Struct:
+    def rows(self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> _abi.Struct:
         """[tokens, heads, dim], or [tokens, dim] for one head."""
         token, head, *_ = *self._outer_strides(name, tensor, dtype, shape), 0
         return _abi.Rows(data=tensor.data_ptr(), token_stride=token, head_stride=head)
@@ -130,32 +145,98 @@ class Arguments:
         page, token, head, *_ = *self._outer_strides(name, tensor, dtype, shape), 0
         return _abi.Pool(data=tensor.data_ptr(), page_stride=page, token_stride=token, head_stride=head)
 
+    def check_on_host(self, tensors: Mapping[str, Any], check: Callable[[Mapping[str, Any]], None]) -> None:
+        """Checks values, now and in every later call like this one, unless some are on a GPU."""
+        if all(tensor is None or tensor.is_cpu for tensor in tensors.values()):
+            check(tensors)
+            self.value_checks.append(check)
+
     def indices(
         self,
         name: str,
-        values: Integers,
+        values: Integers | None,
         shape: Shape,
-        allowed: range,
+        allowed: range | Callable[[NDArray[np.integer]], None] = range(-(2**31), 2**31),
         *,
-        used: NDArray[np.bool_] | None = None,
         dtype: torch.dtype = torch.int32,
     ) -> int:
-        """Indices on the device. Those that come from the host, or the `used` of them, are checked."""
-        tensor = values if isinstance(values, Tensor) else torch.tensor(np.array(values))
+        """Indices on the device. Those that come from the host are checked, by a range or a function."""
+        if values is None:
+            return 0
+        tensor = values if isinstance(values, Tensor) else torch.tensor(np.array(values), device="cpu")
         shape_of(name, tensor, shape)
         if tensor.numel() and tensor.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"{name} is {tensor.dtype}; use torch.int32 or torch.int64")
-        if tensor.device.type == "cpu":
-            if is_capturing(self.device):
-                raise ValueError(
-                    f"{name} is on the host, which a CUDA graph cannot read; move it to {self.device}"
-                )
-            checked = tensor.numpy() if used is None else tensor.numpy()[: len(used)]
-            check_range(name, checked, allowed.start, allowed.stop, True if used is None else used)
-        elif tensor.device != self.device:
+        if tensor.is_cpu and is_capturing(self.device):
+            raise ValueError(
+                f"{name} is on the host, which a CUDA graph cannot read; move it to {self.device}"
+            )
+        if not tensor.is_cpu and tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}; move it to {self.device}")
-        self._copies.append(tensor.to(self.device, dtype).contiguous())
-        return self._copies[-1].data_ptr()
+        check = (
+            functools.partial(check_range, name, least=allowed.start, end=allowed.stop)
+            if isinstance(allowed, range)
+            else allowed
+        )
+        self.check_on_host({name: tensor}, lambda given: check(given[name].numpy()))
+        placed = tensor.to(self.device, dtype).contiguous()
+        if placed is not values:
+            self.copies.append(placed)
+        return placed.data_ptr()
+
+
+class ArgumentCache:
+    """Checked argument structs, by the shapes, strides, types and devices that they were made from.
+
+    Checking takes longer than most kernels, so a call that is like an earlier one only puts its own
+    pointers into a copy of that one's struct. `fields` names each tensor and the field of its pointer.
+    """
+
+    _MOST_ENTRIES = 256
+
+    def __init__(self, struct: type[_abi.Struct], fields: Mapping[str, str]) -> None:
+        self._names = list(fields)
+        self._words = [_abi.offset_of(struct, path) // 8 for path in fields.values()]
+        self._entries: dict[Hashable, tuple[array.array[int], list[Callable[[Mapping[str, Any]], None]]]] = {}
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def pack(
+        self,
+        describe: Callable[..., _abi.Struct],
+        device: torch.device,
+        tensors: Sequence[Any],
+        scalars: Sequence[Any],
+    ) -> tuple["array.array[int]", object]:
+        """describe(arguments, *tensors, *scalars) as 64-bit words, and what must outlive the launch."""
+        try:
+            key: Hashable = (
+                *[
+                    t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad)
+                    for t in tensors
+                ],
+                *scalars,
+                torch.is_grad_enabled(),
+            )
+            entry = self._entries.get(key)
+        except (AttributeError, TypeError):  # not all are tensors
+            key = entry = None
+        if entry is None:
+            arguments = Arguments(device)
+            words = array.array("Q", bytes(describe(arguments, *tensors, *scalars)))
+            if key is not None and not arguments.copies:
+                if len(self._entries) >= self._MOST_ENTRIES:
+                    self._entries.clear()
+                self._entries[key] = words, arguments.value_checks
+            return words, arguments.copies
+        for check in entry[1]:
+            check(dict(zip(self._names, tensors, strict=True)))
+        words = entry[0][:]
+        for word, tensor in zip(self._words, tensors, strict=True):
+            if tensor is not None:
+                words[word] = tensor.data_ptr()
+        return words, None
 
 
 def is_capturing(device: torch.device) -> bool:

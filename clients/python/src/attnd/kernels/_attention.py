@@ -1,22 +1,40 @@
-"""Attention for inference: MLA, ragged prefill, paged grouped-query attention, and merging.
+"""Attention for inference: ragged prefill, paged grouped-query attention, and merging.
 
 In every `run`, `out` receives the result in place of a new tensor, and `lse` (FP32 [tokens, heads])
-receives the natural log of the softmax denominator.
+receives the natural log of the softmax denominator. A plan that was given Bounds takes `lengths`;
+`reuse_table` then says that they and the page table are those of its previous run, as in a model's later
+layers, which saves a launch. A plan with `kv_ranges` takes `kv_first` and `kv_last`, each int32 [tokens]:
+row i then sees key j only if kv_first[i] <= j <= kv_last[i].
 """
 
 import functools
-from typing import NamedTuple, TypedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from . import _abi
-from ._abi import MLA_LATENT_DIM, MLA_ROPE_DIM
-from ._arguments import Arguments, Integers, dtype_code, host_indptr, host_integers, scale, shape_of
-from ._plan import Plan, launch
+from ._arguments import Arguments, Integers, dtype_code, host_indptr, scale, shape_of
+from ._batch import (
+    LENGTH_FIELDS,
+    NO_LENGTHS,
+    Bounds,
+    Lengths,
+    PagedBatch,
+    bounds_for,
+    bounds_struct,
+    check_within,
+    device_lengths,
+    pages_of,
+    refuse_lengths,
+)
+from ._compile import torch_op
+from ._plan import Plan, cached_plan, launch
+
+_ROW_FIELDS = {"sinks": "sinks", "out": "o", "lse": "lse", "kv_first": "kv_first", "kv_last": "kv_last"}
 
 
 class State(NamedTuple):
@@ -35,66 +53,9 @@ class Scores(TypedDict, total=False):
     logits_soft_cap: float  # scores become cap * tanh(score / cap); 0 for no cap
 
 
-class PagedBatch:
-    """Sequences over paged KV, copied to the host.
-
-    Sequence b has kv_lens[b] tokens, and lists its pages in kv_indices from kv_starts[b] on; a
-    kv_indptr serves as kv_starts. qo_indptr defaults to one query row for each sequence.
-    """
-
-    def __init__(self, kv_starts: Integers, kv_lens: Integers, qo_indptr: Integers | None = None) -> None:
-        self._lens = host_integers("kv_lens", kv_lens)
-        count = len(self._lens)
-        self._starts = host_integers("kv_starts", kv_starts, count + (len(kv_starts) == count + 1))
-        self._qo_indptr = host_indptr(
-            "qo_indptr", np.arange(count + 1) if qo_indptr is None else qo_indptr, count
-        )
-
-    @property
-    def num_tokens(self) -> int:
-        """The number of query rows."""
-        return int(self._qo_indptr[-1])
-
-
-class _PageTable:
-    """A batch with its page size: which entries of kv_indices a run will read."""
-
-    def __init__(self, batch: PagedBatch, page_size: int) -> None:
-        if page_size < 1:
-            raise ValueError(f"page_size is {page_size}; use a power of two from 1 to 256")
-        self.batch, self.page_size = batch, page_size
-        self.struct = _abi.PagedBatch(
-            batch_size=len(batch._lens),
-            page_size=page_size,
-            qo_indptr=batch._qo_indptr.ctypes.data,
-            kv_starts=batch._starts.ctypes.data,
-            kv_lens=batch._lens.ctypes.data,
-        )
-        self.signature = (len(batch._lens), batch.num_tokens, page_size)
-        self._starts = batch._starts[: len(batch._lens)].astype(np.int64)
-        self._ends = self._starts + (batch._lens.astype(np.int64) + page_size - 1) // page_size
-        self._needed = int(self._ends[batch._lens > 0].max(initial=0))
-        if len(batch._starts) > len(batch._lens):
-            for b in np.flatnonzero(self._ends > batch._starts[1:])[:1]:
-                pages = batch._starts[b + 1] - batch._starts[b]
-                raise ValueError(
-                    f"kv_lens[{b}] is {batch._lens[b]}, but its {pages} pages hold {pages * page_size}"
-                )
-
-    @functools.cached_property
-    def _used(self) -> NDArray[np.bool_]:
-        edges = np.zeros(self._needed + 1, np.int64)
-        np.add.at(edges, np.minimum(self._starts, self._needed), 1)
-        np.add.at(edges, np.minimum(self._ends, self._needed), -1)
-        return edges.cumsum()[:-1] > 0
-
-    def indices(self, arguments: Arguments, kv_indices: Integers, num_pages: int) -> int:
-        if len(kv_indices) < self._needed:
-            raise ValueError(f"kv_indices has {len(kv_indices)} entries; the batch reads {self._needed}")
-        on_gpu = isinstance(kv_indices, Tensor) and kv_indices.is_cuda
-        return arguments.indices(
-            "kv_indices", kv_indices, [None], range(num_pages), used=None if on_gpu else self._used
-        )
+def new_state(q: Tensor, dim_v: int) -> State:
+    tokens, heads, _ = q.shape
+    return State(q.new_empty((tokens, heads, dim_v)), q.new_empty((tokens, heads), dtype=torch.float32))
 
 
 def _attention(
@@ -125,71 +86,54 @@ def _attention(
     )
 
 
-class MlaPlan(Plan):
-    """score = sm_scale * (q_nope . ckv + q_pe . kpe), value = ckv."""
+class _AttentionPlan(Plan):
+    _dtype: torch.dtype
+    _dims: tuple[int, int]
+    _rows: tuple[int, int]  # tokens and heads
 
-    _op = "mla"
+    def _new_out(self, q: Tensor, **_: object) -> Tensor:
+        return q.new_empty((q.shape[0], self._rows[1], self._dims[1]))
 
-    def plan(
+    def _row_fields(
         self,
-        batch: PagedBatch,
-        *,
-        dtype: torch.dtype,
-        num_heads: int,
-        page_size: int,
-        sm_scale: float,
-        causal: bool = False,
-    ) -> Self:
-        pages = _PageTable(batch, page_size)
-        problem = _abi.MlaProblem(
-            dtype=dtype_code("dtype", dtype),
-            num_heads=num_heads,
-            sm_scale=sm_scale,
-            causal=causal,
-            batch=pages.struct,
+        a: Arguments,
+        q: Tensor,
+        sinks: Tensor | None,
+        out: Tensor,
+        lse: Tensor | None,
+        kv_first: Integers | None,
+        kv_last: Integers | None,
+    ) -> dict[str, Any]:
+        tokens, heads = self._rows
+        return {
+            "q": a.rows("q", q, self._dtype, tokens, heads, self._dims[0]),
+            "sinks": a.packed("sinks", sinks, torch.float32, heads),
+            "o": a.rows("out", out, self._dtype, tokens, heads, self._dims[1]),
+            "lse": a.packed("lse", lse, torch.float32, tokens, heads),
+            "kv_first": a.indices("kv_first", kv_first, [tokens]),
+            "kv_last": a.indices("kv_last", kv_last, [tokens]),
+        }
+
+
+def _check_dense_lengths(bounds: Bounds, num_keys: int, given: Mapping[str, Any]) -> None:
+    starts = given["kv_starts"].numpy().astype(np.int64)
+    lens = np.diff(starts) if given["kv_lens"] is None else given["kv_lens"].numpy()
+    check_within(bounds, host_indptr("qo_indptr", given["qo_indptr"]), lens)
+    for b in np.flatnonzero((starts[:-1] < 0) | (starts[:-1] + lens > num_keys))[:1]:
+        raise ValueError(
+            f"sequence {b} has {lens[b]} keys from row {starts[b]} on, but k has {num_keys} rows"
         )
-        self._plan(problem, (pages.signature, dtype, num_heads, sm_scale, causal))
-        self._pages, self._dtype, self._rows = pages, dtype, (batch.num_tokens, num_heads)
-        return self
-
-    def run(
-        self,
-        q_nope: Tensor,
-        q_pe: Tensor,
-        ckv_cache: Tensor,
-        kpe_cache: Tensor,
-        kv_indices: Integers,
-        *,
-        out: Tensor | None = None,
-        lse: Tensor | None = None,
-    ) -> Tensor:
-        """Queries are [tokens, heads, 512 or 64], and caches [pages, page_size, 512 or 64]."""
-        a, dtype, rows = self._arguments(), self._dtype, self._rows
-        slots = shape_of("ckv_cache", ckv_cache, [None] * 3)[0], self._pages.page_size
-        out = a.new(out, dtype, *rows, MLA_LATENT_DIM)
-        self._run(
-            _abi.MlaTensors(
-                q_nope=a.rows("q_nope", q_nope, dtype, *rows, MLA_LATENT_DIM),
-                q_pe=a.rows("q_pe", q_pe, dtype, *rows, MLA_ROPE_DIM),
-                ckv=a.pool("ckv_cache", ckv_cache, dtype, *slots, MLA_LATENT_DIM),
-                kpe=a.pool("kpe_cache", kpe_cache, dtype, *slots, MLA_ROPE_DIM),
-                num_pages=slots[0],
-                kv_indices=self._pages.indices(a, kv_indices, slots[0]),
-                o=a.rows("out", out, dtype, *rows, MLA_LATENT_DIM),
-                lse=a.packed("lse", lse, torch.float32, *rows),
-            )
-        )
-        return out
 
 
-class PrefillPlan(Plan):
+class PrefillPlan(_AttentionPlan):
     """Attention over ragged sequences whose keys and values lie end to end."""
 
     _op = "prefill"
+    _tensors = _abi.PrefillTensors, {"k": "k", "v": "v", **LENGTH_FIELDS, "q": "q", **_ROW_FIELDS}
 
     def plan(
         self,
-        qo_indptr: Integers,
+        qo_indptr: Integers | Bounds,
         kv_indptr: Integers | None = None,
         *,
         dtype: torch.dtype,
@@ -197,24 +141,48 @@ class PrefillPlan(Plan):
         num_kv_heads: int,
         head_dim: int,
         head_dim_v: int | None = None,
+        kv_ranges: bool = False,
         **scores: Unpack[Scores],
     ) -> Self:
         """kv_indptr defaults to qo_indptr."""
-        queries = host_indptr("qo_indptr", qo_indptr)
-        keys = queries if kv_indptr is None else host_indptr("kv_indptr", kv_indptr, len(queries) - 1)
         dims = head_dim, head_dim_v or head_dim
         attention = _attention(dtype, num_q_heads, num_kv_heads, *dims, **scores)
-        problem = _abi.PrefillProblem(
-            attention=attention,
-            batch_size=len(queries) - 1,
-            qo_indptr=queries.ctypes.data,
-            kv_indptr=keys.ctypes.data,
-        )
-        self._plan(problem, (len(queries), queries[-1], keys[-1], bytes(attention)))
-        self._dtype, self._dims = dtype, dims
-        self._rows, self._kv_rows = (int(queries[-1]), num_q_heads), (int(keys[-1]), num_kv_heads)
+        bounds = qo_indptr if isinstance(qo_indptr, Bounds) else None
+        if bounds and kv_indptr is not None:
+            raise ValueError(
+                "kv_indptr is given with Bounds; give it to `run`, as the kv_starts of its lengths"
+            )
+        if bounds:
+            count, rows, num_keys = bounds.batch_size, bounds.max_rows, None
+            lengths: dict[str, Any] = {"bounds": bounds_struct(bounds)}
+        else:
+            queries = host_indptr("qo_indptr", qo_indptr)
+            keys = queries if kv_indptr is None else host_indptr("kv_indptr", kv_indptr, len(queries) - 1)
+            count, rows, num_keys = len(queries) - 1, int(queries[-1]), int(keys[-1])
+            lengths = {"qo_indptr": queries.ctypes.data, "kv_indptr": keys.ctypes.data}
+        problem = _abi.PrefillProblem(attention=attention, batch_size=count, kv_ranges=kv_ranges, **lengths)
+        self._plan(problem, (count, rows, num_keys, bounds, kv_ranges, bytes(attention)))
+        self._dtype, self._dims, self._bounds = dtype, dims, bounds
+        self._rows, self._kv_rows = (rows, num_q_heads), (num_keys, num_kv_heads)
         return self
 
+    def _describe(self, a: Arguments, k: Tensor, v: Tensor, *rest: Any) -> _abi.Struct:
+        given, (dim, dim_v), bounds = rest[:3], self._dims, self._bounds
+        fields = self._row_fields(a, *rest[3:])
+        fields["k"] = a.rows("k", k, self._dtype, *self._kv_rows, dim)
+        fields["v"] = a.rows("v", v, self._dtype, *k.shape[:2], dim_v)
+        if not bounds:
+            return _abi.PrefillTensors(lengths=refuse_lengths(*given), **fields)
+        lengths = device_lengths(a, bounds, given[0], given[1], given[2], bounds.batch_size + 1)
+        if given[2] is None:
+            raise ValueError("lengths has no kv_starts; give kv_indptr there")
+        a.check_on_host(
+            dict(zip(LENGTH_FIELDS, given, strict=True)),
+            functools.partial(_check_dense_lengths, bounds, len(k)),
+        )
+        return _abi.PrefillTensors(lengths=lengths, **fields)
+
+    @torch_op("prefill_run", _AttentionPlan._new_out, mutates=["out", "lse"])
     def run(
         self,
         q: Tensor,
@@ -224,53 +192,85 @@ class PrefillPlan(Plan):
         sinks: Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        kv_first: Integers | None = None,
+        kv_last: Integers | None = None,
+        lengths: Lengths | None = None,
+        reuse_table: bool = False,
     ) -> Tensor:
         """Tensors are [tokens, heads, dim]. exp(sinks), FP32 [heads], joins the denominator."""
-        a, dtype, rows, (dim, dim_v) = self._arguments(), self._dtype, self._rows, self._dims
-        out = a.new(out, dtype, *rows, dim_v)
-        self._run(
-            _abi.PrefillTensors(
-                q=a.rows("q", q, dtype, *rows, dim),
-                k=a.rows("k", k, dtype, *self._kv_rows, dim),
-                v=a.rows("v", v, dtype, *self._kv_rows, dim_v),
-                sinks=a.packed("sinks", sinks, torch.float32, rows[1]),
-                o=a.rows("out", out, dtype, *rows, dim_v),
-                lse=a.packed("lse", lse, torch.float32, *rows),
-            )
+        self._require_planned()
+        if out is None:
+            out = torch.empty((*self._rows, self._dims[1]), dtype=self._dtype, device=self.device)
+        self._launch(
+            (k, v, *(lengths or NO_LENGTHS), q, sinks, out, lse, kv_first, kv_last), reuse_table=reuse_table
         )
         return out
 
 
-class PagedAttentionPlan(Plan):
+class PagedAttentionPlan(_AttentionPlan):
     """Grouped-query attention over paged KV, for any mix of decode rows and prefill chunks."""
 
     _op = "paged_attention"
+    _tensors = (
+        _abi.PagedAttentionTensors,
+        {
+            "k_cache": "k",
+            "v_cache": "v",
+            "kv_indices": "kv_indices",
+            **LENGTH_FIELDS,
+            "q": "q",
+            **_ROW_FIELDS,
+        },
+    )
 
     def plan(
         self,
-        batch: PagedBatch,
+        batch: PagedBatch | Bounds,
         *,
         dtype: torch.dtype,
         num_q_heads: int,
         num_kv_heads: int,
         head_dim: int,
         page_size: int,
+        head_dim_v: int | None = None,
         kv_dtype: torch.dtype | None = None,
+        kv_ranges: bool = False,
+        find_shared_prefix: bool = False,
         **scores: Unpack[Scores],
     ) -> Self:
-        pages, kv_dtype = _PageTable(batch, page_size), kv_dtype or dtype
-        attention = _attention(dtype, num_q_heads, num_kv_heads, head_dim, head_dim, **scores)
+        """find_shared_prefix, with Bounds: runs look for sequences that begin with the same pages."""
+        dims, kv_dtype = (head_dim, head_dim_v or head_dim), kv_dtype or dtype
+        attention = _attention(dtype, num_q_heads, num_kv_heads, *dims, **scores)
+        pages = pages_of(batch, page_size, attention.window)
         problem = _abi.PagedAttentionProblem(
-            attention=attention, kv_dtype=dtype_code("kv_dtype", kv_dtype), batch=pages.struct
+            attention=attention,
+            kv_dtype=dtype_code("kv_dtype", kv_dtype),
+            batch=pages.struct,
+            bounds=pages.bounds,
+            shared_prefix=pages.shared_prefix,
+            find_shared_prefix=find_shared_prefix,
+            kv_ranges=kv_ranges,
         )
-        self._plan(problem, (pages.signature, kv_dtype, bytes(attention)))
-        self._pages, self._dtype, self._kv_dtype = pages, dtype, kv_dtype
-        self._shape, self._page_shape = (
-            (batch.num_tokens, num_q_heads, head_dim),
-            (page_size, num_kv_heads, head_dim),
-        )
+        self._plan(problem, (pages.signature, kv_dtype, kv_ranges, find_shared_prefix, bytes(attention)))
+        self._pages, self._dtype, self._kv_dtype, self._dims = pages, dtype, kv_dtype, dims
+        self._rows, self._page_shape = (pages.num_rows, num_q_heads), (page_size, num_kv_heads)
         return self
 
+    def _describe(
+        self, a: Arguments, k_cache: Tensor, v_cache: Tensor, kv_indices: Integers, *rest: Any
+    ) -> _abi.Struct:
+        lengths, rows, (k_scale, v_scale) = rest[:3], rest[3:-2], rest[-2:]
+        slots = shape_of("k_cache", k_cache, [None] * 4)[0], *self._page_shape
+        return _abi.PagedAttentionTensors(
+            **self._row_fields(a, *rows),
+            k=a.pool("k_cache", k_cache, self._kv_dtype, *slots, self._dims[0]),
+            v=a.pool("v_cache", v_cache, self._kv_dtype, *slots, self._dims[1]),
+            k_scale=scale("k_scale", k_scale),
+            v_scale=scale("v_scale", v_scale),
+            **self._pages.describe(a, kv_indices, slots[0], *lengths),
+        )
+
+    @torch_op("paged_attention_run", _AttentionPlan._new_out, mutates=["out", "lse"])
     def run(
         self,
         q: Tensor,
@@ -283,54 +283,37 @@ class PagedAttentionPlan(Plan):
         sinks: Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        kv_first: Integers | None = None,
+        kv_last: Integers | None = None,
+        lengths: Lengths | None = None,
+        reuse_table: bool = False,
     ) -> Tensor:
         """Caches are [pages, page_size, heads, dim]; in FP8 they hold value / scale."""
-        a, dtype, shape = self._arguments(), self._dtype, self._shape
-        num_pages = shape_of("k_cache", k_cache, [None] * 4)[0]
-        out = a.new(out, dtype, *shape)
-        self._run(
-            _abi.PagedAttentionTensors(
-                q=a.rows("q", q, dtype, *shape),
-                k=a.pool("k_cache", k_cache, self._kv_dtype, num_pages, *self._page_shape),
-                v=a.pool("v_cache", v_cache, self._kv_dtype, num_pages, *self._page_shape),
-                num_pages=num_pages,
-                kv_indices=self._pages.indices(a, kv_indices, num_pages),
-                k_scale=scale("k_scale", k_scale),
-                v_scale=scale("v_scale", v_scale),
-                sinks=a.packed("sinks", sinks, torch.float32, shape[1]),
-                o=a.rows("out", out, dtype, *shape),
-                lse=a.packed("lse", lse, torch.float32, *shape[:2]),
-            )
+        self._require_planned()
+        if out is None:
+            out = torch.empty((*self._rows, self._dims[1]), dtype=self._dtype, device=self.device)
+        tensors = (
+            k_cache,
+            v_cache,
+            kv_indices,
+            *(lengths or NO_LENGTHS),
+            q,
+            sinks,
+            out,
+            lse,
+            kv_first,
+            kv_last,
         )
+        self._launch(tensors, k_scale, v_scale, reuse_table=reuse_table)
         return out
 
 
-def _new_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:2], dtype=torch.float32)
+def paged_bounds(lengths: Lengths, q: Tensor, kv_indices: Any, page_size: int) -> Bounds:
+    shape = shape_of("kv_indices", kv_indices, [None] * (2 if lengths.kv_starts is None else 1))
+    return bounds_for(lengths, q, shape[-1] * page_size)
 
 
-def mla(
-    q_nope: Tensor,
-    q_pe: Tensor,
-    ckv_cache: Tensor,
-    kpe_cache: Tensor,
-    kv_indices: Integers,
-    batch: PagedBatch,
-    *,
-    sm_scale: float,
-    causal: bool = False,
-) -> State:
-    """Plans and runs an MlaPlan."""
-    heads = shape_of("q_nope", q_nope, [None] * 3)[1]
-    page_size = shape_of("ckv_cache", ckv_cache, [None] * 3)[1]
-    plan = MlaPlan(q_nope.device)
-    plan.plan(
-        batch, dtype=q_nope.dtype, num_heads=heads, page_size=page_size, sm_scale=sm_scale, causal=causal
-    )
-    lse = _new_lse(q_nope)
-    return State(plan.run(q_nope, q_pe, ckv_cache, kpe_cache, kv_indices, lse=lse), lse)
-
-
+@torch_op("prefill", lambda q, v, **_: tuple(new_state(q, v.shape[2])))
 def prefill(
     q: Tensor,
     k: Tensor,
@@ -339,65 +322,100 @@ def prefill(
     kv_indptr: Integers | None = None,
     *,
     sinks: Tensor | None = None,
+    kv_first: Integers | None = None,
+    kv_last: Integers | None = None,
+    lengths: Lengths | None = None,
     **scores: Unpack[Scores],
 ) -> State:
-    """Plans and runs a PrefillPlan. With no qo_indptr, all rows are one sequence."""
+    """Plans and runs a PrefillPlan. With neither qo_indptr nor lengths, all rows are one sequence."""
     tokens, heads, dim = shape_of("q", q, [None] * 3)
     keys, kv_heads, dim_v = shape_of("v", v, [None] * 3)
-    qo_indptr = [0, tokens] if qo_indptr is None else qo_indptr
-    if kv_indptr is None and len(qo_indptr) == 2:
-        kv_indptr = [0, keys]
-    plan = PrefillPlan(q.device).plan(
-        qo_indptr,
-        kv_indptr,
-        dtype=q.dtype,
-        num_q_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=dim,
-        head_dim_v=dim_v,
-        **scores,
-    )
-    lse = _new_lse(q)
-    return State(plan.run(q, k, v, sinks=sinks, lse=lse), lse)
+    options: dict[str, Any] = {
+        "dtype": q.dtype,
+        "num_q_heads": heads,
+        "num_kv_heads": kv_heads,
+        "head_dim": dim,
+        "head_dim_v": dim_v,
+    }
+    options |= {"kv_ranges": kv_first is not None or kv_last is not None, **scores}
+    o, lse = state = new_state(q, dim_v)
+    if lengths is None:
+        qo_indptr = [0, tokens] if qo_indptr is None else qo_indptr
+        if kv_indptr is None and len(qo_indptr) == 2:
+            kv_indptr = [0, keys]
+        plan = PrefillPlan(q.device).plan(qo_indptr, kv_indptr, **options)
+    elif qo_indptr is not None or kv_indptr is not None:
+        raise ValueError("both lengths and an indptr are given; give only one")
+    elif not tokens:
+        return state
+    else:
+        plan = cached_plan(PrefillPlan, q.device, bounds_for(lengths, q, keys), **options)
+    plan.run(q, k, v, sinks=sinks, out=o, lse=lse, kv_first=kv_first, kv_last=kv_last, lengths=lengths)
+    return state
 
 
+@torch_op("paged_attention", lambda q, v_cache, **_: tuple(new_state(q, v_cache.shape[3])))
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
     kv_indices: Integers,
-    batch: PagedBatch,
+    batch: PagedBatch | Lengths,
     *,
     k_scale: float | None = None,
     v_scale: float | None = None,
     sinks: Tensor | None = None,
+    kv_first: Integers | None = None,
+    kv_last: Integers | None = None,
+    find_shared_prefix: bool = False,
     **scores: Unpack[Scores],
 ) -> State:
     """Plans and runs a PagedAttentionPlan."""
-    _, heads, dim = shape_of("q", q, [None] * 3)
+    tokens, heads, dim = shape_of("q", q, [None] * 3)
     _, page_size, kv_heads, _ = shape_of("k_cache", k_cache, [None] * 4)
-    plan = PagedAttentionPlan(q.device).plan(
-        batch,
-        dtype=q.dtype,
-        kv_dtype=k_cache.dtype,
-        num_q_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=dim,
-        page_size=page_size,
-        **scores,
+    dim_v = shape_of("v_cache", v_cache, [None] * 4)[3]
+    options: dict[str, Any] = {
+        "dtype": q.dtype,
+        "num_q_heads": heads,
+        "num_kv_heads": kv_heads,
+        "head_dim": dim,
+        "head_dim_v": dim_v,
+    }
+    options |= {"kv_dtype": k_cache.dtype, "page_size": page_size, "find_shared_prefix": find_shared_prefix}
+    options |= {"kv_ranges": kv_first is not None or kv_last is not None, **scores}
+    o, lse = state = new_state(q, dim_v)
+    if isinstance(batch, PagedBatch):
+        plan, lengths = PagedAttentionPlan(q.device).plan(batch, **options), None
+    elif not tokens:
+        return state
+    else:
+        bounds = paged_bounds(batch, q, kv_indices, page_size)
+        plan, lengths = cached_plan(PagedAttentionPlan, q.device, bounds, **options), batch
+    plan.run(
+        q,
+        k_cache,
+        v_cache,
+        kv_indices,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        sinks=sinks,
+        out=o,
+        lse=lse,
+        kv_first=kv_first,
+        kv_last=kv_last,
+        lengths=lengths,
     )
-    lse = _new_lse(q)
-    return State(
-        plan.run(q, k_cache, v_cache, kv_indices, k_scale=k_scale, v_scale=v_scale, sinks=sinks, lse=lse), lse
-    )
+    return state
 
 
+@torch_op(
+    "merge_states", lambda o_parts, lse_parts: tuple(x.new_empty(x.shape[1:]) for x in (o_parts, lse_parts))
+)
 def merge_states(o_parts: Tensor, lse_parts: Tensor) -> State:
     """Joins attention over parts of a context: [parts, tokens, heads, dim] and [parts, tokens, heads]."""
     parts, tokens, heads, dim = shape_of("o_parts", o_parts, [None] * 4)
     a, dtype = Arguments(o_parts.device), o_parts.dtype
-    o = a.new(None, dtype, tokens, heads, dim)
-    lse = _new_lse(o)
+    o, lse = a.new(None, dtype, tokens, heads, dim), a.new(None, torch.float32, tokens, heads)
     launch(
         "merge_states",
         a.device,

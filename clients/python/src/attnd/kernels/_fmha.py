@@ -8,8 +8,9 @@ from torch import Tensor
 from typing_extensions import Self
 
 from . import _abi
-from ._arguments import Integers, dtype_code, host_indptr, scale, shape_of
-from ._attention import State
+from ._arguments import Integers, as_tensor, dtype_code, host_indptr, scale, shape_of
+from ._attention import State, new_state
+from ._compile import torch_op
 from ._plan import Plan
 
 
@@ -46,7 +47,7 @@ class FmhaPlan:
             )
             for kind in (_Forward, _Backward)
         )
-        self._generation = 0
+        self._generation, self._kernels = 0, kernels
 
     @property
     def kernel(self) -> str:
@@ -89,6 +90,8 @@ class FmhaPlan:
         self._generation += 1
         self._forward._plan(problem, signature)
         self.seed, self._dtype, self._shape = seed, dtype, (int(bounds[-1]), num_heads, head_dim)
+        self._bounds, self._scores = torch.from_numpy(bounds), (sm_scale, causal, p_dropout)
+        self._seed_bits = _seed_bits(seed)
         longest = int(np.diff(bounds).max(initial=0))
         self._probs_shape = (len(bounds) - 1, num_heads, longest, longest)
         self._backward._plan(problem, signature)
@@ -96,6 +99,8 @@ class FmhaPlan:
 
     def run(self, qkv: Tensor) -> Tensor:
         """The forward pass, as a function that autograd can differentiate."""
+        if torch.compiler.is_compiling():
+            return _traced(qkv, self._bounds, self._seed_bits, *self._scores, self._kernels)
         o: Tensor = _Differentiable.apply(qkv, self)
         return o
 
@@ -153,6 +158,87 @@ class _Differentiable(torch.autograd.Function):
         return ctx.plan.backward(qkv, State(o, lse), d_o.contiguous()), None
 
 
+def _seed_bits(seed: int) -> Tensor:
+    return torch.tensor([seed >> 32, seed & 0xFFFFFFFF], device="cpu")
+
+
+def _plan_for(
+    qkv: Tensor,
+    cu_seqlens: Integers,
+    seed: int | None,
+    sm_scale: float | None,
+    causal: bool,
+    p_dropout: float,
+    kernels: str | None = None,
+) -> FmhaPlan:
+    _, _, heads, dim = shape_of("qkv", qkv, [None, 3, None, None])
+    return FmhaPlan(qkv.device, kernels=kernels).plan(
+        cu_seqlens,
+        dtype=qkv.dtype,
+        num_heads=heads,
+        head_dim=dim,
+        sm_scale=sm_scale,
+        causal=causal,
+        p_dropout=p_dropout,
+        seed=seed,
+    )
+
+
+# Under torch.compile each pass plans for itself, and the seed is a tensor, so that a graph can draw one.
+
+
+def _seed_of(bits: Tensor) -> int:
+    return int(bits[0]) << 32 | int(bits[1])
+
+
+@torch_op("fmha_fwd", lambda qkv, **_: tuple(new_state(qkv[:, 0], qkv.shape[3])))
+def _fmha_fwd(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    seed: Tensor,
+    sm_scale: float | None,
+    causal: bool,
+    p_dropout: float,
+    kernels: str | None,
+) -> State:
+    return _plan_for(qkv, cu_seqlens, _seed_of(seed), sm_scale, causal, p_dropout, kernels).forward(
+        qkv.detach()
+    )
+
+
+@torch_op("fmha_bwd", lambda qkv, **_: qkv.new_empty(qkv.shape))
+def _fmha_bwd(
+    d_o: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    seed: Tensor,
+    sm_scale: float | None,
+    causal: bool,
+    p_dropout: float,
+    kernels: str | None,
+) -> Tensor:
+    plan = _plan_for(qkv, cu_seqlens, _seed_of(seed), sm_scale, causal, p_dropout, kernels)
+    return plan.backward(qkv.detach(), State(o.detach(), lse.detach()), d_o.detach().contiguous())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:3])
+    ctx.scalars = inputs[3:]
+
+
+def _gradients(ctx: Any, d_o: Tensor, _d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.attnd.fmha_bwd(d_o, *ctx.saved_tensors, *ctx.scalars), *[None] * 6
+
+
+torch.library.register_autograd("attnd::fmha_fwd", _gradients, setup_context=_save)
+
+
+def _traced(qkv: Tensor, *rest: Any) -> Tensor:
+    return _fmha_fwd(qkv.contiguous(), *rest).o
+
+
 def fmha(
     qkv: Tensor,
     cu_seqlens: Integers,
@@ -163,15 +249,9 @@ def fmha(
     seed: int | None = None,
 ) -> Tensor:
     """Plans and runs an FmhaPlan. Autograd can differentiate the result."""
-    _, _, heads, dim = shape_of("qkv", qkv, [None, 3, None, None])
-    plan = FmhaPlan(qkv.device).plan(
-        cu_seqlens,
-        dtype=qkv.dtype,
-        num_heads=heads,
-        head_dim=dim,
-        sm_scale=sm_scale,
-        causal=causal,
-        p_dropout=p_dropout,
-        seed=seed,
-    )
-    return plan.run(qkv)
+    if torch.compiler.is_compiling():
+        bits = (
+            torch.randint(2**32, (2,), device="cpu") if seed is None and p_dropout else _seed_bits(seed or 0)
+        )
+        return _traced(qkv, as_tensor(cu_seqlens), bits, sm_scale, causal, p_dropout, None)
+    return _plan_for(qkv, cu_seqlens, seed, sm_scale, causal, p_dropout).run(qkv)

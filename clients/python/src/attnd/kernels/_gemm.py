@@ -8,6 +8,7 @@ from typing_extensions import Self
 
 from . import _abi
 from ._arguments import Arguments, Integers, dtype_code, host_indptr, shape_of
+from ._compile import torch_op
 from ._plan import Plan
 
 Layout = Literal["nk", "kn"]
@@ -26,6 +27,10 @@ def _scaling(name: str, scale: Tensor | None, shapes: list[list[int]]) -> int:
 
 def _shape(tensor: Tensor | None) -> torch.Size | None:
     return None if tensor is None else tensor.shape
+
+
+def _out_dtype(x: Tensor, given: torch.dtype | None) -> torch.dtype:
+    return given or (torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype)
 
 
 def _is_on_host(values: Integers) -> bool:
@@ -70,7 +75,7 @@ class GroupedGemmPlan(Plan):
         groups = shape_of("w", w, [None, None, k] if w_layout == "nk" else [None, k, None])[0]
         n = w.shape[1 if w_layout == "nk" else 2]
         n_blocks, k_blocks = -(-n // _SCALE_BLOCK), -(-k // _SCALE_BLOCK)
-        out_dtype = out_dtype or (torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype)
+        out_dtype = _out_dtype(x, out_dtype)
         expected = _host_segments(seg_indptr, m) if _is_on_host(seg_indptr) else None
         self._plan(
             _abi.GroupedGemmProblem(
@@ -99,6 +104,11 @@ class GroupedGemmPlan(Plan):
             raise ValueError(f"{name} is given, but the plan has none; give it to `plan` too")
         return arguments.packed(name, scale, torch.float32, *shape or ())
 
+    @torch_op(
+        "grouped_gemm_run",
+        lambda self, x, **_: x.new_empty(self._y_shape, dtype=self._out_dtype),
+        mutates=["out"],
+    )
     def run(
         self,
         x: Tensor,
@@ -151,6 +161,7 @@ class MoePlan(Plan):
         self._dtype, self._sizes = x.dtype, (tokens, top_k, experts, hidden, intermediate)
         return self
 
+    @torch_op("moe_run", lambda x, **_: x.new_empty(x.shape), mutates=["out"])
     def run(
         self,
         x: Tensor,
@@ -178,6 +189,11 @@ class MoePlan(Plan):
         return out
 
 
+def _new_y(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, w_layout: Layout, **_: object) -> Tensor:
+    return x.new_empty(x.shape[0], w.shape[1 if w_layout == "nk" else 2], dtype=_out_dtype(x, out_dtype))
+
+
+@torch_op("grouped_gemm", _new_y)
 def grouped_gemm(
     x: Tensor,
     w: Tensor,
@@ -204,6 +220,7 @@ def grouped_gemm(
     return plan.run(x, w, seg_indptr, weight_indices, x_scale=x_scale, w_scale=w_scale)
 
 
+@torch_op("moe", lambda x, **_: x.new_empty(x.shape))
 def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
     """Plans and runs a MoePlan."""
     return MoePlan(x.device).plan(x, topk_ids, w_down).run(x, topk_ids, topk_weights, w_gate_up, w_down)
