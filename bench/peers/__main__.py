@@ -19,7 +19,8 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument(
         "suites",
         nargs="*",
-        help="mla, decode, fmha, moe, gemm, prefill, portable, split or cpu; default: all that can run",
+        help="mla, decode, steps, sweep, fmha, moe, gemm, prefill, portable, split or cpu;"
+        " default: all that can run",
     )
     parser.add_argument("--quick", action="store_true", help="run only the first case of each table")
     parser.add_argument(
@@ -28,13 +29,15 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument(
         "--results", type=Path, help="write the results to this folder, and leave the docs alone"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's random steps (0)")
+    parser.add_argument("--steps", type=int, default=80, help="the number of steps in the sweep (80)")
     parser.add_argument("--report-only", action="store_true", help="only rewrite the docs from bench/results")
     return parser, parser.parse_args()
 
 
 def measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
     from .runner import has_gpu, run_suites
-    from .suites import SUITES
+    from .suites import SUITES, sweep
 
     for name in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {name!r}; use {', '.join(SUITES)}")
@@ -43,20 +46,26 @@ def measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> boo
         parser.error(f"{name} needs a GPU, and PyTorch finds none; only cpu runs here")
     chosen = {}
     for name in options.suites or runnable:
-        cases = [case for case in SUITES[name]() if not options.match or options.match.search(str(case))]
+        listed = sweep(options.seed, options.steps) if name == "sweep" else SUITES[name]()
+        cases = [case for case in listed if not options.match or options.match.search(str(case))]
         if options.quick:
             cases = [next(table) for _, table in itertools.groupby(cases, lambda case: case.table)]
         if cases:
             chosen[name] = cases
     if not chosen:
-        parser.error(f"no case matches {options.match.pattern!r}")
+        parser.error("these options select no case")
     return run_suites(chosen, options.results or RESULTS)
 
 
 def main() -> int:
     parser, options = parse()
     with tempfile.TemporaryDirectory() as scratch:
-        if options.quick or options.match:  # a part must not replace a whole suite's results
+        # Only a whole, standard suite replaces the results that the docs show.
+        if (
+            options.quick
+            or options.match
+            or any(getattr(options, name) != parser.get_default(name) for name in ("seed", "steps"))
+        ):
             options.results = options.results or Path(scratch)
         right = options.report_only or measure(parser, options)
     if options.report_only or not options.results:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import formulas
+from .results import describe
 
 Work = Callable[[], Any]
 Shape = dict[str, str | int]
@@ -62,9 +63,10 @@ class Case:
     peers: tuple[str, ...] | None = None  # those to time; None for all
     recorded_as: str = ""  # its workload in recorded.csv
     device: str = "cuda"
+    cold_only: bool = False
 
     def __str__(self) -> str:
-        return f"{self.table}: " + ", ".join(f"{name} {value}" for name, value in self.shape.items())
+        return f"{self.table}: {describe(self.shape)}"
 
 
 def sample(count: int, samples: int = 8) -> list[int]:

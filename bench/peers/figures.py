@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from ..serving import report as serving_report
-from .results import OURS, Table
+from .results import OURS, Table, describe
 
 _COLOURS = {
     OURS: "#d1490a",
@@ -123,10 +123,28 @@ def _gemm(figure: Figure, tables: list[Table]) -> None:
     panels[0].set_ylabel("Groups × [N, K]")
 
 
+def _sweep(figure: Figure, tables: list[Table]) -> None:
+    figure.set_size_inches(8, 3.4)
+    axes, (table,) = figure.subplots(), tables
+    ranked = sorted(
+        ((ratio, r) for r, ratio in zip(table.results, table.speedups(False), strict=True) if ratio),
+        key=lambda pair: pair[0],
+    )
+    for kind in dict.fromkeys(r.shape["Kind"] for r in table.results):
+        ranks = [rank for rank, (_, r) in enumerate(ranked) if r.shape["Kind"] == kind]
+        axes.bar(ranks, [ranked[rank][0] - 1 for rank in ranks], bottom=1, label=kind)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="Random steps, from the worst to the best", ylabel="Speed-up over FA3, cold", xticks=[])
+    if ranked:
+        axes.set_title(f"Worst: {describe(ranked[0][1].shape)}", loc="left", fontsize=9)
+    figure.legend(frameon=False, ncols=5, loc="outside lower center")
+
+
 _FIGURES: dict[str, tuple[Callable[[Figure, list[Table]], None], list[str]]] = {
     "speedups": (_speedups, _SUMMARISED),
     "mla": (_mla, ["mla"]),
     "prefill": (_prefill, ["prefill"]),
+    "sweep": (_sweep, ["sweep"]),
     "gemm": (_gemm, ["gemm-bf16", "gemm-fp8"]),
 }
 

@@ -1,7 +1,8 @@
 """Rewrites the marked blocks of docs/performance.md and docs/performance/, and draws the figures.
 
 A block lies between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is `setup`, `summary`
-followed by nothing or by tables' names, the name of one table, or `serving` for the load test.
+followed by nothing or by tables' names, the name of one table, `verdict` and such a name for
+its worst case and its figure, or `serving` for the load test.
 """
 
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from ..serving import report as serving_report
 from .figures import draw_figures
-from .results import OURS, Result, Table, load_serving, load_tables, recorded_rows
+from .results import OURS, Result, Table, load_serving, load_tables, recorded_rows, verdict
 
 _BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _NOTHING = "–"
@@ -128,6 +129,10 @@ def render(name: str, tables: dict[str, Table]) -> str:
     if missing := [table for table in wanted if table not in tables]:
         return f"No results for {', '.join(missing)}.\n"
     selection = [tables[table] for table in wanted or tables]
+    if kind == "verdict":
+        return (
+            f"{verdict(selection[0].results)}\n\n![The speed-up of each case](../figures/{chosen[0]}.svg)\n"
+        )
     return {"setup": setup, "summary": summary}.get(kind, lambda one: detail(one[0]))(selection)
 
 

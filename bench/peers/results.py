@@ -3,6 +3,7 @@
 import csv
 import functools
 import json
+import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ YARDSTICKS = {"copy"}  # shown, but no rival: it does less
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 
 Times = dict[str, float]  # microseconds, by contender
+
+
+def describe(shape: dict[str, str | int]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in shape.items())
 
 
 @dataclass
@@ -38,6 +43,20 @@ class Result:
         """Over the best rival among `times`."""
         rivals = [us for name, us in times.items() if name != OURS and name not in YARDSTICKS]
         return min(rivals) / self.us if rivals and self.us else None
+
+
+def verdict(results: list[Result]) -> str:
+    """One sentence on the speed-ups over the peers of the same run, which names the worst case."""
+    known = [(ratio, result) for result in results if (ratio := result.speedup(result.cold_us))]
+    if not known:
+        return "No peer was timed."
+    mean = statistics.geometric_mean(ratio for ratio, _ in known)
+    least, worst = min(known, key=lambda pair: pair[0])
+    return (
+        f"Speed-up in {len(known)} of {len(results)} cases: {mean:.2f} in the mean, with"
+        f" {sum(ratio < 1 / 1.05 for ratio, _ in known)} more than 5% slower than a peer."
+        f" The worst is {least:.2f} ({describe(worst.shape)})."
+    )
 
 
 @dataclass

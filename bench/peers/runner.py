@@ -17,7 +17,7 @@ import torch
 
 from . import matrices, timing
 from .case import Case, Trial, Work
-from .results import OURS, Result, Run, Times
+from .results import OURS, Result, Run, Times, verdict
 
 CASE_LIMIT_S = 90
 REST_S = 0.03  # before each case, so that it does not pay for the power that the last one drew
@@ -48,7 +48,7 @@ def _best_settings(times: Times) -> Times:
     return {name.split("/")[0]: us for name, us in sorted(times.items(), key=lambda item: -item[1])}
 
 
-def _time_on_gpu(graphs: dict[str, timing.Graph], result: Result) -> None:
+def _time_on_gpu(graphs: dict[str, timing.Graph], result: Result, cold_only: bool) -> None:
     time.sleep(REST_S)
     first = timing.cold(graphs, 1)
     best_peer = min((us for name, us in first.items() if name != OURS), default=0)
@@ -59,7 +59,7 @@ def _time_on_gpu(graphs: dict[str, timing.Graph], result: Result) -> None:
     }
     cold = timing.cold(graphs, timing.REPEATS)
     result.cold_us = _best_settings(cold | (timing.cold(slow, FEW_REPEATS) if slow else {}))
-    if cold[OURS] < LONG_US:
+    if cold[OURS] < LONG_US and not cold_only:
         fastest = {
             name: graph for name, graph in graphs.items() if cold[name] == result.cold_us[name.split("/")[0]]
         }
@@ -90,7 +90,7 @@ def measure(case: Case) -> Result:
         if case.device == "cpu":
             result.cold_us = _best_settings(timing.on_cpu(_prepare_all(case, trial, _warmed, result)))
         else:
-            _time_on_gpu(_prepare_all(case, trial, timing.Graph, result), result)
+            _time_on_gpu(_prepare_all(case, trial, timing.Graph, result), result, case.cold_only)
     except Exception as error:
         result.failures[OURS] = _describe(error)
     return result
@@ -190,13 +190,16 @@ def run_suites(suites: dict[str, list[Case]], folder: Path) -> bool:
         for case in cases:
             run, result = next(stream)
             results.append(result)
-            right &= OURS not in result.failures
+            right &= not any(who.startswith(OURS) for who in result.failures)
             times = [
                 f"{who} {us:.1f}"
                 for who, us in sorted(result.cold_us.items(), key=lambda item: item[0] != OURS)
             ]
             failures = [f"{who} FAILED ({why})" for who, why in result.failures.items()]
-            print(f"[{time.monotonic() - started:5.1f} s] {case}: {', '.join(times + failures)}", flush=True)
+            ratio = result.speedup(result.cold_us)
+            outcome = ", ".join(times + failures) + (f"; speed-up {ratio:.2f}" if ratio else "")
+            print(f"[{time.monotonic() - started:5.1f} s] {case}: {outcome}; {result.kernel}", flush=True)
+        print(f"{name}: {verdict(results)}", flush=True)
         Run(run.device, run.software, run.date, run.ceilings, results).save(folder / f"{name}.json")
     stream.close()
     return right

@@ -1,6 +1,7 @@
 """The workloads. Each suite is a list of cases, and each case a line of one table."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,6 +9,8 @@ import torch
 
 from . import attention, matrices
 from .case import TYPE_NAMES, Case, Shape, Target, Trial
+from .steps import KINDS, Step, random_step
+from .steps import trial as step_trial
 
 GPU, PORTABLE, CPU = Target(), Target(kernels="portable"), Target("cpu")
 FP16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -118,6 +121,45 @@ def decode() -> Iterator[Case]:
         yield Case("decode-invariant", {"Batch": batch, "Length": length}, build)
 
 
+def _step(table: str, shape: Shape, step: Step) -> Case:
+    heads = f"{step.heads}/{step.kv_heads} × {step.dim}"
+    return Case(table, shape | {"Heads": heads}, partial(step_trial, GPU, step), cold_only=True)
+
+
+def steps() -> Iterator[Case]:
+    decodes = [(1, length) for length in _log_uniform(128, 256, 8192)]
+    for name, step in {
+        "64 new tokens on 32,768": Step([(64, 32768)]),
+        "256 on 32,768": Step([(256, 32768)], heads=8, kv_heads=1),
+        "200 on 65,536": Step([(200, 65536)]),
+        "600 on 32,768": Step([(600, 32768)]),
+        "2 sequences verify 16 on 32,768": Step([(16, 32768)] * 2, heads=64, kv_heads=4),
+        "A prompt of 128": Step([(128, 128)]),
+        "128 decodes on 256 to 8,192, and two chunks of 256 on 8,192": Step(decodes + [(256, 8192)] * 2),
+        "FP8 KV: a prompt of 4,096": Step([(4096, 4096)], kv_dtype=FP8),
+        "FP8 KV: 2,048 on 32,768": Step([(2048, 32768)], kv_dtype=FP8),
+        "128 decodes that share 8,192 and own 256": Step([(1, 8448)] * 128, shared=8192),
+        "16 prompts of 4,096, scores rising by 0.05 a key towards the start": Step(
+            [(4096, 4096)] * 16, kv_heads=32, slope=0.05
+        ),
+    }.items():
+        yield _step("steps", {"Step": name}, step)
+
+
+def sweep(seed: int = 0, count: int = 80) -> Iterator[Case]:
+    rng = random.Random(seed)
+    for number, kind in zip(range(count), itertools.cycle(KINDS)):
+        step = random_step(rng, kind)
+        new, lengths = zip(*step.sequences, strict=True)
+        shape: Shape = {
+            "Step": f"{seed}.{number}",
+            "Kind": kind,
+            "Sequences": len(new),
+            "New tokens": sum(new),
+        }
+        yield _step("sweep", shape | {"Keys": sum(lengths), "Longest": max(lengths)}, step)
+
+
 def _gemm(
     table: str, on: Target, groups: int, rows: int, k: int, n: int, dtype: torch.dtype, fast: bool = False
 ) -> Case:
@@ -205,4 +247,7 @@ def cpu() -> Iterator[Case]:
 
 
 # Short kernels go first, before the long ones have heated the card.
-SUITES = {suite.__name__: suite for suite in (mla, decode, fmha, moe, gemm, prefill, portable, split, cpu)}
+SUITES: dict[str, Callable[[], Iterator[Case]]] = {
+    suite.__name__: suite
+    for suite in (mla, decode, steps, sweep, fmha, moe, gemm, prefill, portable, split, cpu)
+}

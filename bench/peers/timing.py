@@ -62,7 +62,7 @@ class Graph:
             raise RuntimeError(f"cuGraphLaunch failed with code {status}")
 
 
-def _turns(names: list[str], repeats: int) -> Iterator[str]:
+def _rotating(names: list[str], repeats: int) -> Iterator[str]:
     for repeat in range(repeats):
         first = repeat % len(names)
         yield from names[first:] + names[:first]
@@ -77,7 +77,7 @@ def _time(
     graphs: dict[str, Graph], repeats: int, before: Callable[[Graph], object], runs: int
 ) -> dict[str, float]:
     events = []
-    for name in _turns(list(graphs), repeats):
+    for name in _rotating(list(graphs), repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         before(graphs[name])
         start.record()
@@ -102,7 +102,7 @@ def back_to_back(graphs: dict[str, Graph]) -> dict[str, float]:
 def on_cpu(work: dict[str, Work], repeats: int = 3, runs: int = 3) -> dict[str, float]:
     """By the wall clock. The pause lets the idle threads of the one before stop spinning."""
     samples = []
-    for name in _turns(list(work), repeats):
+    for name in _rotating(list(work), repeats):
         time.sleep(0.02)
         for _ in range(runs):
             start = time.perf_counter()

@@ -1,14 +1,18 @@
 """The side-by-side runner in bench/peers, as far as it goes without a GPU."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from bench.peers import steps
+from bench.peers.case import Target
 from bench.peers.results import RECORDED_DEVICE, Result, Run, load_tables, recorded_rows
-from bench.peers.suites import SUITES
+from bench.peers.suites import SUITES, sweep
 
 ROOT = Path(__file__).parents[2]
 
@@ -76,3 +80,41 @@ def test_the_report_shows_losses_and_compares_only_one_card(tmp_path, device, re
     assert (tmp_path / "figures" / "speedups.svg").exists()
     report.write_report(tmp_path, tmp_path)
     assert "".join(page.read_text() for page in pages) == text
+
+
+@pytest.mark.parametrize(
+    "features", [{}, {"shared": 32}, {"slope": 0.05}, {"kv_dtype": torch.float8_e4m3fn}], ids=str
+)
+def test_a_step_accepts_our_result_and_refuses_a_wrong_one(device, features):
+    step = steps.Step([(1, 40), (5, 333), (70, 70)], heads=4, kv_heads=2, **features)
+    trial = steps.trial(Target(device), step)
+    o = trial.ours()
+    assert trial.wrongness(o) < 1 < trial.wrongness(o.roll(1, 0))
+    for prepare in trial.peers.values():
+        prepare()  # raises if its result is wrong
+
+
+def test_a_sweep_follows_its_seed_and_keeps_within_its_limits():
+    assert list(map(str, sweep(1))) == list(map(str, sweep(1)))
+    assert [case.shape["Keys"] for case in sweep(1)] != [case.shape["Keys"] for case in sweep(2)]
+    rng = random.Random(1)
+    for kind in steps.KINDS * 200:
+        step = steps.random_step(rng, kind)
+        assert step.heads % step.kv_heads == 0 and step.sequences
+        assert all(1 <= new <= length <= steps.LONGEST for new, length in step.sequences)
+        assert 4 * step.kv_heads * step.dim * sum(length for _, length in step.sequences) <= 2 << 30
+
+
+def test_the_report_plots_the_sweep_and_names_its_worst_step(tmp_path):
+    report = pytest.importorskip("bench.peers.report", reason="needs matplotlib")
+    cases = list(sweep(3, 3))
+    results = [
+        Result("sweep", case.shape, cold_us={"attnd": us, "FA3": 100})
+        for case, us in zip(cases, [50, 200, 12.5], strict=True)
+    ]
+    Run("a card", "PyTorch", "today", {}, results).save(tmp_path / "sweep.json")
+    (tmp_path / "performance.md").write_text("<!-- results: verdict sweep -->\n<!-- end -->\n")
+    report.write_report(tmp_path, tmp_path)
+    text = (tmp_path / "performance.md").read_text()
+    assert "2.00 in the mean, with 1 more than 5% slower" in text and "worst is 0.50 (Step 3.1," in text
+    assert "Worst: Step 3.1," in (tmp_path / "figures" / "sweep.svg").read_text()

@@ -1,0 +1,75 @@
+"""FlashAttention-3 as vLLM's wheel ships it. Only its compiled library is loaded, not vLLM."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .case import Work
+
+
+def library() -> Path | None:
+    spec = importlib.util.find_spec("vllm")
+    folders = spec and spec.submodule_search_locations or []
+    return next((file for at in folders for file in Path(at).glob("vllm_flash_attn/_vllm_fa3_C*.so")), None)
+
+
+@functools.cache
+def _ops() -> Any:
+    torch.ops.load_library(library())  # type: ignore[no-untyped-call]
+    return torch.ops._vllm_fa3_C
+
+
+def _call(op: Any, **given: object) -> Any:
+    """The ops have no defaults, so every argument that is not given is passed as None."""
+    return op(**{argument.name: None for argument in op.default._schema.arguments} | given)
+
+
+def paged(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, qo_indptr: Tensor, kv_lens: Tensor) -> Work:
+    """Causal attention as vLLM calls it: the scheduler's metadata is ready, and FA3 picks its splits.
+
+    FA3 has no kernel for 16-bit queries on FP8 KV, so it is given FP8 queries.
+    """
+    q, out = q.to(k.dtype), torch.empty_like(q)
+    common = {
+        "cu_seqlens_q": qo_indptr,
+        "seqused_k": kv_lens,
+        "max_seqlen_q": int(qo_indptr.diff().max()),
+        "max_seqlen_k": int(kv_lens.max()),
+        "is_causal": True,
+        "window_size_left": -1,
+        "window_size_right": -1,
+        "num_splits": 0,
+        "sm_margin": 0,
+    }
+    metadata = _call(
+        _ops().get_scheduler_metadata,
+        batch_size=len(kv_lens),
+        num_heads=q.shape[1],
+        num_heads_k=k.shape[2],
+        headdim=q.shape[2],
+        headdim_v=v.shape[3],
+        qkv_dtype=k.dtype,
+        page_size=k.shape[1],
+        max_seqlen_k_new=0,
+        has_softcap=False,
+        **common,
+    )
+    return lambda: _call(
+        _ops().fwd,
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        page_table=page_table,
+        softmax_scale=q.shape[2] ** -0.5,
+        softcap=0.0,
+        is_rotary_interleaved=True,
+        scheduler_metadata=metadata,
+        cp_world_size=1,
+        cp_rank=0,
+        **common,
+    )[0]
