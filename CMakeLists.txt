@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(attnd VERSION 0.1.0 DESCRIPTION "Attention and grouped GEMM, served from a GPU" LANGUAGES C)
 
-option(ATTND_CUDA "Build the CUDA kernel families if nvcc is found" ON)
+set(ATTND_CUDA ON CACHE STRING "Build the CUDA kernel families: ON (if nvcc is found), REQUIRED or OFF")
 option(ATTND_TESTS "Build the tests" ON)
 option(ATTND_WERROR "Treat warnings as errors" OFF)
 set(ATTND_CUDA_ARCHS 90 CACHE STRING "GPU architectures; a release has 80;89;90;100;120")

@@ -4,6 +4,7 @@
 #   make test          the C tests, and the daemon's and the client's
 #   make test-models   the tests that download PyTorch and a model
 #   make test-install  the packages and deploy/; installs HAProxy and Prometheus
+#   make test-image    builds deploy/Dockerfile with buildah and runs it; needs root
 #   make lint          formatters and linters
 #   make bench         the load test, and every kernel beside its peers; rewrites docs/performance.md
 #   make dist          a .deb, a tarball and the wheel in dist/, for every GPU architecture
@@ -28,7 +29,7 @@ export PYTHONPATH := $(CURDIR)/clients/python/src
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all configure run test test-models test-install lint bench dist clean
+.PHONY: all configure run test test-models test-install test-image lint bench dist clean
 
 all: configure
 	@cmake --build $(BUILD) --parallel $(JOBS)
@@ -61,6 +62,10 @@ test-models: all $(VENV)/models.installed
 test-install: all $(VENV)/install.installed
 	@scripts/packages dist deploy
 	$(PYTEST) tests/install tests/abi
+
+test-image: $(VENV)/test.installed
+	@scripts/packages image
+	$(PYTEST) tests/image
 
 lint: configure $(VENV)/lint.installed
 	@scripts/packages lint

@@ -95,6 +95,11 @@ static void on_tick(uv_timer_t *tick) {
 /* ---- Starting ---- */
 
 static attnd_status_t check_settings(server_t *server, const settings_t *settings) {
+    const char *client_key = getenv("ATTND_API_KEY");
+    if (client_key && *client_key)
+        log_warning("ATTND_API_KEY is for clients, and the daemon ignores it; %s",
+                    settings->api_key_file ? "its key is that of --api-key-file"
+                                           : "it has no key unless given --api-key-file");
     if (settings->api_key_file && settings->no_auth)
         return INVALID("--api-key-file and --no-auth contradict each other; give one");
     if (settings->api_key_file)
@@ -135,7 +140,9 @@ static attnd_status_t open_device(server_t *server, const settings_t *settings) 
     log_info("attnd %s on %s, with the %s kernels", attnd_version(), device->name,
              attnd_device_family(device));
     if (device->why_cpu[0])
-        log_info("--device auto took the CPU: %s", device->why_cpu);
+        log_warning("--device auto took the CPU: %s", device->why_cpu);
+    if (device->compute_capability == 90 && !ATTND_HAVE_SM90)
+        log_warning("this build lacks the faster sm90 kernels, which need CUDA 12.9 or later");
     return ATTND_OK;
 }
 

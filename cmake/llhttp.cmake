@@ -15,7 +15,7 @@ if(LLHTTP_INCLUDE_DIR AND LLHTTP_LIBRARY)
   endif()
 endif()
 
-find_path(LLHTTP_SOURCE_DIR llhttp.c PATHS /usr/share/llhttp)
+find_path(LLHTTP_SOURCE_DIR llhttp.c HINTS ENV LLHTTP_SOURCE_DIR PATHS /usr/share/llhttp)
 find_path(LLHTTP_SOURCE_INCLUDE_DIR llhttp.h
   PATHS ${LLHTTP_SOURCE_DIR}/../include /usr/share/include/llhttp NO_DEFAULT_PATH)
 if(NOT LLHTTP_SOURCE_DIR OR NOT LLHTTP_SOURCE_INCLUDE_DIR)

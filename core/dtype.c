@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <math.h>
 #include <string.h>
+#include <strings.h>
 
 #define TRAITS(name, bits) {#name, bits},
 static const struct {

@@ -18,7 +18,7 @@ static inline bool dtype_in(attnd_dtype_t dtype, uint32_t set) {
 
 int dtype_bits(attnd_dtype_t dtype);
 size_t dtype_size(attnd_dtype_t dtype);      /* bytes, rounded up */
-attnd_dtype_t dtype_parse(const char *name); /* ATTND_NO_DTYPE if unknown */
+attnd_dtype_t dtype_parse(const char *name); /* in any case; ATTND_NO_DTYPE if unknown */
 
 /* The bytes of a packed tensor. False if they pass 2^62 or are not whole. */
 bool dtype_tensor_bytes(attnd_dtype_t dtype, const int64_t *shape, int rank, size_t *bytes);

@@ -2,10 +2,7 @@
 
 #include "core/alloc.h"
 
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <strings.h>
 
 enum { FIRST_CAPACITY = 512 };
 
@@ -131,19 +128,4 @@ bool parse_count(const char *digits, int64_t *value) {
             return false;
     *value = sum;
     return *digits != '\0';
-}
-
-bool parse_size(const char *text, size_t *bytes) {
-    static const char *const units[] = {"", "B", "K", "KiB", "M", "MiB", "G", "GiB", "T", "TiB"};
-    char *unit;
-    double number = strtod(text, &unit);
-    bool plain = unit == text + strspn(text, "0123456789.");
-    for (int i = 0; plain && i < (int)COUNT_OF(units); i++) {
-        double size = ldexp(number, i / 2 * 10);
-        if (strcasecmp(unit, units[i]) == 0 && size >= 1 && size <= 0x1p60) {
-            *bytes = (size_t)size;
-            return true;
-        }
-    }
-    return false;
 }

@@ -59,7 +59,4 @@ int utf8_length(const char *bytes, size_t available);
 /* Reads all of `digits` as a decimal number from 0 to INT64_MAX. */
 bool parse_count(const char *digits, int64_t *value);
 
-/* Reads all of `text` as a number of bytes above 0: 4096, 64K, 512MiB or 1.5G. Units are binary. */
-bool parse_size(const char *text, size_t *bytes);
-
 END_C

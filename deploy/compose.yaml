@@ -18,7 +18,7 @@ services:
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped
-    stop_grace_period: 5m # to finish requests and save the caches
+    stop_grace_period: 11m # to finish requests and save 64 GiB of caches at 125 MiB/s
     deploy:
       resources:
         reservations:

@@ -25,7 +25,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: attnd}
     spec:
-      terminationGracePeriodSeconds: 300 # to finish requests and save the caches
+      terminationGracePeriodSeconds: 660 # to finish requests and save 64 GiB at 125 MiB/s
       automountServiceAccountToken: false
       enableServiceLinks: false # they would add ATTND_* variables
       securityContext:
@@ -44,10 +44,10 @@ spec:
           resources:
             requests: {cpu: "4", memory: 6Gi}
             limits: {nvidia.com/gpu: 1, memory: 6Gi} # --max-inflight, and room to spare
-          startupProbe: # loading weights and saved caches may take ten minutes
+          startupProbe: # nine minutes to restore those caches, and as long again for weights
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 1
-            failureThreshold: 600
+            failureThreshold: 1200
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
@@ -69,4 +69,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 100Gi} # at least the size of the caches
+          requests: {storage: 100Gi} # for 64 GiB of caches; there is one saved copy at a time

@@ -1,6 +1,7 @@
 #include "tensors/region.h"
 
 #include "core/alloc.h"
+#include "core/host.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -78,11 +79,11 @@ static attnd_status_t open_file(region_t *region, const char *key) {
 }
 
 /* A region that cannot be pinned still works, through its file descriptor. Pinning makes the whole
- * of a sparse file real, so one region may take a quarter of the free memory at most. */
+ * of a sparse file real, so one region may take a quarter of the available memory at most. */
 static void try_to_pin(region_t *region, const attnd_device_t *device) {
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE), lead = region->offset % page_bytes;
     size_t bytes = lead + region->bytes;
-    if (bytes / page_bytes > (size_t)sysconf(_SC_AVPHYS_PAGES) / 4)
+    if (bytes > host_available_bytes() / 4)
         return;
     char *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd,
                          (off_t)(region->offset - lead));

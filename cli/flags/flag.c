@@ -31,18 +31,34 @@ static bool parse_number(const flag_t *flag, const char *text, void *field) {
 }
 
 static bool parse_dtype(const flag_t *flag, const char *text, attnd_dtype_t *dtype) {
-    const char *name = strcasecmp(text, "FP8") == 0 ? "FP8_E4M3" : text;
-    for (*dtype = 0; (int)*dtype < DTYPE_END; ++*dtype)
-        if (dtype_in(*dtype, flag->dtypes) && strcasecmp(attnd_dtype_name(*dtype), name) == 0)
-            return true;
-    return false;
+    *dtype = dtype_parse(strcasecmp(text, "FP8") == 0 ? "FP8_E4M3" : text);
+    return dtype_in(*dtype, flag->dtypes);
+}
+
+/* Reads a plain decimal number, such as 1.5, and returns the place of its unit in `units`, or -1.
+ */
+static int parse_quantity(const char *text, const char *units, double *number) {
+    char *end;
+    *number = strtod(text, &end);
+    bool is_plain = end == text + strspn(text, "0123456789.");
+    return is_plain ? find_choice(units, end + strspn(end, " ")) : -1;
+}
+
+static bool parse_size(const char *text, size_t *bytes) {
+    double number;
+    int unit = parse_quantity(text, "|B|byte|bytes|K|KB|Ki|KiB|M|MB|Mi|MiB|G|GB|Gi|GiB|T|TB|Ti|TiB",
+                              &number);
+    number = ldexp(number, unit / 4 * 10);
+    if (unit < 0 || !(number >= 1 && number <= 0x1p60))
+        return false;
+    *bytes = (size_t)number;
+    return true;
 }
 
 static bool parse_duration(const char *text, int64_t *duration_ms) {
-    static const double unit_ms[] = {1000, 1000, 1, 60000};
-    char *end;
-    double number = strtod(text, &end);
-    int unit = end == text + strspn(text, "0123456789.") ? find_choice("|s|ms|m", end) : -1;
+    static const double unit_ms[] = {1e3, 1, 1e3, 1e3, 60e3, 60e3, 3600e3, 86400e3};
+    double number;
+    int unit = parse_quantity(text, "|ms|s|sec|m|min|h|d", &number);
     if (unit < 0 || !(number * unit_ms[unit] >= 1 && number * unit_ms[unit] <= 1e12))
         return false;
     *duration_ms = llround(number * unit_ms[unit]);
@@ -92,7 +108,7 @@ static const char *describe(const flag_t *flag, char storage[FLAG_TEXT_BYTES]) {
     case FLAG_SIZE:
         return "a size above 0, such as 4096, 64K, 512MiB or 1.5G";
     case FLAG_DURATION:
-        return "a time of 1ms or more, such as 30, 30s, 500ms or 5m";
+        return "a time of 1ms or more, such as 30, 30s, 500ms, 5m or 1h";
     default:
         return flag->argument;
     }

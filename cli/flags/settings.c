@@ -15,6 +15,8 @@
         .offset = offsetof(settings_t, field), .help = __VA_ARGS__                                 \
     }
 
+#define WHITE_SPACE " \t\r\n"
+
 enum { ON_DEVICE = SERVE | INFO | BENCH | PROFILE, READS_VARIABLES = SERVE | INFO | HEALTH };
 
 static const flag_t flags[] = {
@@ -104,6 +106,14 @@ static attnd_status_t refuse(const command_t *command, const char *word) {
                    command->name);
 }
 
+/* Cuts these characters off both ends, in place. */
+static char *trim(char *text, const char *unwanted) {
+    text += strspn(text, unwanted);
+    for (size_t end = strlen(text); end > 0 && strchr(unwanted, text[end - 1]); end--)
+        text[end - 1] = '\0';
+    return text;
+}
+
 static attnd_status_t read_arguments(const command_t *command, settings_t *settings, int argc,
                                      char **argv, bool given[NUM_FLAGS]) {
     char names[MAX_OPTIONS][FLAG_TEXT_BYTES];
@@ -147,15 +157,15 @@ static attnd_status_t read_variable_or_preset(settings_t *settings, const flag_t
     for (char *c = variable; *c; c++)
         *c = (char)(*c == '-' ? '_' : toupper(*c));
     const char *value = use_variable ? getenv(variable) : NULL;
-    if (!value || !*value)
+    if (!value || !value[strspn(value, WHITE_SPACE)])
         return flag->preset ? flag_set(flag, flag->name, flag->preset, settings) : ATTND_OK;
-    if (flag->kind != FLAG_WORDS)
-        return flag_set(flag, variable, value, settings);
     char *rest = arena_copy(&settings->arena, value, strlen(value));
     if (!rest)
         return ATTND_OUT_OF_MEMORY;
-    while (rest)
-        TRY(flag_set(flag, variable, strsep(&rest, ","), settings));
+    while (rest) {
+        char *item = strsep(&rest, flag->kind == FLAG_WORDS ? "," : "");
+        TRY(flag_set(flag, variable, trim(item, WHITE_SPACE), settings));
+    }
     return ATTND_OK;
 }
 
@@ -196,6 +206,7 @@ bool asks_for_help(const char *word) {
 
 int command_main(const command_t *command, settings_t *settings, int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
+        argv[i] = trim(argv[i], "\r"); /* from a script with Windows line ends */
         if (asks_for_help(argv[i])) {
             print_help(command, settings, argv[0]);
             return EXIT_SUCCESS;

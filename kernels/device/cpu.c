@@ -3,10 +3,10 @@
 
 #include "core/alloc.h"
 #include "core/dtype.h"
+#include "core/host.h"
 #include "core/random.h"
 #include "kernels/device/threads.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,44 +23,9 @@ struct graph {
     void *context;
 };
 
-/* What follows `key` on the first line of a small system file that starts with it; else "". */
-static const char *read_setting(const char *path, const char *key, char line[static 256]) {
-    FILE *file = fopen(path, "re");
-    const char *value = "";
-    while (file && !*value && fgets(line, 256, file))
-        if (strncmp(line, key, strlen(key)) == 0) {
-            line[strcspn(line, "\n")] = '\0';
-            value = line + strlen(key) + strspn(line + strlen(key), " \t:");
-        }
-    if (file)
-        fclose(file);
-    return value;
-}
-
-/* The CPUs that this process may use, within a container's quota. */
-static int usable_cpus(void) {
-    cpu_set_t set;
-    int64_t count = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
-                                                                : sysconf(_SC_NPROCESSORS_ONLN);
-    char line[256], *rest;
-    int64_t quota = strtoll(read_setting("/sys/fs/cgroup/cpu.max", "", line), &rest, 10);
-    int64_t period = strtoll(rest, NULL, 10);
-    if (quota > 0 && period > 0)
-        count = min64(count, ceil_div(quota, period));
-    return (int)max64(count, 1);
-}
-
 static attnd_status_t memory(size_t *free_bytes, size_t *total_bytes) {
-    char line[256];
-    *total_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    *free_bytes = strtoull(read_setting("/proc/meminfo", "MemAvailable", line), NULL, 10) * KIB;
-    if (*free_bytes == 0)
-        *free_bytes = *total_bytes;
-    size_t quota = strtoull(read_setting("/sys/fs/cgroup/memory.max", "", line), NULL, 10);
-    if (quota && quota < *total_bytes)
-        *total_bytes = quota;
-    if (*free_bytes > *total_bytes)
-        *free_bytes = *total_bytes;
+    *free_bytes = host_available_bytes();
+    *total_bytes = host_total_bytes();
     return ATTND_OK;
 }
 
@@ -242,11 +207,11 @@ static const backend_t backend = {
 
 attnd_status_t cpu_open(attnd_device_t *device) {
     char line[256];
-    const char *model = read_setting("/proc/cpuinfo", "model name", line);
+    const char *model = host_cpu_model(line);
     snprintf(device->name, sizeof device->name, "%.127s", *model ? model : "CPU");
     device->family = FAMILY_CPU;
     device->ordinal = -1;
-    device->num_units = usable_cpus();
+    device->num_units = host_cpus();
     device->l2_bytes = (size_t)max64(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 * KIB);
     device->backend = &backend;
     return thread_pool_create(device->num_units, &device->threads);

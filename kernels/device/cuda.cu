@@ -206,6 +206,13 @@ attnd_status_t cuda_open(attnd_device_t *device, int ordinal, bool portable_only
     int count = 0, driver = 0;
     if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0)
         return FAIL(ATTND_DEVICE_ERROR, "no NVIDIA driver is installed");
+    /* A driver runs what any CUDA of its own major version built. */
+    if (driver > 0 && driver / 1000 < CUDART_VERSION / 1000)
+        return FAIL(ATTND_DEVICE_ERROR,
+                    "the NVIDIA driver supports CUDA %d.%d, and attnd was built with CUDA %d.%d; "
+                    "install a newer driver, or build attnd with an older CUDA",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                    CUDART_VERSION % 1000 / 10);
     TRY(cuda_status(cudaGetDeviceCount(&count), "looking for a GPU"));
     if (ordinal >= count)
         return FAIL(ATTND_DEVICE_ERROR, "there is no GPU %d; this machine has %d", ordinal, count);

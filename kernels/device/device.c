@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #define TEXT_OF(...) #__VA_ARGS__
 #define EXPANDED_TEXT_OF(...) TEXT_OF(__VA_ARGS__)
@@ -28,18 +29,18 @@ attnd_status_t cuda_open(attnd_device_t *device, int ordinal, bool portable_only
 
 /* The N of "cuda:N", 0 for "cuda" and -1 for anything else. */
 static int cuda_ordinal(const char *name) {
-    if (strcmp(name, "cuda") == 0)
+    if (strcasecmp(name, "cuda") == 0)
         return 0;
-    if (strncmp(name, "cuda:", 5) != 0)
+    if (strncasecmp(name, "cuda:", 5) != 0)
         return -1;
     size_t digits = strspn(name + 5, "0123456789");
     return digits >= 1 && digits <= 4 && !name[5 + digits] ? (int)strtol(name + 5, NULL, 10) : -1;
 }
 
 static attnd_status_t open_named(attnd_device_t *device, const char *name, bool portable_only) {
-    if (strcmp(name, "cpu") == 0)
+    if (strcasecmp(name, "cpu") == 0)
         return cpu_open(device);
-    if (strcmp(name, "auto") == 0) {
+    if (strcasecmp(name, "auto") == 0) {
         if (cuda_open(device, 0, portable_only) == ATTND_OK)
             return ATTND_OK;
         *device = (attnd_device_t){0};
@@ -55,8 +56,8 @@ attnd_status_t attnd_device_open(const char *name, const char *kernels, attnd_de
     if (!device)
         return INVALID("device is NULL");
     *device = NULL;
-    bool portable_only = kernels && strcmp(kernels, "portable") == 0;
-    if (kernels && !portable_only && strcmp(kernels, "auto") != 0)
+    bool portable_only = kernels && strcasecmp(kernels, "portable") == 0;
+    if (kernels && !portable_only && strcasecmp(kernels, "auto") != 0)
         return INVALID("kernels is \"%.64s\"; use auto or portable", kernels);
 
     attnd_device_t *opened = mem_zalloc(1, sizeof *opened);

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 from harness import BINARY, ROOT, Daemon, failed_start
@@ -42,6 +43,7 @@ def test_info_names_the_device():
     "arguments",
     [
         "--max-bdy 1M",
+        "--max-bod 1M",
         "--max-body",
         "--max-body --allow-shm",
         "--max-body 1X",
@@ -80,6 +82,10 @@ def test_a_bad_variable_names_itself():
     [
         ([], "3MiB", 3 << 20),
         ([], "", 4 << 30),
+        ([], " \r", 4 << 30),
+        ([], " 1GB \r", 1 << 30),
+        ([], "512Mi", 512 << 20),
+        (["--max-inflight", "64 mb\r"], "", 64 << 20),
         (["--max-inflight=1.5k"], "junk", 1536),
         (["--max-inflight", "2G"], "1", 2 << 30),
     ],
@@ -87,6 +93,48 @@ def test_a_bad_variable_names_itself():
 def test_sizes_are_binary_and_the_flag_wins(flags, variable, size):
     with Daemon(*flags, env={"ATTND_MAX_INFLIGHT": variable}) as daemon:
         assert daemon.metrics()["attnd_inflight_limit_bytes"] == size
+
+
+@pytest.mark.parametrize("spelling", ["0.0001h", "0.006m", "0.006 min", "0.36S", "360ms"])
+def test_times_take_the_usual_units(spelling):
+    with Daemon("--header-timeout", spelling) as daemon:
+        began = time.monotonic()
+        with daemon.connect() as link:
+            assert link.is_closed_by_daemon() and 0.3 < time.monotonic() - began < 10
+
+
+def test_variables_may_come_from_a_windows_file_with_spaces(tmp_path):
+    variables = {"ATTND_STATE_DIR": f" {tmp_path}/state\r", "ATTND_ALLOW_HOST": "a.test , b.test\r"}
+    variables |= {"ATTND_ALLOW_SHM": "True\r", "ATTND_WORKERS": "2 ", "ATTND_KERNELS": "Auto\r"}
+    with Daemon("--device", "CPU", env=variables) as daemon:
+        for host, status in ("a.test", 200), ("b.test", 200), ("c.test", 403):
+            assert daemon.request("GET", "/v2", headers={"Host": host}).status == status
+        assert not daemon.has_gpu()
+    assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+def test_data_types_may_be_in_lower_case(daemon):
+    assert (
+        daemon.call(
+            "PUT", "/v2/caches/c", {"kind": "mla", "datatype": "bf16", "num_pages": 1, "page_size": 1}
+        )["datatype"]
+        == "BF16"
+    )
+    assert daemon.call("PUT", "/v2/tensors/t?datatype=fp16&shape=2&fill=normal")["datatype"] == "FP16"
+
+
+def test_a_key_meant_for_clients_is_warned_about_and_not_logged(daemon):
+    assert "ATTND_API_KEY" not in daemon.log()
+    with Daemon(env={"ATTND_API_KEY": "a-secret"}) as warned:
+        assert (
+            re.search("warning ATTND_API_KEY .* --api-key-file", warned.log())
+            and "a-secret" not in warned.log()
+        )
+
+
+def test_falling_back_on_the_cpu_is_a_warning():
+    with Daemon("--device", "auto", env={"CUDA_VISIBLE_DEVICES": ""}) as daemon:
+        assert "warning --device auto took the CPU: " in daemon.log()
 
 
 def test_a_missing_gpu_is_an_error():

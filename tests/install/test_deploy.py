@@ -1,4 +1,4 @@
-"""What is in deploy/, as far as it can be run without a container engine."""
+"""What is in deploy/, apart from the image, which tests/image builds."""
 
 import contextlib
 import json
@@ -47,46 +47,13 @@ def started(command, **options):
             process.kill()
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
-def test_the_images_files_are_enough_for_a_user_without_privileges(prefix, tmp_path):
-    last_stage = (DEPLOY / "Dockerfile").read_text().rpartition("\nFROM ")[2]
-    target, user = re.search(r"bin/attnd (\S+)", last_stage)[1], re.search(r"USER (\S+)", last_stage)[1]
-    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", prefix / "bin/attnd"], text=True))
-    assert all(re.match(r"lib(uv|cjson|llhttp|c|m)\.|ld-linux", Path(path).name) for path in libraries)
-    for source, path in [(prefix / "bin/attnd", target), *zip(libraries, libraries, strict=True)]:
-        (tmp_path / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, tmp_path / path[1:])
-    (tmp_path / "key").write_text("a-long-enough-secret\n")
-    (tmp_path / "state").mkdir()
-    os.chown(tmp_path / "state", *map(int, user.split(":")))
-    tmp_path.chmod(0o755)
-
-    address = free_address()
-    settings = dict(re.findall(r"(ATTND_\w+)=(\S+)", last_stage)) | {"PATH": str(Path(target).parent)}
-    settings |= {"ATTND_LISTEN": address, "ATTND_API_KEY_FILE": "/key", "ATTND_STATE_DIR": "/state"}
-    inside = [tool("chroot"), f"--userspec={user}", tmp_path]
-    health = [*inside, *json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", last_stage)[1])]
-    serve = [
-        *inside,
-        *(word for line in re.findall(r"\n(?:ENTRYPOINT|CMD) (.*)", last_stage) for word in json.loads(line)),
-    ]
-    for length in (3, 6):
-        assert subprocess.run(health, env=settings).returncode == 1
-        with (
-            started(serve, env=settings) as daemon,
-            attnd.Client(address, api_key="a-long-enough-secret") as client,
-        ):
-            wait_until(lambda: subprocess.run(health, env=settings).returncode == 0)
-            cache = client.create_cache("mla", 4, name="kept", dtype="FP16")
-            sequence = cache.resume(1) if length > 3 else cache.sequence(1)
-            assert cache.append(sequence, *ROWS).kv_lens[0] == length
-            daemon.terminate()
-            assert daemon.wait(30) == 0
-
-
 def test_haproxy_keeps_sessions_apart_and_loses_only_a_dead_daemons():
     front, *backs = (free_address() for _ in range(3))
-    variables = {"PROXY_BIND": front, "DAEMON_0": backs[0], "DAEMON_1": backs[1]}
+    variables = {
+        "PROXY_BIND": front,
+        "DAEMON_0": backs[0],
+        "DAEMON_1": backs[1].replace("127.0.0.1", "localhost"),
+    }
     clients = [attnd.Client(front, session=f"user {i}") for i in range(40)]
 
     def daemon_at(address):
@@ -113,6 +80,7 @@ def test_haproxy_keeps_sessions_apart_and_loses_only_a_dead_daemons():
         lost, kept = doomed_cache.seq_ids(), lasting_cache.seq_ids()
         assert sorted(lost + kept) == list(range(40)) and min(len(lost), len(kept)) >= 8
 
+        time.sleep(45)  # with DNS lookups, a name from /etc/hosts would be dropped by now
         doomed.process.kill()
         time.sleep(3)  # two failed checks
         assert sessions_kept(6) == kept
@@ -120,6 +88,33 @@ def test_haproxy_keeps_sessions_apart_and_loses_only_a_dead_daemons():
         daemon_at(backs[0])
         time.sleep(2)
         assert sessions_kept(3) == list(range(40))
+
+
+@pytest.mark.parametrize("lookup", ["dns", "once"])
+def test_haproxy_accepts_both_ways_to_look_names_up(lookup):
+    variables = {"DAEMON_0": free_address(), "DAEMON_1": free_address(), "DAEMON_LOOKUP": lookup}
+    subprocess.run([tool("haproxy"), "-c", "-f", DEPLOY / "haproxy.cfg"], env=variables, check=True)
+
+
+def test_supervisors_allow_for_64_gib_of_caches_on_a_slow_volume():
+    write_s, drain_s = 64 * 1024 / 125, 30
+    _, stateful_set = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    pod, (claim,) = stateful_set["spec"]["template"]["spec"], stateful_set["spec"]["volumeClaimTemplates"]
+    probe = pod["containers"][0]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] > 2 * write_s
+    assert int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) > 1.1 * 64
+    assert pod["terminationGracePeriodSeconds"] > write_s + drain_s
+    for file, setting in ("attnd.service", "TimeoutStopSec="), ("compose.yaml", "stop_grace_period: "):
+        assert 60 * int(re.search(rf"{setting}(\d+)m", (DEPLOY / file).read_text())[1]) > write_s + drain_s
+
+
+def test_the_unit_prepares_the_gpu_as_root_and_does_not_fall_back_on_the_cpu(tmp_path):
+    unit = (DEPLOY / "attnd.service").read_text()
+    assert "\nExecStartPre=-+/usr/bin/attnd info\n" in unit
+    settings = dict(re.findall(r"^Environment=(\w+)=(.*)", unit, re.M))
+    settings |= {"ATTND_STATE_DIR": str(tmp_path), "ATTND_LISTEN": "127.0.0.1:0", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([BINARY, "serve"], env=settings, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "cannot use --device cuda" in done.stderr
 
 
 def test_manifests_match_their_schemas(prefix, tmp_path):

@@ -1,0 +1,35 @@
+# Chooses nvcc. Sets NVCC and NVCC_VERSION, or leaves NVCC empty and says why in NVCC_PROBLEM.
+#
+# The first of these wins: -DCMAKE_CUDA_COMPILER (or the folder's earlier choice), $CUDACXX,
+# $CUDA_HOME, $PATH, /usr/local/cuda. Nothing is cached here, so the next run looks again.
+
+set(NVCC "")
+unset(found)
+if(CMAKE_CUDA_COMPILER)
+  set(found ${CMAKE_CUDA_COMPILER})
+elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
+  get_filename_component(found "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS flags)
+  if(NOT found)
+    message(FATAL_ERROR "CUDACXX is \"$ENV{CUDACXX}\", which is no program; set it to nvcc's path")
+  endif()
+else()
+  string(REPLACE ":" ";" path "$ENV{PATH}")
+  if(NOT "$ENV{CUDA_HOME}" STREQUAL "")
+    list(PREPEND path $ENV{CUDA_HOME}/bin)
+  endif()
+  find_program(found nvcc PATHS ${path} /usr/local/cuda/bin NO_DEFAULT_PATH NO_CACHE)
+endif()
+
+if(NOT found)
+  set(NVCC_PROBLEM "there is no nvcc in CUDACXX, CUDA_HOME, PATH or /usr/local/cuda")
+  return()
+endif()
+execute_process(COMMAND ${found} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+if(NOT banner MATCHES "release ([0-9.]+)")
+  set(NVCC_PROBLEM "${found} does not run as nvcc")
+elseif(CMAKE_MATCH_1 VERSION_LESS 12.4)
+  set(NVCC_PROBLEM "${found} is CUDA ${CMAKE_MATCH_1}, and attnd needs 12.4 or later")
+else()
+  set(NVCC ${found})
+  set(NVCC_VERSION ${CMAKE_MATCH_1})
+endif()
