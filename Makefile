@@ -7,7 +7,7 @@
 #   make test-image    builds deploy/Dockerfile with buildah and runs it; needs root
 #   make lint          formatters and linters
 #   make bench         the load test, and every kernel beside its peers; rewrites docs/performance.md
-#   make dist          a .deb, a tarball and the wheel in dist/, for every GPU architecture
+#   make dist          a .deb, a tarball and the wheels in dist/, for every GPU architecture
 
 BUILD ?= build
 VENV ?= .venv
@@ -18,9 +18,6 @@ PYTEST_FLAGS ?=
 PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest -q $(PYTEST_FLAGS)
 RELEASE_ARCHS := 80;89;90;100;120
-# The GPUs in this machine; Hopper if there is none.
-LOCAL_ARCHS = $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-	| grep -Ex '(8|9|1[0-9])\.[0-9]' | tr -d . | sort -u | paste -sd';'),90)
 
 export ATTND_BIN := $(abspath $(BUILD)/attnd)
 export ATTND_LIBRARY := $(abspath $(BUILD)/libattnd_kernels.so)
@@ -36,7 +33,7 @@ all: configure
 
 configure:
 	@scripts/packages build
-	@cmake -B $(BUILD) -DATTND_CUDA_ARCHS="$(LOCAL_ARCHS)" $(CMAKE_FLAGS)
+	@cmake -B $(BUILD) -DATTND_CUDA_ARCHS="$$(scripts/gpu-archs)" $(CMAKE_FLAGS)
 
 # After `make .venv/uv.installed` the rest arrive through uv, which unpacks PyTorch much faster.
 $(VENV)/%.installed: requirements/*.txt
@@ -78,11 +75,12 @@ bench: all $(VENV)/models.installed
 
 dist: $(VENV)/install.installed
 	@scripts/packages build dist
-	cmake -B $(BUILD)-dist -DATTND_CUDA_ARCHS="$(RELEASE_ARCHS)" -DATTND_TESTS=OFF $(CMAKE_FLAGS)
+	cmake -B $(BUILD)-dist -DATTND_CUDA=REQUIRED -DATTND_CUDA_ARCHS="$(RELEASE_ARCHS)" -DATTND_TESTS=OFF $(CMAKE_FLAGS)
 	cmake --build $(BUILD)-dist --parallel $(JOBS)
 	cpack --config $(BUILD)-dist/CPackConfig.cmake -B $(BUILD)-dist/packages
 	$(PYTHON) -m build --outdir dist clients/python
+	scripts/wheel $(PYTHON) $(BUILD)-dist dist
 	cp $(BUILD)-dist/packages/attnd*.deb $(BUILD)-dist/packages/attnd*.tar.gz dist/
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-dist dist
+	rm -rf $(BUILD) $(BUILD)-dist build-wheel dist

@@ -37,7 +37,8 @@ if(ATTND_CUDA)
     set(remedy "Install the CUDA toolkit, 12.9 or later, and set CUDA_HOME to its folder.")
     if(ATTND_CUDA STREQUAL "REQUIRED")
       message(FATAL_ERROR "attnd: ${NVCC_PROBLEM}. ${remedy} "
-                          "To build for the CPU alone, pass -DATTND_CUDA=OFF.")
+                          "To build for the CPU alone, pass -DATTND_CUDA=OFF to CMake, "
+                          "or set CMAKE_ARGS=-DATTND_CUDA=OFF for pip.")
     endif()
     message(NOTICE "attnd: building for the CPU alone, because ${NVCC_PROBLEM}.\n${remedy}")
   endif()

@@ -81,4 +81,4 @@ def test_a_system_without_llhttp_stops_before_installing_unless_given_the_source
 
 def test_a_system_without_apt_is_told_what_it_lacks(bare_system):
     done = run(ROOT / "scripts/packages", "build", PATH=bare_system)
-    assert done.returncode == 1 and "lacks: cmake python3 libuv cJSON ISA-L" in done.stdout
+    assert done.returncode == 1 and "lacks: make cmake python3 libuv cJSON ISA-L" in done.stdout

@@ -10,6 +10,7 @@ import time
 import weakref
 from pathlib import Path
 
+from ._bundled import bundled
 from ._client import Client
 from .errors import AttndError
 
@@ -65,11 +66,11 @@ def launch(
 ) -> Daemon:
     """Starts `attnd serve` with these flags on a socket of its own, and waits until it is ready.
 
-    binary: Default: $ATTND_BIN, or the attnd on PATH.
+    binary: Default: $ATTND_BIN, the wheel's own, or the attnd on PATH.
     api_key: What the client sends, if the flags set one.
     timeout: Seconds to wait, which may include loading weights.
     """
-    wanted = os.fspath(binary or os.environ.get("ATTND_BIN") or "attnd")
+    wanted = os.fspath(binary or os.environ.get("ATTND_BIN") or bundled("attnd") or "attnd")
     program = shutil.which(wanted)
     if program is None:
         raise FileNotFoundError(

@@ -8,6 +8,8 @@ from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint
 from pathlib import Path
 from typing import Any
 
+from .._bundled import bundled
+
 SONAME = "libattnd_kernels.so.0"
 
 STATUS_INVALID_ARGUMENT, STATUS_OUT_OF_MEMORY = 1, 2
@@ -267,8 +269,8 @@ QkvSplit = _struct(
 
 
 def library_path() -> str:
-    """The library to load: $ATTND_LIBRARY, else that of the attnd on PATH, else the system's."""
-    if chosen := os.environ.get("ATTND_LIBRARY"):
+    """$ATTND_LIBRARY, else the wheel's own, else that of the attnd on PATH, else the system's."""
+    if chosen := os.environ.get("ATTND_LIBRARY") or bundled(SONAME):
         return chosen
     if program := shutil.which("attnd"):
         folder = Path(program).resolve().parent
