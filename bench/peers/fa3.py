@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .case import Work
 
+LARGEST_HEAD = 256
+
 
 def library() -> Path | None:
     spec = importlib.util.find_spec("vllm")

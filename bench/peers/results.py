@@ -10,7 +10,8 @@ from typing import Any
 
 SERVING_FILE = "serving.json"
 OURS = "attnd"
-YARDSTICKS = {"copy"}  # shown, but no rival: it does less
+DEVICE_PLANNED, TABLE_REUSED = "attnd device", "attnd reused"
+YARDSTICKS = {"copy", DEVICE_PLANNED, TABLE_REUSED}  # shown, but no rivals
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 
 Times = dict[str, float]  # microseconds, by contender
@@ -45,8 +46,20 @@ class Result:
         return min(rivals) / self.us if rivals and self.us else None
 
 
+def _device_planning(results: list[Result]) -> str:
+    times = [(r.cold_us[DEVICE_PLANNED], r.us) for r in results if r.us and DEVICE_PLANNED in r.cold_us]
+    if not times:
+        return ""
+    close = sum(device <= max(host + 3, host * 1.05) for device, host in times)
+    added = statistics.median(device - host for device, host in times)
+    return (
+        f" Planning on the device adds a median {added:.1f} µs, and stays within 3 µs or 5% in {close} of"
+        f" {len(times)} cases."
+    )
+
+
 def verdict(results: list[Result]) -> str:
-    """One sentence on the speed-ups over the peers of the same run, which names the worst case."""
+    """Sums up the speed-ups over the peers of the same run, and names the worst case."""
     known = [(ratio, result) for result in results if (ratio := result.speedup(result.cold_us))]
     if not known:
         return "No peer was timed."
@@ -55,7 +68,7 @@ def verdict(results: list[Result]) -> str:
     return (
         f"Speed-up in {len(known)} of {len(results)} cases: {mean:.2f} in the mean, with"
         f" {sum(ratio < 1 / 1.05 for ratio, _ in known)} more than 5% slower than a peer."
-        f" The worst is {least:.2f} ({describe(worst.shape)})."
+        f" The worst is {least:.2f} ({describe(worst.shape)}).{_device_planning(results)}"
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import fa3, formulas
 from .attention import ROUNDINGS
 from .case import Target, Trial, Work, sample, wrongness
+from .results import DEVICE_PLANNED, TABLE_REUSED
 
 PAGE = 16
 LONGEST = 100_000
@@ -137,16 +138,30 @@ def trial(on: Target, step: Step) -> Trial:
             raise ValueError(f"wrong: its error is {share:.3g} times what is allowed")
         return work
 
-    plan = kernels.PagedAttentionPlan(on.device, kernels=on.kernels).plan(
-        kernels.PagedBatch(range(0, t.table.numel(), t.table.shape[1]), t.kv_lens, t.qo_indptr),
-        dtype=t.q.dtype,
-        kv_dtype=step.kv_dtype,
-        num_q_heads=step.heads,
-        num_kv_heads=step.kv_heads,
-        head_dim=step.dim,
-        page_size=PAGE,
-        causal=True,
-    )
+    def planned(batch: kernels.PagedBatch | kernels.Bounds) -> kernels.PagedAttentionPlan:
+        return kernels.PagedAttentionPlan(on.device, kernels=on.kernels).plan(
+            batch,
+            dtype=t.q.dtype,
+            kv_dtype=step.kv_dtype,
+            num_q_heads=step.heads,
+            num_kv_heads=step.kv_heads,
+            head_dim=step.dim,
+            page_size=PAGE,
+            causal=True,
+            find_shared_prefix=step.shared > 0 and isinstance(batch, kernels.Bounds),
+        )
+
+    def planned_on_device(reuse_table: bool) -> Work:
+        bounds = kernels.Bounds(len(t.kv_lens), len(t.q), max(t.kv_lens))
+        run = partial(
+            planned(bounds).run, t.q, t.k, t.v, t.table, lengths=kernels.Lengths(qo_indptr, kv_lens)
+        )
+        run()
+        return checked(partial(run, reuse_table=reuse_table))
+
+    starts = range(0, t.table.numel(), t.table.shape[1])
+    shared = [(0, step.shared)] * len(starts) if step.shared else None
+    plan = planned(kernels.PagedBatch(starts, t.kv_lens, t.qo_indptr, shared))
     result = Trial(
         plan.kernel,
         partial(plan.run, t.q, t.k, t.v, t.table.flatten()),
@@ -157,7 +172,9 @@ def trial(on: Target, step: Step) -> Trial:
         * sum(new * (length - (new - 1) / 2) for new, length in step.sequences),
         bytes=2 * (t.k.nbytes + t.q.nbytes),
     )
-    if on.device == "cuda" and fa3.library():
+    result.peers[DEVICE_PLANNED] = partial(planned_on_device, reuse_table=False)
+    result.peers[TABLE_REUSED] = partial(planned_on_device, reuse_table=True)
+    if on.device == "cuda" and step.dim <= fa3.LARGEST_HEAD and fa3.library():
         # With FP8 KV it rounds queries and probabilities to FP8 too.
         roundings = ROUNDINGS * formulas.roundoff(step.kv_dtype) / formulas.roundoff(t.q.dtype)
         result.peers["FA3"] = lambda: checked(

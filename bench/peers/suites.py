@@ -142,6 +142,8 @@ def steps() -> Iterator[Case]:
         "16 prompts of 4,096, scores rising by 0.05 a key towards the start": Step(
             [(4096, 4096)] * 16, kv_heads=32, slope=0.05
         ),
+        "A prompt of 8,192": Step([(8192, 8192)], kv_heads=4, dim=512),
+        "64 decodes on 4,096": Step([(1, 4096)] * 64, kv_heads=4, dim=512),
     }.items():
         yield _step("steps", {"Step": name}, step)
 

@@ -109,7 +109,7 @@ def test_the_report_plots_the_sweep_and_names_its_worst_step(tmp_path):
     report = pytest.importorskip("bench.peers.report", reason="needs matplotlib")
     cases = list(sweep(3, 3))
     results = [
-        Result("sweep", case.shape, cold_us={"attnd": us, "FA3": 100})
+        Result("sweep", case.shape, cold_us={"attnd": us, "attnd device": us + 4, "FA3": 100})
         for case, us in zip(cases, [50, 200, 12.5], strict=True)
     ]
     Run("a card", "PyTorch", "today", {}, results).save(tmp_path / "sweep.json")
@@ -117,4 +117,5 @@ def test_the_report_plots_the_sweep_and_names_its_worst_step(tmp_path):
     report.write_report(tmp_path, tmp_path)
     text = (tmp_path / "performance.md").read_text()
     assert "2.00 in the mean, with 1 more than 5% slower" in text and "worst is 0.50 (Step 3.1," in text
+    assert "adds a median 4.0 µs, and stays within 3 µs or 5% in 1 of 3" in text
     assert "Worst: Step 3.1," in (tmp_path / "figures" / "sweep.svg").read_text()
