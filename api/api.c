@@ -48,7 +48,7 @@ attnd_status_t api_create(const api_config_t *config, api_t **result) {
 void api_destroy(api_t *api) {
     if (!api)
         return;
-    requests_free_spares(api);
+    requests_free(&api->spare_requests);
     state_dir_close(api->state_dir);
     sched_destroy(api->sched);
     telemetry_free(&api->telemetry);

@@ -6,6 +6,7 @@
 #include "kernels/device/device.h"
 #include "server/connection.h"
 #include "server/listener.h"
+#include "server/network.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 #include <unistd.h>
 
 enum {
-    TICK_MS = 100,
+
     STOPPING_TICK_MS = 2,
     /* How long to stay up after a device fault, so that clients and health probes learn of it. */
     FAULT_NOTICE_MS = 1000,
@@ -85,9 +86,10 @@ static void on_tick(uv_timer_t *tick) {
             log_warning("closing the connections of unfinished requests");
         server->phase = CLOSING;
         listeners_close(loop);
-        connections_close(loop);
+        network_close_connections(loop);
     }
-    bool is_closed = server->phase == CLOSING && !loop->connections.first && api_is_idle(loop->api);
+    bool is_closed =
+        server->phase == CLOSING && loop->api->connections == 0 && api_is_idle(loop->api);
     if (is_closed || (server->phase == FAULTED && is_late))
         uv_stop(&loop->uv);
 }
@@ -197,6 +199,8 @@ static attnd_status_t start(server_t *server, const settings_t *settings) {
         TRY(listener_open(loop, &server->addresses[i], server->socket_access));
     TRY(open_device(server, settings));
     TRY(create_api(server, settings));
+    TRY(settings->loops > 1 ? network_start(loop, settings->loops)
+                            : sender_create(settings->poll_us, loop_wake, loop, &loop->sender));
 
     watch_signal(server, &server->terminate, SIGTERM);
     watch_signal(server, &server->interrupt, SIGINT);
@@ -223,7 +227,8 @@ static attnd_status_t run(server_t *server) {
 
 static void destroy(server_t *server) {
     if (server->has_loop) {
-        api_destroy(server->loop.api); /* first, since its workers may wake the loop */
+        network_stop(&server->loop);
+        api_destroy(server->loop.api); /* early, since its workers may wake the loop */
         server->loop.api = NULL;
         listeners_close(&server->loop);
         loop_close(&server->loop);

@@ -3,14 +3,22 @@
 #include "api/request/errors.h"
 #include "core/alloc.h"
 #include "server/http.h"
+#include "server/relay.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdalign.h>
+#include <unistd.h>
 
 enum {
     /* After an early reply, a body with this much left is skipped and the connection kept. */
     MAX_SKIPPED_BYTES = MIB,
+    /* One read of a body into its place. libuv stops at the first short read, or after 32. */
+    DIRECT_READ_BYTES = 512 * KIB,
+    /* A Unix socket's buffer does not grow by itself, and a small one makes its ends wait for each
+       other. */
+    UNIX_SEND_BUFFER_BYTES = 2 * MIB,
     LINGER_MS = 5000,
     SPARE_TIMEOUT_MS = 1000,
     SWEPT_EACH_MS = 10, /* so timeouts cost the same with any number of connections */
@@ -31,6 +39,8 @@ typedef struct {
     phase_t phase;
     session_t *session;
     request_t *request;
+    const request_events_t *events;
+    message_t message; /* takes the connection to a network loop, and back to be freed */
     bool via_loopback, is_spare, has_served, is_runnable;
     uint64_t waiting_since_ms;
 
@@ -70,21 +80,32 @@ static void detach_request(connection_t *c) {
     request_t *r = c->request;
     c->request = NULL;
     if (r)
-        request_detach(r);
+        c->events->detach(r);
+}
+
+/* On the owner loop. */
+static void destroy(message_t *message) {
+    connection_t *c = CONTAINER_OF(message, connection_t, message);
+    session_release(c->session);
+    c->loop->api->connections--;
+    c->loop->num_assigned--;
+    loop_note_activity(c->loop->owner);
+    http_free(&c->parser);
+    text_free(&c->backlog);
+    mem_free(c);
 }
 
 static void on_closed(uv_handle_t *handle) {
     connection_t *c = handle->data;
-    detach_request(c);
-    session_release(c->session);
     loop_t *loop = c->loop;
+    detach_request(c);
     if (c->is_runnable)
         list_remove(&loop->runnable, &c->runnable_link);
     list_remove(&loop->connections, &c->link);
-    loop->api->connections--;
-    http_free(&c->parser);
-    text_free(&c->backlog);
-    mem_free(c);
+    if (loop == loop->owner)
+        destroy(&c->message);
+    else
+        loop_post(loop->owner, &c->message, destroy);
 }
 
 static void close_connection(connection_t *c) {
@@ -190,13 +211,14 @@ static void send_buffers(connection_t *c, unsigned count) {
         send_with_fd(c);
         return;
     }
-    c->is_with_sender = loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->pending);
+    c->is_with_sender =
+        c->loop->sender && loop_is_busy(c->loop) && sender_post(c->loop->sender, &c->pending);
     if (!c->is_with_sender)
         send_the_rest(c, count ? uv_try_write(&c->socket.stream, c->buffers, count) : 0);
 }
 
 static void collect_writes(loop_t *loop) {
-    for (pending_write_t *pending; (pending = sender_collect(loop->sender));) {
+    for (pending_write_t *pending; loop->sender && (pending = sender_collect(loop->sender));) {
         connection_t *c = CONTAINER_OF(pending, connection_t, pending);
         c->is_with_sender = false;
         if (c->phase == CLOSED)
@@ -208,7 +230,8 @@ static void collect_writes(loop_t *loop) {
 
 static int64_t collect_finished(loop_t *loop) {
     collect_writes(loop);
-    return api_poll(loop->api);
+    loop_deliver(loop);
+    return loop == loop->owner ? api_poll(loop->api) : -1;
 }
 
 static bool can_serve_another(const connection_t *c) {
@@ -216,7 +239,7 @@ static bool can_serve_another(const connection_t *c) {
     bool can_skip_body = !parser->expects_continue && parser->body_left >= 0 &&
                          parser->body_left <= MAX_SKIPPED_BYTES;
     return parser->keeps_alive && parser->refusal == ATTND_OK && !c->is_spare &&
-           !c->loop->draining && (c->body_ended || can_skip_body);
+           !c->loop->owner->draining && (c->body_ended || can_skip_body);
 }
 
 static uv_buf_t as_buffer(iobuf_t buf) {
@@ -270,7 +293,7 @@ static bool send_now(connection_t *c, const char *text) {
 /* ---- Requests ---- */
 
 static bool open_request(connection_t *c) {
-    c->request = request_open(c->loop->api, c->session, &transport, c);
+    c->request = relay_open(c->loop, c->session, &transport, c, &c->events);
     c->phase = SERVING;
     c->has_begun_reply = false;
     if (!c->request) {
@@ -283,11 +306,12 @@ static bool open_request(connection_t *c) {
 /* Answers with the thread's error message, and closes. */
 static void refuse(connection_t *c, attnd_status_t status) {
     c->parser.refusal = status;
+    c->asked_bytes = 0;
     c->body_ended = false;
     if (c->phase == SKIPPING)
         close_gently(c);
     else if (c->phase == SERVING || open_request(c))
-        request_refuse(c->request, status);
+        c->events->refuse(c->request, status);
 }
 
 static void begin_request(connection_t *c, iobuf_t *input) {
@@ -296,13 +320,13 @@ static void begin_request(connection_t *c, iobuf_t *input) {
     head->over_limit = c->is_spare;
     c->body_ended = head->content_length == 0 && http_parse(&c->parser, input) == PARSED_REQUEST;
     if (open_request(c))
-        request_start(c->request, head);
+        c->events->start(c->request, head);
 }
 
 static void finish_read(connection_t *c) {
     size_t bytes = c->asked_bytes - c->parser.room;
     c->asked_bytes = 0;
-    request_on_read(c->request, bytes, c->body_ended);
+    c->events->on_read(c->request, bytes, c->body_ended);
 }
 
 /* Acts on `input` while it is wanted, but starts at most one request. */
@@ -341,6 +365,8 @@ static void advance(connection_t *c, iobuf_t *input) {
 
 static void read_body(void *peer, void *to, size_t bytes) {
     connection_t *c = peer;
+    if (c->parser.refusal != ATTND_OK)
+        return;
     c->parser.to = to;
     c->parser.room = c->asked_bytes = bytes;
     restart_clock(c);
@@ -360,7 +386,7 @@ static void read_body(void *peer, void *to, size_t bytes) {
 static void on_alloc(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
     (void)suggested;
     connection_t *c = handle->data;
-    int64_t direct = min64(min64((int64_t)c->parser.room, c->parser.body_left), READ_BYTES);
+    int64_t direct = min64(min64((int64_t)c->parser.room, c->parser.body_left), DIRECT_READ_BYTES);
     if (c->asked_bytes > 0 && direct > 0)
         *buffer = as_buffer((iobuf_t){c->parser.to, (size_t)direct});
     else
@@ -384,7 +410,7 @@ static void close_if_client_left(connection_t *c) {
 
 static void on_hangup(connection_t *c) {
     c->hung_up = true;
-    if (c->phase != SERVING || !(c->body_ended || c->is_writing))
+    if (c->phase != SERVING || !(c->body_ended || c->is_writing || c->parser.refusal != ATTND_OK))
         close_connection(c);
     else
         close_if_client_left(c);
@@ -434,7 +460,7 @@ static void resume_reading(connection_t *c) {
 static void resume(connection_t *c) {
     if (c->owes_written && c->phase == SERVING) {
         c->owes_written = false;
-        request_on_written(c->request);
+        c->events->on_written(c->request);
     }
     iobuf_t input = {c->backlog.data ? c->backlog.data + c->backlog_at : NULL,
                      c->backlog.length - c->backlog_at};
@@ -453,26 +479,8 @@ int64_t connections_poll(loop_t *loop) {
     return collect_finished(loop);
 }
 
-/* ---- Work off the loop ---- */
-
-static void on_work(uv_work_t *work) {
-    request_work(work->data);
-}
-
-static void on_worked(uv_work_t *work, int cancelled) {
-    (void)cancelled;
-    loop_note_activity(CONTAINER_OF(work->loop, loop_t, uv));
-    request_on_worked(work->data);
-}
-
 static attnd_status_t offload(void *peer, request_t *r) {
-    connection_t *c = peer;
-    uv_work_t *work = arena_alloc(&r->arena, sizeof *work);
-    if (!work)
-        return ATTND_OUT_OF_MEMORY;
-    work->data = r;
-    uv_queue_work(&c->loop->uv, work, on_work, on_worked);
-    return ATTND_OK;
+    return loop_offload(((connection_t *)peer)->loop, r);
 }
 
 static const transport_t transport = {
@@ -527,45 +535,94 @@ void connections_expire(loop_t *loop) {
 }
 
 void connections_close(loop_t *loop) {
+    loop->is_closed = true;
     for (link_t *at = loop->connections.first; at; at = at->next)
         close_connection(CONTAINER_OF(at, connection_t, link));
 }
 
 /* ---- Accepting ---- */
 
-bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback) {
-    int64_t others = (int64_t)loop->connections.count;
-    if (others >= loop->max_connections + SPARE_CONNECTIONS)
+static void init_socket(connection_t *c, loop_t *loop) {
+    if (c->session->is_local)
+        uv_pipe_init(&loop->uv, &c->socket.pipe, false);
+    else
+        uv_tcp_init(&loop->uv, &c->socket.tcp);
+    c->socket.handle.data = c;
+}
+
+static void begin_serving(connection_t *c, bool has_socket) {
+    list_append(&c->loop->connections, &c->link);
+    restart_clock(c);
+    if (!has_socket || c->loop->is_closed)
+        close_connection(c);
+    resume_reading(c);
+}
+
+/* libuv cannot move a handle between loops, so the socket is opened anew from its descriptor. */
+static void reopen(message_t *message) {
+    connection_t *c = CONTAINER_OF(message, connection_t, message);
+    init_socket(c, c->loop);
+    int error = c->session->is_local ? uv_pipe_open(&c->socket.pipe, c->pending.fd)
+                                     : uv_tcp_open(&c->socket.tcp, c->pending.fd);
+    if (error)
+        close(c->pending.fd);
+    begin_serving(c, !error);
+}
+
+static void on_left_owner(uv_handle_t *handle) {
+    connection_t *c = handle->data;
+    loop_post(c->loop, &c->message, reopen);
+}
+
+static loop_t *least_loaded(loop_t *owner) {
+    loop_t *least = owner;
+    for (link_t *at = owner->network_loops.first; at; at = at->next) {
+        loop_t *loop = CONTAINER_OF(at, loop_t, link);
+        least = least == owner || loop->num_assigned < least->num_assigned ? loop : least;
+    }
+    return least;
+}
+
+static bool take_socket(connection_t *c, uv_stream_t *listener) {
+    struct ucred client;
+    if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->pending.fd))
+        return false;
+    if (!c->session->is_local)
+        return uv_tcp_nodelay(&c->socket.tcp, true) == 0;
+    uv_send_buffer_size(&c->socket.handle, &(int){UNIX_SEND_BUFFER_BYTES});
+    if (getsockopt(c->pending.fd, SOL_SOCKET, SO_PEERCRED, &client, &(socklen_t){sizeof client}) ==
+        0)
+        c->session->pid = client.pid;
+    return true;
+}
+
+bool connection_accept(loop_t *owner, uv_stream_t *listener, bool via_loopback) {
+    int64_t others = owner->api->connections;
+    if (others >= owner->max_connections + SPARE_CONNECTIONS)
         return false;
     connection_t *c = mem_zalloc(1, sizeof *c);
     if (!c || !(c->session = session_create(listener->type != UV_TCP, 0))) {
         mem_free(c);
         return false;
     }
-    c->reply_fd = -1;
-    c->loop = loop;
     c->via_loopback = via_loopback;
-    c->is_spare = others >= loop->max_connections;
-    loop->api->connections++;
-    http_init(&c->parser);
-    list_append(&loop->connections, &c->link);
-    restart_clock(c);
-
-    if (listener->type == UV_TCP) {
-        uv_tcp_init(&loop->uv, &c->socket.tcp);
-        uv_tcp_nodelay(&c->socket.tcp, true);
-    } else {
-        uv_pipe_init(&loop->uv, &c->socket.pipe, false);
-    }
-    c->socket.handle.data = c;
+    c->is_spare = others >= owner->max_connections;
+    c->reply_fd = -1;
     c->pending.buffers = c->buffers;
-    if (uv_accept(listener, &c->socket.stream) || uv_fileno(&c->socket.handle, &c->pending.fd))
-        close_connection(c);
-    struct ucred client;
-    if (c->phase != CLOSED && c->session->is_local &&
-        getsockopt(c->pending.fd, SOL_SOCKET, SO_PEERCRED, &client, &(socklen_t){sizeof client}) ==
-            0)
-        c->session->pid = client.pid;
-    resume_reading(c);
+    http_init(&c->parser);
+    init_socket(c, owner);
+
+    bool has_socket = take_socket(c, listener);
+    int copy =
+        has_socket && owner->network_loops.first ? fcntl(c->pending.fd, F_DUPFD_CLOEXEC, 0) : -1;
+    c->loop = copy < 0 ? owner : least_loaded(owner);
+    c->loop->num_assigned++;
+    owner->api->connections++;
+    if (copy < 0) {
+        begin_serving(c, has_socket);
+    } else {
+        c->pending.fd = copy;
+        uv_close(&c->socket.handle, on_left_owner);
+    }
     return true;
 }

@@ -7,8 +7,9 @@
  * 503 rather than silence, and health checks still pass. */
 enum { SPARE_CONNECTIONS = 16 };
 
-/* Takes the connection that waits on `listener`. False if there is no room for it yet. */
-bool connection_accept(loop_t *loop, uv_stream_t *listener, bool via_loopback);
+/* Takes the connection that waits on `listener`, for the loop that has the fewest. False if there
+ * is no room for it yet. */
+bool connection_accept(loop_t *owner, uv_stream_t *listener, bool via_loopback);
 
 /* The loop's `poll`. */
 int64_t connections_poll(loop_t *loop);

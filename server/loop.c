@@ -7,8 +7,9 @@ static void on_alarm(uv_timer_t *alarm) {
     loop_note_activity(CONTAINER_OF(alarm, loop_t, alarm));
 }
 
-/* Workers wake only a loop that is not polling, so it looks once more after saying so. Both sides
- * read and write the flag in one step, so whichever comes second sees what the other did before. */
+/* Other threads wake only a loop that is not polling, so it looks once more after saying so. Both
+ * sides read and write the flag in one step, so whichever comes second sees what the other did
+ * before. */
 static void stop_polling(loop_t *loop) {
     atomic_exchange(&loop->polling, false);
     uv_idle_stop(&loop->poller);
@@ -56,8 +57,56 @@ void loop_wake(void *context) {
         uv_async_send(&loop->waker);
 }
 
+/* Whoever fills an empty inbox wakes the loop. */
+void loop_post(loop_t *loop, message_t *message, void (*deliver)(message_t *message)) {
+    message_t *latest = atomic_load_explicit(&loop->inbox, memory_order_relaxed);
+    message->deliver = deliver;
+    do
+        message->next = latest;
+    while (!atomic_compare_exchange_weak(&loop->inbox, &latest, message));
+    if (!latest)
+        loop_wake(loop);
+}
+
+void loop_deliver(loop_t *loop) {
+    if (!loop->inbox)
+        return;
+    message_t *oldest = NULL;
+    for (message_t *message = atomic_exchange(&loop->inbox, NULL), *earlier; message;
+         message = earlier) {
+        earlier = message->next;
+        message->next = oldest;
+        oldest = message;
+    }
+    for (message_t *later; oldest; oldest = later) {
+        later = oldest->next;
+        oldest->deliver(oldest);
+    }
+    loop_note_activity(loop);
+}
+
+static void on_work(uv_work_t *work) {
+    request_work(work->data);
+}
+
+static void on_worked(uv_work_t *work, int cancelled) {
+    (void)cancelled;
+    loop_note_activity(CONTAINER_OF(work->loop, loop_t, uv));
+    request_on_worked(work->data);
+}
+
+attnd_status_t loop_offload(loop_t *loop, request_t *r) {
+    uv_work_t *work = arena_alloc(&r->arena, sizeof *work);
+    if (!work)
+        return ATTND_OUT_OF_MEMORY;
+    work->data = r;
+    uv_queue_work(&loop->uv, work, on_work, on_worked);
+    return ATTND_OK;
+}
+
 attnd_status_t loop_init(loop_t *loop, const loop_config_t *config, int64_t (*poll)(loop_t *loop)) {
     loop->config = config;
+    loop->owner = loop;
     loop->poll = poll;
     int error = uv_loop_init(&loop->uv);
     if (error)
@@ -65,12 +114,10 @@ attnd_status_t loop_init(loop_t *loop, const loop_config_t *config, int64_t (*po
     uv_idle_init(&loop->uv, &loop->poller);
     uv_timer_init(&loop->uv, &loop->alarm);
     error = uv_async_init(&loop->uv, &loop->waker, on_wake);
-    attnd_status_t status =
-        error ? FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error))
-              : sender_create(config->poll_us, loop_wake, loop, &loop->sender);
-    if (status != ATTND_OK)
-        loop_close(loop);
-    return status;
+    if (!error)
+        return ATTND_OK;
+    loop_close(loop);
+    return FAIL(ATTND_IO_ERROR, "cannot start the event loop: %s", uv_strerror(error));
 }
 
 static void close_handle(uv_handle_t *handle, void *unused) {

@@ -17,7 +17,7 @@ static attnd_status_t check(request_t *r);
 static attnd_status_t submit(request_t *r);
 static attnd_status_t reply(request_t *r);
 
-/* ---- 1. Decode the JSON into a call ---- */
+/* ---- 1. Decode the JSON into a call, on the connection's loop ---- */
 
 static size_t json_length(const request_t *r) {
     return r->json_bytes < 0 ? r->body_bytes : (size_t)r->json_bytes;
@@ -33,6 +33,11 @@ static attnd_status_t decode(request_t *r) {
     return status;
 }
 
+static attnd_status_t decode_off_the_loop(request_t *r) {
+    request_join_order(r);
+    return request_offload(r, decode, wait_in_order);
+}
+
 attnd_status_t route_infer(request_t *r) {
     int index;
     TRY(op_find(r->name, &index));
@@ -42,10 +47,8 @@ attnd_status_t route_infer(request_t *r) {
         return ATTND_OUT_OF_MEMORY;
     call->op = ops[index];
     call->arena = &r->arena;
-    if (json_length(r) > LOOP_JSON_BYTES) {
-        request_join_order(r);
-        return request_offload(r, decode, wait_in_order);
-    }
+    if (json_length(r) > LOOP_JSON_BYTES)
+        return request_on_owner(r, decode_off_the_loop);
     TRY(decode(r));
     return wait_in_order(r);
 }
@@ -116,29 +119,37 @@ static bool needs_finish(const call_t *call) {
     return false;
 }
 
-static attnd_status_t encode(request_t *r) {
-    call_t *call = r->state;
-    if (needs_finish(call))
-        TRY(call->op->finish(call));
-    infer_encode(call, &r->text);
-    return text_status(&r->text);
-}
-
-static attnd_status_t send_reply(request_t *r) {
+static size_t list_tensors(request_t *r, iobuf_t tensors[REPLY_MAX_TENSORS]) {
     const call_t *call = r->state;
-    iobuf_t tensors[REPLY_MAX_TENSORS];
     size_t count = 0;
     for (int i = 0; i < call->num_replied; i++) {
         const argument_t *output = &call->args[call->replied[i]];
         if (output->carrier == IN_BINARY)
             tensors[count++] = (iobuf_t){output->host, output->bytes};
     }
-    return count ? request_reply_tensors(r, tensors, count) : request_reply(r);
+    return count;
+}
+
+static size_t encode(request_t *r, iobuf_t tensors[REPLY_MAX_TENSORS]) {
+    infer_encode(r->state, &r->text);
+    return list_tensors(r, tensors);
+}
+
+static attnd_status_t encode_off_the_loop(request_t *r) {
+    call_t *call = r->state;
+    if (needs_finish(call))
+        TRY(call->op->finish(call));
+    infer_encode(call, &r->text);
+    return ATTND_OK;
+}
+
+static attnd_status_t send_encoded(request_t *r) {
+    return request_reply_encoded(r, 0, list_tensors);
 }
 
 static attnd_status_t reply(request_t *r) {
-    if (needs_finish(r->state) || infer_encoded_bound(r->state) > LOOP_JSON_BYTES)
-        return request_offload(r, encode, send_reply);
-    TRY(encode(r));
-    return send_reply(r);
+    size_t json_bytes = infer_encoded_bound(r->state);
+    if (needs_finish(r->state) || json_bytes > LOOP_JSON_BYTES)
+        return request_offload(r, encode_off_the_loop, send_encoded);
+    return request_reply_encoded(r, json_bytes, encode);
 }

@@ -7,6 +7,8 @@
 #include "scheduler/scheduler.h"
 #include "storage/state_dir.h"
 
+#include <stdatomic.h>
+
 typedef struct {
     sched_config_t sched; /* its `wake` is called when api_poll has something to do */
     size_t max_body_bytes, max_inflight_bytes;
@@ -34,7 +36,9 @@ typedef struct {
     list_t requests, spare_requests;
     list_t arrival_order; /* see request.h */
     list_t unblocked;     /* requests whose wait among those on a cache is over */
-    size_t inflight_bytes;
     int64_t connections;
-    bool draining, has_failed;
+
+    /* Network loops use these too, with the settings, the routes and store->buffers. */
+    atomic_size_t inflight_bytes;
+    atomic_bool draining, has_failed;
 } api_t;

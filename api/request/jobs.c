@@ -45,7 +45,7 @@ static attnd_status_t submit(request_t *r) {
     job->spent_ns = job->timeout_us ? now_ns() - r->arrived_ns : 0;
     TRY(sched_submit(r->api->sched, job));
     request_suspend(r, job->apply ? NULL : cancel);
-    if (!r->peer && !job->apply)
+    if (r->is_detached && !job->apply)
         cancel(r);
     return ATTND_OK;
 }

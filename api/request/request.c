@@ -3,7 +3,7 @@
  *   1. open      the connection has read the headers
  *   2. route     access is checked, and the URL selects a route
  *   3. receive   the body is gathered, unless the route streams it
- *   4. order     the request waits for those that arrived earlier
+ *   4. order     it moves to the owner loop, and waits for those that arrived earlier
  *   5. handle    the route's steps run, with waits between them
  *   6. reply     a result or an error is sent
  *   7. end       all that the request holds is released */
@@ -24,7 +24,8 @@ enum {
     MAX_JSON_ON_LOOP_BYTES = 8 * KIB,
     /* Ended requests are kept with their memory, so that a steady load allocates nothing. */
     MAX_SPARES = 512,
-    MAX_SPARE_TEXT_BYTES = 16 * KIB,
+    MAX_SPARE_BUFFER_BYTES = 16 * KIB,
+    MAX_SPARE_BODIES = 64, /* since they are cut from the pinned slab */
 };
 
 typedef struct deferred {
@@ -37,32 +38,44 @@ static attnd_status_t receive(request_t *r);
 static attnd_status_t arrive(request_t *r);
 static attnd_status_t handle(request_t *r);
 static void run_step(request_t *r, step_t step);
-static attnd_status_t check_room(const request_t *r, size_t bytes);
+static attnd_status_t check_room(const request_t *r, size_t bytes, size_t held_bytes);
 static void reply_with_error(request_t *r, attnd_status_t status);
 static void release_hold(request_t *r);
 
 /* Whether the client may still get a reply. */
 static bool is_open(const request_t *r) {
-    return r->peer && r->reply != REPLY_ENDED;
+    return !r->is_detached && r->reply != REPLY_ENDED;
 }
 
 /* ======== 1. Open ======== */
 
-request_t *request_open(api_t *api, session_t *session, const transport_t *transport, void *peer) {
-    request_t *r = LIST_ITEM(list_shift(&api->spare_requests), request_t, link);
+request_t *request_open_apart(api_t *api, list_t *spares, session_t *session,
+                              const transport_t *transport) {
+    request_t *r = LIST_ITEM(list_shift(spares), request_t, link);
     if (!r && !(r = mem_zalloc(1, sizeof *r)))
         return NULL;
     arena_t arena = r->arena;
     text_t text = r->text;
+    char *body_buffer = r->body_buffer;
+    size_t body_buffer_bytes = r->body_buffer_bytes;
     memset(r, 0, offsetof(request_t, job));
     r->api = api;
-    r->session = session_hold(session);
+    r->session = session;
     r->op = -1;
     r->arena = arena;
     r->text = text;
+    r->body_buffer = body_buffer;
+    r->body_buffer_bytes = body_buffer_bytes;
     r->transport = transport;
-    r->peer = peer;
-    list_append(&api->requests, &r->link);
+    return r;
+}
+
+request_t *request_open(api_t *api, session_t *session, const transport_t *transport, void *peer) {
+    request_t *r = request_open_apart(api, &api->spare_requests, session, transport);
+    if (r) {
+        r->peer = peer;
+        request_adopt(r);
+    }
     return r;
 }
 
@@ -157,17 +170,19 @@ static attnd_status_t check_body_size(const request_t *r, size_t bytes) {
 
 /* Moves the body to a larger buffer, placed so that its binary part is aligned. */
 static attnd_status_t grow_body(request_t *r, size_t capacity) {
-    buffers_t *pool = r->api->store->buffers;
     size_t padding = r->json_bytes > 0 ? (size_t)-r->json_bytes % BODY_ALIGNMENT : 0;
-    char *buffer = buffer_take(pool, padding + capacity);
-    if (!buffer)
-        return ATTND_OUT_OF_MEMORY;
-    if (r->body_bytes > 0)
-        memcpy(buffer + padding, r->body, r->body_bytes);
-    buffer_return(pool, r->body_buffer);
-    r->body_buffer = buffer;
+    if (padding + capacity > r->body_buffer_bytes) {
+        char *buffer = buffer_take(r->api->store->buffers, padding + capacity);
+        if (!buffer)
+            return ATTND_OUT_OF_MEMORY;
+        if (r->body_bytes > 0)
+            memcpy(buffer + padding, r->body, r->body_bytes);
+        buffer_return(r->api->store->buffers, r->body_buffer);
+        r->body_buffer = buffer;
+        r->body_buffer_bytes = padding + capacity;
+    }
     r->body_capacity = capacity;
-    r->body = buffer + padding;
+    r->body = r->body_buffer + padding;
     return ATTND_OK;
 }
 
@@ -196,7 +211,7 @@ static attnd_status_t begin_gathering(request_t *r) {
                     r->json_bytes, JSON_MAX_BYTES);
     if (r->content_length > 0) {
         TRY(check_body_size(r, (size_t)r->content_length));
-        TRY(check_room(r, (size_t)r->content_length));
+        TRY(check_room(r, (size_t)r->content_length, r->api->inflight_bytes));
     }
     return gather(r);
 }
@@ -236,7 +251,8 @@ attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next) {
 
 void request_on_read(request_t *r, size_t bytes, bool body_ended) {
     r->read_bytes = bytes;
-    run_step(r, body_ended ? arrive : r->after_read);
+    if (is_open(r))
+        run_step(r, body_ended ? arrive : r->after_read);
 }
 
 /* ======== 4. Order ======== */
@@ -250,6 +266,25 @@ static attnd_status_t arrive(request_t *r) {
     if (is_ordered && r->route->body != BODY_TENSORS)
         return request_in_order(r, r->after_read);
     return r->after_read(r);
+}
+
+attnd_status_t request_on_owner(request_t *r, step_t next) {
+    if (r->is_adopted)
+        return next(r);
+    r->after_adoption = next;
+    return ATTND_OK;
+}
+
+bool request_needs_owner(const request_t *r) {
+    return r->after_adoption != NULL;
+}
+
+void request_adopt(request_t *r) {
+    r->is_adopted = true;
+    session_hold(r->session);
+    list_append(&r->api->requests, &r->link);
+    if (r->after_adoption)
+        run_step(r, r->after_adoption);
 }
 
 static request_t *first_in_order(const api_t *api) {
@@ -294,14 +329,18 @@ static attnd_status_t stop_waiting(request_t *r) {
     return is_open(r) ? step(r) : ATTND_OK;
 }
 
-attnd_status_t request_in_order(request_t *r, step_t next) {
+static attnd_status_t wait_in_order(request_t *r) {
     request_t *first = first_in_order(r->api);
-    r->after_wait = next;
     if (!first || first == r)
         return stop_waiting(r);
     request_join_order(r);
     request_suspend(r, NULL);
     return ATTND_OK;
+}
+
+attnd_status_t request_in_order(request_t *r, step_t next) {
+    r->after_wait = next;
+    return request_on_owner(r, wait_in_order);
 }
 
 attnd_status_t request_in_cache_order(request_t *r, cache_t *cache, step_t next) {
@@ -340,6 +379,8 @@ static attnd_status_t run_handler(request_t *r) {
 }
 
 static attnd_status_t handle(request_t *r) {
+    if (r->route->body != BODY_TENSORS && !r->is_adopted)
+        return request_on_owner(r, handle);
     if (r->route->body == BODY_TENSORS && r->json_bytes > (int64_t)r->body_bytes)
         return INVALID("Inference-Header-Content-Length is %" PRId64 ", but the whole body has %zu "
                        "bytes; give the length of its JSON",
@@ -419,24 +460,26 @@ attnd_status_t request_defer(request_t *r, void (*release)(void *object), void *
     return ATTND_OK;
 }
 
-static attnd_status_t check_room(const request_t *r, size_t bytes) {
+static attnd_status_t check_room(const request_t *r, size_t bytes, size_t held_bytes) {
     size_t limit = r->api->config.max_inflight_bytes;
     if (bytes > limit || r->charged_bytes > limit - bytes)
         return FAIL(ATTND_TOO_LARGE,
                     "the request and its reply need %zu bytes or more, and --max-inflight is %zu; "
                     "send less at once",
                     r->charged_bytes + bytes, limit);
-    if (r->api->inflight_bytes > limit - bytes)
+    if (held_bytes > limit - bytes)
         return FAIL(ATTND_OVERLOADED,
                     "requests in flight hold %zu of the %zu bytes of --max-inflight, and this one "
                     "needs %zu more; try again",
-                    r->api->inflight_bytes, limit, bytes);
+                    held_bytes, limit, bytes);
     return ATTND_OK;
 }
 
 attnd_status_t request_charge(request_t *r, size_t bytes) {
-    TRY(check_room(r, bytes));
-    r->api->inflight_bytes += bytes;
+    size_t held = r->api->inflight_bytes;
+    do
+        TRY(check_room(r, bytes, held));
+    while (!atomic_compare_exchange_weak(&r->api->inflight_bytes, &held, held + bytes));
     r->charged_bytes += bytes;
     return ATTND_OK;
 }
@@ -463,30 +506,26 @@ attnd_status_t request_buffer(request_t *r, size_t bytes, void **memory) {
 
 /* ======== 6. Reply ======== */
 
-static void report_outcome(const request_t *r, const reply_head_t *head, attnd_status_t status) {
+static void report_outcome(const request_t *r, const char *status_line, attnd_status_t status) {
     api_t *api = r->api;
     size_t route = r->route ? (size_t)(r->route - api->routes) : api->num_routes;
     telemetry_on_reply(&api->telemetry, route, r->op, status, r->arrived_ns);
     if (r->target)
-        log_debug("%s %s: %s%s%s", r->method, r->target, head->status, status ? ": " : "",
+        log_debug("%s %s: %s%s%s", r->method, r->target, status_line, status ? ": " : "",
                   status ? attnd_last_error() : "");
 }
 
-static void send_bufs(request_t *r, const reply_head_t *head, const iobuf_t *bufs, size_t count) {
+static void send_buf(request_t *r, const reply_head_t *head, iobuf_t buf) {
     if (head)
         r->unsent_bytes = head->content_length;
-    for (size_t i = 0; i < count; i++) {
-        assert(bufs[i].bytes <= r->unsent_bytes);
-        r->unsent_bytes -= bufs[i].bytes;
-    }
+    assert(buf.bytes <= r->unsent_bytes);
+    r->unsent_bytes -= buf.bytes;
     r->reply = r->unsent_bytes > 0 ? REPLY_STREAMING : REPLY_ENDED;
-    r->transport->write(r->peer, head, bufs, count, r->reply == REPLY_ENDED);
+    r->transport->write(r->peer, head, &buf, 1, r->reply == REPLY_ENDED);
 }
 
-/* Sends the head, the request's text, and then `tail`. */
-static attnd_status_t begin_reply(request_t *r, reply_head_t *head, const iobuf_t *tail,
-                                  size_t count) {
-    assert(count <= REPLY_MAX_TENSORS);
+/* Sends the head and the request's text. */
+static attnd_status_t begin_reply(request_t *r, reply_head_t *head) {
     if (!is_open(r))
         return ATTND_OK;
     TRY(text_status(&r->text));
@@ -495,12 +534,9 @@ static attnd_status_t begin_reply(request_t *r, reply_head_t *head, const iobuf_
     r->api->inflight_bytes += uncharged;
     r->charged_bytes += uncharged;
 
-    iobuf_t bufs[REPLY_MAX_BUFS] = {{r->text.data, r->text.length}};
-    for (size_t i = 0; i < count; i++)
-        bufs[1 + i] = tail[i];
     head->status = error_status_line(ATTND_OK);
-    report_outcome(r, head, ATTND_OK);
-    send_bufs(r, head, bufs, 1 + count);
+    report_outcome(r, head->status, ATTND_OK);
+    send_buf(r, head, (iobuf_t){r->text.data, r->text.length});
     return ATTND_OK;
 }
 
@@ -523,16 +559,35 @@ attnd_status_t request_reply_with_fd(request_t *r, int fd) {
                          .json_bytes = -1,
                          .has_fd = true,
                          .fd = fd};
-    return begin_reply(r, &head, NULL, 0);
+    return begin_reply(r, &head);
 }
 
-attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count) {
-    reply_head_t head = {.content_type = CONTENT_BYTES,
-                         .content_length = r->text.length,
-                         .json_bytes = (int64_t)r->text.length};
-    for (size_t i = 0; i < count; i++)
-        head.content_length += tensors[i].bytes;
-    return begin_reply(r, &head, tensors, count);
+attnd_status_t request_reply_encoded(request_t *r, size_t json_bytes, encoder_t encode) {
+    if (!is_open(r))
+        return ATTND_OK;
+    text_reserve(&r->text, json_bytes);
+    TRY(text_status(&r->text));
+    report_outcome(r, error_status_line(ATTND_OK), ATTND_OK);
+    r->reply = REPLY_ENDED;
+    r->encode = encode;
+    if (r->transport->encode)
+        r->transport->encode(r->peer);
+    else
+        request_write_encoded(r, r->transport, r->peer);
+    return ATTND_OK;
+}
+
+void request_write_encoded(request_t *r, const transport_t *transport, void *peer) {
+    iobuf_t bufs[REPLY_MAX_BUFS];
+    size_t num_tensors = r->encode(r, bufs + 1);
+    assert(!r->text.failed && num_tensors <= REPLY_MAX_TENSORS);
+    bufs[0] = (iobuf_t){r->text.data, r->text.length};
+    reply_head_t head = {.status = error_status_line(ATTND_OK),
+                         .content_type = num_tensors ? CONTENT_BYTES : CONTENT_JSON,
+                         .json_bytes = num_tensors ? (int64_t)r->text.length : -1};
+    for (size_t i = 0; i <= num_tensors; i++)
+        head.content_length += bufs[i].bytes;
+    transport->write(peer, &head, bufs, 1 + num_tensors, true);
 }
 
 attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_t total_bytes,
@@ -540,13 +595,13 @@ attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_
     reply_head_t head = {
         .content_type = content_type, .content_length = total_bytes, .json_bytes = -1};
     r->after_write = next;
-    return begin_reply(r, &head, NULL, 0);
+    return begin_reply(r, &head);
 }
 
 attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_t next) {
     r->after_write = next;
     if (is_open(r))
-        send_bufs(r, NULL, &(iobuf_t){data, bytes}, 1);
+        send_buf(r, NULL, (iobuf_t){data, bytes});
     return ATTND_OK;
 }
 
@@ -562,7 +617,17 @@ static const char *error_headers(const request_t *r, attnd_status_t status) {
                                                 : NULL;
 }
 
+static attnd_status_t fail_as_noted(request_t *r) {
+    return FAIL(r->job.status, "%s", r->job.message);
+}
+
 static void reply_with_error(request_t *r, attnd_status_t status) {
+    if (!r->is_adopted) { /* the job is unused so far, and can carry the error to the owner */
+        r->job.status = ATTND_OK;
+        job_fail(&r->job, status);
+        r->after_adoption = fail_as_noted;
+        return;
+    }
     if (!is_open(r))
         return;
     /* An error cannot follow part of a reply, nor use text that another thread may be writing. */
@@ -587,8 +652,8 @@ static void reply_with_error(request_t *r, attnd_status_t status) {
         .json_bytes = -1,
         .headers = error_headers(r, status),
     };
-    report_outcome(r, &head, status);
-    send_bufs(r, &head, &body, 1);
+    report_outcome(r, head.status, status);
+    send_buf(r, &head, body);
 }
 
 void request_refuse(request_t *r, attnd_status_t status) {
@@ -600,7 +665,7 @@ void request_refuse(request_t *r, attnd_status_t status) {
 /* ======== 7. End ======== */
 
 void request_detach(request_t *r) {
-    r->peer = NULL;
+    r->is_detached = true;
     r->holds++;
     if (r->on_leave)
         r->on_leave(r);
@@ -608,6 +673,7 @@ void request_detach(request_t *r) {
 }
 
 static void destroy(request_t *r) {
+    buffer_return(r->api->store->buffers, r->body_buffer);
     arena_free(&r->arena);
     text_free(&r->text);
     mem_free(r);
@@ -620,27 +686,38 @@ static void end(request_t *r) {
     for (deferred_t *deferred = r->deferred; deferred; deferred = deferred->earlier)
         deferred->release(deferred->object);
     session_release(r->session);
-    buffer_return(api->store->buffers, r->body_buffer);
     api->inflight_bytes -= r->charged_bytes;
     list_remove(&api->requests, &r->link);
-    if (api->spare_requests.count >= MAX_SPARES) {
-        destroy(r);
-        return;
-    }
-    arena_reset(&r->arena);
-    if (r->text.capacity > MAX_SPARE_TEXT_BYTES)
-        text_free(&r->text);
-    text_clear(&r->text);
-    list_prepend(&api->spare_requests, &r->link);
+    if (r->transport->recycle)
+        r->transport->recycle(r->peer);
+    else
+        request_recycle(r, &api->spare_requests);
 }
 
 static void release_hold(request_t *r) {
     assert(r->holds > 0);
-    if (--r->holds == 0 && !r->peer)
+    if (--r->holds == 0 && r->is_detached)
         end(r);
 }
 
-void requests_free_spares(api_t *api) {
-    while (api->spare_requests.first)
-        destroy(LIST_ITEM(list_shift(&api->spare_requests), request_t, link));
+void request_recycle(request_t *r, list_t *spares) {
+    if (spares->count >= MAX_SPARES) {
+        destroy(r);
+        return;
+    }
+    if (r->body_buffer_bytes > MAX_SPARE_BUFFER_BYTES || spares->count >= MAX_SPARE_BODIES) {
+        buffer_return(r->api->store->buffers, r->body_buffer);
+        r->body_buffer = NULL;
+        r->body_buffer_bytes = 0;
+    }
+    if (r->text.capacity > MAX_SPARE_BUFFER_BYTES)
+        text_free(&r->text);
+    text_clear(&r->text);
+    arena_reset(&r->arena);
+    list_prepend(spares, &r->link);
+}
+
+void requests_free(list_t *spares) {
+    while (spares->first)
+        destroy(LIST_ITEM(list_shift(spares), request_t, link));
 }

@@ -1,8 +1,12 @@
-/* One request, from its headers to its reply. Everything here runs on the loop thread.
+/* One request, from its headers to its reply. One thread has it at a time: its connection's loop
+ * while the body is gathered, and then the owner loop, which has the API. With --loops 1 they are
+ * the same.
  *
  * A route's handler is a chain of steps. The first runs once the body has arrived, or, for a
- * BODY_STREAM route, once the headers have. A step that fails returns its status, and the client
- * gets that error with the thread's message. A step that succeeds ends by doing one of these:
+ * BODY_STREAM route, once the headers have. Steps run on the owner loop, except that a BODY_TENSORS
+ * route starts on the connection's, where it may only decode. A step that fails returns its status,
+ * and the client gets that error with the thread's message. A step that succeeds ends by doing one
+ * of these:
  *
  *   request_reply                the whole reply
  *   request_read, request_write  a chunk of a streamed body or reply, then the next step
@@ -22,6 +26,9 @@
 enum { BODY_ALIGNMENT = 256 };
 
 typedef attnd_status_t (*task_t)(request_t *r, transfer_t *transfer);
+
+/* Appends to r->text, lists the binary tensors that follow it, and returns their number. */
+typedef size_t (*encoder_t)(request_t *r, iobuf_t tensors[REPLY_MAX_TENSORS]);
 
 struct request {
     api_t *api;
@@ -52,8 +59,10 @@ struct request {
 
     link_t link; /* in the list of live, or of spare, requests */
     const transport_t *transport;
-    void *peer; /* NULL once the connection is done with the request */
-    int holds;  /* steps that are running, and suspensions */
+    void *peer;
+    bool is_detached; /* the connection is done with the request */
+    bool is_adopted;  /* by the owner loop */
+    int holds;        /* steps that are running, and suspensions */
     struct deferred *deferred;
     size_t charged_bytes; /* against --max-inflight */
 
@@ -62,15 +71,16 @@ struct request {
     const char *query[MAX_QUERY_KEYS];
     char allow_header[ALLOW_HEADER_BYTES];
     char *body_buffer; /* `body` lies a little way into it */
-    size_t body_capacity;
+    size_t body_buffer_bytes, body_capacity;
     bool has_arrived; /* with its last byte */
     bool is_in_order; /* it has a place in api->arrival_order */
     link_t order_link;
     list_t *cache_order; /* the list that has `cache_link`, or NULL */
     link_t cache_link;
 
-    step_t after_wait, after_read, after_write, work, after_work, apply, after_job;
+    step_t after_adoption, after_wait, after_read, after_write, work, after_work, apply, after_job;
     task_t task;
+    encoder_t encode;
     void (*on_leave)(request_t *r);
     attnd_status_t work_status;
     char *work_message;
@@ -103,6 +113,19 @@ void request_on_worked(request_t *r);
  * not started is dropped. */
 void request_detach(request_t *r);
 
+/* ---- For a connection on another thread than the API's ---- */
+
+/* The caller sets `peer`. After each request_start and request_on_read, it asks whether the request
+ * needs the owner. If so, or before any other call, it has the owner's thread adopt the request. */
+request_t *request_open_apart(api_t *api, list_t *spares, session_t *session,
+                              const transport_t *transport);
+bool request_needs_owner(const request_t *r);
+void request_adopt(request_t *r);
+
+/* The answers to transport_t's `encode` and `recycle`. */
+void request_write_encoded(request_t *r, const transport_t *transport, void *peer);
+void request_recycle(request_t *r, list_t *spares);
+
 /* ======== For handlers ======== */
 
 /* One of the query parameters that the route lists, decoded; NULL if it is absent. */
@@ -116,6 +139,9 @@ attnd_status_t request_query_number(const request_t *r, const char *key, double 
 /* Reads the next `bytes` (at least 1) of a streamed body into `to`. In `next`, r->read_bytes is
  * less only if the body has ended. `next` never runs before this returns. */
 attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next);
+
+/* Runs `next` on the owner loop. request_in_order does so too. */
+attnd_status_t request_on_owner(request_t *r, step_t next);
 
 /* ---- The arrival order ----
  *
@@ -167,8 +193,9 @@ attnd_status_t request_reply_as(request_t *r, const char *content_type);
  * `needs_unix`. */
 attnd_status_t request_reply_with_fd(request_t *r, int fd);
 
-/* r->text and then binary tensors, which must stay until the request ends. */
-attnd_status_t request_reply_tensors(request_t *r, const iobuf_t *tensors, size_t count);
+/* JSON of up to `json_bytes` and then binary tensors, which `encode` gives on the connection's
+ * loop. The tensors must stay until the request ends. */
+attnd_status_t request_reply_encoded(request_t *r, size_t json_bytes, encoder_t encode);
 
 /* Sends r->text as the start of a reply of `total_bytes` in all; request_write sends the rest.
  * `next` runs once the bytes have left, unless they completed the reply, and never before the call
@@ -182,4 +209,4 @@ attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_
 /* Continues the requests that have come to the front of the arrival order. False if none has. */
 bool requests_advance(api_t *api);
 
-void requests_free_spares(api_t *api);
+void requests_free(list_t *spares);

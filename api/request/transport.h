@@ -48,4 +48,9 @@ typedef struct {
     void (*abort)(void *peer);
     /* Calls request_work on another thread, then request_on_worked. `peer` is still attached. */
     attnd_status_t (*offload)(void *peer, request_t *r);
+
+    /* Only for a connection on another thread than the API's. On that thread, they call
+     * request_write_encoded and request_recycle. */
+    void (*encode)(void *peer);
+    void (*recycle)(void *peer);
 } transport_t;

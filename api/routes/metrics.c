@@ -85,19 +85,21 @@ static void put_histograms(text_t *text, const telemetry_t *stats) {
 
 static void put_caches(text_t *text, const registry_t *caches) {
     static const struct {
-        const char *name, *help;
+        const char *name, *type, *help;
     } families[] = {
-        {"attnd_cache_pages", "A cache's pages."},
-        {"attnd_cache_free_pages", "A cache's pages that no sequence holds."},
-        {"attnd_cache_sequences", "A cache's sequences."},
-        {"attnd_cache_bytes", "A cache's device memory."},
+        {"attnd_cache_pages", "gauge", "A cache's pages."},
+        {"attnd_cache_free_pages", "gauge", "A cache's pages that no sequence holds."},
+        {"attnd_cache_sequences", "gauge", "A cache's sequences."},
+        {"attnd_cache_bytes", "gauge", "A cache's device memory."},
+        {"attnd_cache_expired_sequences_total", "counter", "Sequences that ttl_s has deleted."},
     };
     for (size_t family = 0; family < COUNT_OF(families); family++) {
-        put_family(text, families[family].name, "gauge", families[family].help);
+        put_family(text, families[family].name, families[family].type, families[family].help);
         for (size_t i = 0; i < caches->count; i++) {
             const cache_t *cache = caches->items[i];
             size_t values[] = {(size_t)cache->config.num_pages, (size_t)pages_free(&cache->kv.pool),
-                               cache->kv.sequences.count, cache->block.bytes};
+                               cache->kv.sequences.count, cache->block.bytes,
+                               (size_t)cache->num_expired};
             text_printf(text, "%s{cache=\"%s\"} %zu\n", families[family].name, cache->named.name,
                         values[family]);
         }

@@ -10,20 +10,26 @@
 
 /* ---- POST /v2/tensors ---- */
 
+enum { TENSORS_IN_A_SLICE = 256 };
+
 typedef struct {
     safetensors_stream_t stream;
     tensor_set_t tensors; /* in the header's order */
 } upload_t;
 
+/* A few at a time, so that other tasks can pass. */
 static attnd_status_t create_tensors(request_t *r, transfer_t *transfer) {
     (void)transfer;
     upload_t *upload = r->state;
     const safetensors_t *header = &upload->stream.header;
     memory_t *memory = r->api->store->memory;
-    TRY(memory_check_room(memory, "the file", header->data_bytes));
-    for (size_t i = 0; i < header->num_entries; i++)
+    size_t first = upload->tensors.count;
+    if (first == 0)
+        TRY(memory_check_room(memory, "the file", header->data_bytes));
+    for (size_t i = first; i < header->num_entries && i < first + TENSORS_IN_A_SLICE; i++)
         TRY(tensor_set_add(&upload->tensors, memory, header->entries[i].name,
                            &header->entries[i].type));
+    r->job.is_paused = upload->tensors.count < header->num_entries;
     return ATTND_OK;
 }
 

@@ -74,8 +74,8 @@ class DecodeLoad:
         stats = self.daemon.client.stats("paged_attention")[0]
         return stats["inference_count"], stats["execution_count"]
 
-    def _wrk(self, connections: int, seconds: float) -> Json:
-        most_threads = max(1, min(4, len(os.sched_getaffinity(0)) // 4, connections // 4))
+    def _wrk(self, connections: int, seconds: float, threads: int) -> Json:
+        most_threads = max(1, min(threads, len(os.sched_getaffinity(0)) // 2, connections // 4))
         threads = max(count for count in range(1, most_threads + 1) if connections % count == 0)
         script = Path(__file__).with_name("replay.lua")
         command = ["wrk", f"-t{threads}", f"-c{connections}", f"-d{math.ceil(seconds) + 1}", "--timeout=60"]
@@ -93,10 +93,10 @@ class DecodeLoad:
             raise RuntimeError(f"replies were wrong or missing:\n{output}")
         return result
 
-    def run(self, connections: int, seconds: float) -> Json:
+    def run(self, connections: int, seconds: float, threads: int = 4) -> Json:
         """Throughput, percentiles and the mean batch. Raises if any reply is wrong."""
         requests, launches = self._batches()
-        while not (result := self._wrk(connections, seconds))["requests_per_s"]:
+        while not (result := self._wrk(connections, seconds, threads))["requests_per_s"]:
             if (seconds := 2 * seconds) > LONGEST_RUN_S:
                 raise RuntimeError("the daemon gives no replies")
         requests_after, launches_after = self._batches()

@@ -12,6 +12,14 @@ _ROWS = {
         " **{bandwidth_share:.0%}** of a streaming kernel's {device_gb_per_s:,.0f} GB/s",
     ),
     "short_contexts": ("The same on {context:,}-token contexts", "**{requests_per_s:,.0f} requests/s**"),
+    "several_loops": (
+        "The same with `--loops {loops}`",
+        "**{requests_per_s:,.0f} requests/s** in batches of {mean_batch:.0f}",
+    ),
+    "large_tensors": (
+        "A prefill of {mib:.0f} MiB in and out, through the Python client and a Unix socket",
+        "**{gb_per_s:.1f} GB/s**",
+    ),
     "lone_request": (
         "One connection, one such token, TCP",
         "**{overhead_us:.0f} µs** beyond the kernel's {kernel_us:.0f}",

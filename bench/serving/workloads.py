@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .client import client_overhead
+from .client import client_overhead, large_prefill
 from .daemon import Daemon, Json, Link, inference
 from .decode import WRK_START_S, DecodeLoad, Heads
 from .shared import Cuda, MlaStep
@@ -30,9 +30,11 @@ class Sizes:
     mla_batch: int = 64
     mla_heads: int = 128
     many_requests: int = 1_000_000
+    sent_tokens: int = 4096
+    loops: tuple[int, ...] = (2, 4, 6)
 
 
-CPU_SIZES = Sizes(16, 1024, 128, 512, 2, 16, 10_000)
+CPU_SIZES = Sizes(16, 1024, 128, 512, 2, 16, 10_000, 128, (2,))
 
 
 class Bench:
@@ -115,6 +117,24 @@ def long_contexts(bench: Bench) -> Json:
 def short_contexts(bench: Bench) -> Json:
     """The same on short contexts, where the host is the limit."""
     return _load(bench, bench.sizes.short_context)
+
+
+def several_loops(bench: Bench) -> Json:
+    """Short contexts again, on daemons with more --loops."""
+    sizes, by_loops = bench.sizes, {}
+    for loops in sizes.loops:
+        with (
+            Daemon(bench.binary, [*bench.device_flags, f"--loops={loops}"]) as daemon,
+            DecodeLoad(daemon, sizes.connections, sizes.short_context, Heads()) as load,
+        ):
+            result = load.run(sizes.connections, bench.seconds, threads=8)
+        by_loops[loops] = result["requests_per_s"]
+    return result | {"loops": loops, "by_loops": by_loops}
+
+
+def large_tensors(bench: Bench) -> Json:
+    """A prefill's inputs and output through the Python client and a Unix socket."""
+    return large_prefill(bench.daemon, bench.sizes.sent_tokens, bench.seconds)
 
 
 def lone_request(bench: Bench) -> Json:
@@ -225,5 +245,7 @@ WORKLOADS: dict[str, Callable[[Bench], Json]] = {
         decode_beside_prefill,
         cuda_shared_memory,
         system_shared_memory,
+        large_tensors,
+        several_loops,
     )
 }

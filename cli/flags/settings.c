@@ -29,6 +29,8 @@ static const flag_t flags[] = {
          .argument = "auto|portable", .preset = "auto"),
     FLAG(SERVE, "workers", INT, workers, "Threads that launch work, with a stream each.",
          .least = 1, .most = MAX_WORKERS),
+    FLAG(SERVE, "loops", INT, loops, "Event loops that read, parse and answer requests.",
+         .preset = "1", .least = 1, .most = 64),
     FLAG(SERVE, "weights", WORDS, weights,
          "A .safetensors file, index or folder to make resident. Repeatable.", .argument = "PATH"),
     FLAG(SERVE, "stack-experts", TEXT, stack_experts,

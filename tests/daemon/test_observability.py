@@ -150,3 +150,13 @@ def test_the_daemon_does_what_its_openapi_says(tmp_path):
             "--phases=coverage,fuzzing",
         ]
         subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def test_expired_sequences_are_counted():
+    with Daemon() as daemon:
+        create_cache(daemon, "brief", ttl_s=0.05)
+        sample = 'attnd_cache_expired_sequences_total{cache="brief"}'
+        assert daemon.metrics()[sample] == 0
+        for seq_id in (1, 2):
+            run_step(daemon, "brief", seq_id, 0, [1])
+        eventually(lambda: daemon.metrics()[sample] == 2)

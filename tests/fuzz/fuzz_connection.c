@@ -41,6 +41,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!loop.api) {
         signal(SIGPIPE, SIG_IGN);
         REQUIRE(loop_init(&loop, &config, connections_poll) == ATTND_OK);
+        REQUIRE(sender_create(0, loop_wake, &loop, &loop.sender) == ATTND_OK);
         loop.api = fuzz_daemon();
         loop.api->config.allow_shm = false; /* or an input could name another program's memory */
         loop.max_connections = 1;

@@ -133,7 +133,8 @@ static uint64_t fingerprint(const store_t *store) {
 }
 
 int fuzz_ask(const fuzz_request_t *request) {
-    static const transport_t transport = {on_read, on_write, on_abort, on_offload};
+    static const transport_t transport = {
+        .read = on_read, .write = on_write, .abort = on_abort, .offload = on_offload};
     api_t *api = fuzz_daemon();
     uint64_t before = fingerprint(api->store);
     peer.request = request;

@@ -40,6 +40,8 @@ class Response:
     status: int
     headers: dict[bytes, bytes]
     body: bytearray
+    tensors: bytearray | memoryview
+    """What follows the JSON of an inference reply."""
 
 
 Steps: TypeAlias = Generator[Call, Response, T]

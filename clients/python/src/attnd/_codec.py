@@ -160,13 +160,12 @@ def infer(
 
 
 def _decode(response: Response, options: Options, torch_device: Any) -> Reply:
-    at = int(response.headers.get(b"inference-header-content-length", len(response.body)))
-    head = json.loads(response.body[:at].decode())
+    head, at = json.loads(response.body.decode()), 0
     outputs = {}
     for output in head.get("outputs", ()):
         name, size = output["name"], output.get("parameters", {}).get("binary_data_size")
         if size is not None:
-            data = memoryview(response.body)[at : at + size]
+            data = memoryview(response.tensors)[at : at + size]
             outputs[name] = from_wire(output["datatype"], output["shape"], data, torch_device)
             at += size
         elif isinstance(shared := options.get("into", {}).get(name), SharedTensor):

@@ -9,10 +9,15 @@ from __future__ import annotations
 import os
 import random
 import socket
+import weakref
+from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ._calls import Call, Response
 from .errors import ConnectionLost, error_from_reply
@@ -20,6 +25,9 @@ from .errors import ConnectionLost, error_from_reply
 FIRST_READ_BYTES = 1 << 16
 _JOINED_BYTES = 1 << 18  # below this, one copy costs less than a second system call
 _CHUNK_BYTES = 1 << 22
+_UNIX_SEND_BUFFER_BYTES = 1 << 21  # it does not grow by itself, as TCP's does
+_REUSED_BYTES = range(1 << 20, 1 << 29)
+_spare_buffers: deque[NDArray[np.uint8]] = deque(maxlen=2)
 
 
 def _header(name: str, value: str | None) -> str:
@@ -61,6 +69,7 @@ class Endpoint:
             return link
         link = socket.socket(socket.AF_UNIX)
         try:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
             link.connect(self.address.removeprefix("unix:"))
         except OSError:
             link.close()
@@ -131,6 +140,17 @@ Reading = Generator[memoryview, int, Any]
 """Yields a buffer to receive into, and is sent how many bytes came."""
 
 
+def _reused_buffer(size: int) -> memoryview:
+    """Memory that is used again once no array refers to it: page faults cost more than receiving does."""
+    try:
+        while not size <= len(buffer := _spare_buffers.pop()) <= 2 * size:
+            pass
+    except IndexError:
+        buffer = np.empty(size, np.uint8)
+    weakref.finalize(view := buffer[:size], _spare_buffers.append, buffer).atexit = False
+    return view.data
+
+
 class _Reader:
     def __init__(self, scratch: memoryview) -> None:
         self.scratch = scratch
@@ -146,11 +166,11 @@ class _Reader:
         del self.pending[: at + len(end)]
         return found
 
-    def exactly(self, size: int) -> Reading:
+    def exactly(self, size: int, room: memoryview | None = None) -> Reading:
         filled = min(size, len(self.pending))
-        body = self.pending[:size] if filled == size else bytearray(size)
-        if filled < size:
-            body[:filled] = self.pending
+        body = room or (self.pending[:size] if filled == size else bytearray(size))
+        if room or filled < size:
+            body[:filled] = self.pending[:filled]
         del self.pending[:filled]
         while filled < size:
             count = yield memoryview(body)[filled:]
@@ -178,14 +198,22 @@ def read_response(scratch: memoryview) -> Generator[memoryview, int, Response]:
     reader = _Reader(scratch)
     status_line, *lines = (yield from reader.until(b"\r\n\r\n")).lower().split(b"\r\n")
     headers = {name: value.strip() for name, _, value in (line.partition(b":") for line in lines)}
+    json_bytes, tensors = headers.get(b"inference-header-content-length"), bytearray()
     try:
         status = int(status_line.removeprefix(b"http/1.")[2:5])
         if b"content-length" in headers:
-            body = yield from reader.exactly(int(headers[b"content-length"]))
+            size = int(headers[b"content-length"])
+            body = yield from reader.exactly(int(json_bytes or size))
+            if size := size - len(body):
+                tensors = yield from reader.exactly(
+                    size, _reused_buffer(size) if size in _REUSED_BYTES else None
+                )
         elif headers.get(b"transfer-encoding") == b"chunked":
             body = yield from reader.chunks()
         else:
             body, headers[b"connection"] = (yield from reader.rest()), b"close"
+        if json_bytes and len(body) > int(json_bytes):  # a proxy has reframed it
+            body, tensors = body[: int(json_bytes)], body[int(json_bytes) :]
     except ValueError as error:
         raise ConnectionAbortedError(f"the reply is not HTTP: {status_line[:60]!r}") from error
-    return Response(status, headers, body)
+    return Response(status, headers, body, tensors)
