@@ -28,6 +28,8 @@ static attnd_status_t start(api_t *api) {
     TRY(telemetry_init(&api->telemetry, num_routes));
     TRY(sched_create(&sched_config, &api->sched));
     api->store = sched_store(api->sched);
+    if (config->allow_shm)
+        memory_share_pools(api->store->memory);
     TRY(state_dir_open(config->state_dir, api->store, &api->state_dir));
     return weights_load(api->store, config->weights, config->num_weights, config->stack_experts);
 }

@@ -60,7 +60,8 @@ static attnd_status_t allocate(cache_t *cache, kv_shared_t *shared) {
         bytes = SIZE_MAX;
     char what[NAME_MAX_LENGTH + 16];
     snprintf(what, sizeof what, "cache %s", cache->named.name);
-    TRY(memory_alloc(cache->resource.memory, what, bytes, &cache->block));
+    TRY(memory_alloc_pool(cache->resource.memory, what, bytes, &cache->block));
+    cache->bytes = bytes;
     TRY(kv_init(&cache->kv, shared, (int32_t)config->num_pages, (int32_t)config->page_size,
                 (int32_t)config->num_layers));
     cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
@@ -87,6 +88,17 @@ attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *n
 
 /* ---- Rows in token order ---- */
 
+/* Moves the rows of one page or, on a GPU that no frontend shares, adds them to one launch. */
+static attnd_status_t move_in_page(const cache_t *cache, transfer_t *transfer,
+                                   const cache_part_t *part, char *paged, char *packed,
+                                   int32_t count, bool writes) {
+    size_t bytes = part->row_bytes, stride = part->stride;
+    (void)cache;
+    for (int32_t i = 0; i < count; i++, paged += stride, packed += bytes)
+        TRY(transfer_gather(transfer, writes ? paged : packed, writes ? packed : paged, bytes));
+    return ATTND_OK;
+}
+
 /* On a GPU the rows are packed in the pinned ring on their way. */
 static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
                                 const cache_rows_t *rows, char *host, bool writes) {
@@ -97,11 +109,12 @@ static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
         char *packed = transfer->ring ? transfer->ring : host;
         if (writes && packed != host)
             memcpy(packed, host, (size_t)count * row_bytes);
-        for (int32_t i = 0; i < count; i++) {
-            char *row = packed + (size_t)i * row_bytes;
-            char *paged =
-                cache_row(cache, rows->sequence, rows->layer, rows->part, rows->first + done + i);
-            TRY(transfer_gather(transfer, writes ? paged : row, writes ? row : paged, row_bytes));
+        for (int32_t i = 0, in_page; i < count; i += in_page) {
+            int32_t token = rows->first + done + i, page_size = cache->kv.page_size;
+            in_page = (int32_t)min64(count - i, page_size - token % page_size);
+            TRY(move_in_page(cache, transfer, &cache->parts[rows->part],
+                             cache_row(cache, rows->sequence, rows->layer, rows->part, token),
+                             packed + (size_t)i * row_bytes, in_page, writes));
         }
         TRY(transfer_launch(transfer));
         TRY(transfer_finish(transfer));

@@ -18,9 +18,11 @@ typedef struct cache {
     kv_t kv;
     cache_part_t parts[MAX_PARTS];
     size_t page_bytes; /* in one layer */
+    size_t bytes;      /* of all pages; the block may be larger */
     block_t block;
-    list_t arrival_order; /* requests on their way to those queues; see api/request/request.h */
-    int64_t num_expired;  /* sequences */
+    atomic_int num_mappings; /* connections that have mapped the block */
+    list_t arrival_order;    /* requests on their way to those queues; see api/request/request.h */
+    int64_t num_expired;     /* sequences */
 
     /* The scheduler's. */
     map_t queues;       /* id -> the last job that waits for that sequence */

@@ -18,10 +18,10 @@ attnd_status_t expiry_sweep(cache_t *cache, int64_t now_ns, int64_t *next_ns) {
             *next_ns = min64(*next_ns, due_ns);
             break;
         }
-        if (map_get(&cache->queues, oldest->id)) {
-            kv_touch(kv, oldest); /* a sequence that a job waits for is not idle */
+        if (oldest->lease || map_get(&cache->queues, oldest->id)) {
+            kv_touch(kv, oldest); /* it is not idle */
         } else {
-            TRY(kv_delete(kv, oldest->id));
+            TRY(kv_delete(kv, oldest->id, -1));
             cache->num_expired++;
         }
     }

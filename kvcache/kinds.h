@@ -7,7 +7,7 @@
 
 /* A token's entry in a layer has parts. Attention's are k and v, or ckv and kpe. */
 enum { PART_K, PART_V, MAX_PARTS };
-enum { MAX_KIND_FIELDS = 4 };
+enum { MAX_KIND_FIELDS = 4, MAX_METADATA_BYTES = 4096 };
 
 typedef struct cache_kind cache_kind_t;
 
@@ -18,6 +18,7 @@ typedef struct {
     int64_t num_kv_heads, head_dim;         /* 0 unless among the kind's fields */
     double ttl_s;                           /* 0 for never */
     float scales[MAX_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
+    char metadata[MAX_METADATA_BYTES + 1];  /* the client's, such as its model's identity */
 } cache_config_t;
 
 /* One token's part: [heads][dim]. */
@@ -63,4 +64,6 @@ static inline int64_t *config_field(const cache_config_t *config, const kind_fie
 
 /* Checks every field, and names the one at fault. */
 attnd_status_t cache_check_config(const cache_config_t *config);
+
+/* Whether all but `metadata` is the same. */
 bool cache_same_config(const cache_config_t *a, const cache_config_t *b);

@@ -21,3 +21,12 @@ attnd_status_t job_check_cancelled(const job_t *job) {
     return job->is_cancelled ? FAIL(ATTND_CONFLICT, "the client left before the request was done")
                              : ATTND_OK;
 }
+
+attnd_status_t job_blame(job_t *job, attnd_status_t status) {
+    if (status == ATTND_ALREADY_EXISTS)
+        job->access.entries[job->access.num_entries - 1].at_fault = true;
+    if (status == ATTND_SEQUENCE_NOT_FOUND || status == ATTND_CONTEXT_GAP ||
+        status == ATTND_FENCED || status == ATTND_LEASED || status == ATTND_CONFLICT)
+        job->access.entries[0].at_fault = true;
+    return status;
+}

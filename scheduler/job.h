@@ -18,7 +18,7 @@
 typedef struct job job_t;
 typedef struct batch batch_t;
 
-enum { MAX_OPERANDS = 16 };
+enum { MAX_OPERANDS = 20 };
 
 typedef enum {
     PLACE_NONE,   /* absent, or an index tensor that only the op's host code reads */
@@ -112,6 +112,9 @@ struct job {
 
     attnd_status_t status;
     char message[ERROR_MESSAGE_BYTES];
+    struct kv_shortage shortage; /* with ATTND_OUT_OF_PAGES */
+    bool
+        took_effect; /* an op wrote its rows, or an apply did part of its work, even if it failed */
     const char *kernel;
     int32_t batch_requests; /* 0 if it never ran */
     bool leads_batch;       /* true in one job of each launch */
@@ -124,7 +127,6 @@ struct job {
 
     enum { JOB_NEW, JOB_BLOCKED, JOB_READY, JOB_RUNNING, JOB_ENDING, JOB_FINISHED } state;
     lane_t lane;
-    bool took_effect; /* its rows may have been written, so it commits even if it failed later */
     atomic_bool is_cancelled;
     /* Left by a worker: the job has slices to go, or could not start for want of the memory that
      * paused jobs hold. */
@@ -153,3 +155,7 @@ static inline double job_count_pairs(const job_t *job, int64_t rows, int64_t len
     int64_t keys = job->access.window ? job->access.window + (job->is_causal ? 0 : rows) : length;
     return (double)rows * (double)min64(keys, length);
 }
+
+/* For an apply on one sequence, or a fork's source and target: marks the one that `status` is about
+ * as at fault, and returns `status`. */
+attnd_status_t job_blame(job_t *job, attnd_status_t status);

@@ -155,6 +155,8 @@ static void end_group(sched_t *sched, job_t *job) {
 
 static void finish(sched_t *sched, job_t *job, attnd_status_t status) {
     job_fail(job, status);
+    if (status == ATTND_OUT_OF_PAGES && job->cache)
+        job->shortage = job->cache->kv.shortage;
     job->state = JOB_ENDING;
     end_group(sched, job);
 }
@@ -289,12 +291,6 @@ static void apply(sched_t *sched, job_t *job) {
     attnd_status_t status = admit(sched, job);
     if (status == ATTND_OK)
         status = job->apply(job);
-    /* A fork lists its source and then its target. */
-    int32_t count = job->cache ? job->access.num_entries : 0;
-    if (count && (status == ATTND_SEQUENCE_NOT_FOUND || status == ATTND_CONTEXT_GAP))
-        job->access.entries[0].at_fault = true;
-    if (count && status == ATTND_ALREADY_EXISTS)
-        job->access.entries[count - 1].at_fault = true;
     finish_or_retry(sched, job, status);
 }
 

@@ -76,11 +76,15 @@ static attnd_status_t pass_count(state_codec_t *codec, const char *what, int64_t
     return ATTND_OK;
 }
 
+static attnd_status_t pass_string(state_codec_t *codec, char *string, int64_t most_bytes) {
+    int64_t length = codec->writes ? (int64_t)strlen(string) : 0;
+    TRY(pass_count(codec, "the length of a name", &length, most_bytes));
+    string[length] = '\0';
+    return pass(codec, string, (size_t)length);
+}
+
 static attnd_status_t pass_name(state_codec_t *codec, char name[NAME_MAX_LENGTH + 1]) {
-    int64_t length = codec->writes ? (int64_t)strlen(name) : 0;
-    TRY(pass_count(codec, "the length of a name", &length, NAME_MAX_LENGTH));
-    name[length] = '\0';
-    return pass(codec, name, (size_t)length);
+    return pass_string(codec, name, NAME_MAX_LENGTH);
 }
 
 /* ---- Groups ---- */
@@ -148,6 +152,8 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
     TRY(pass(codec, &config->ttl_s, sizeof config->ttl_s));
     for (int part = 0; part < MAX_PARTS; part++)
         TRY(pass(codec, config->scales[part], (size_t)config->num_layers * sizeof(float)));
+    if (codec->version > 1)
+        TRY(pass_string(codec, config->metadata, MAX_METADATA_BYTES));
     TRY(pass_count(codec, "the number of sequences", num_sequences, KV_MAX_ID));
     return pass_checksum(codec);
 }
@@ -155,6 +161,8 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
 /* A sequence that is read gets the codec's list. Its layers are the codec's either way. */
 static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) {
     TRY(pass_count(codec, "a sequence's id", &sequence->id, KV_MAX_ID));
+    if (codec->version > 1)
+        TRY(pass_count(codec, "a sequence's epoch", &sequence->epoch, KV_MAX_ID));
     for (int i = 0; i < codec->config.num_layers; i++) {
         int64_t length = codec->layers[i].length;
         TRY(pass_count(codec, "a layer's length", &length, KV_MAX_LENGTH));

@@ -11,6 +11,7 @@ struct memory {
     const attnd_device_t *device;
     size_t limit_bytes;
     atomic_size_t used_bytes;
+    sharing_t sharing;
 
     /* Held across calls into the device, so the loop thread never takes it. Recursive, because
      * sweeping frees. */
@@ -109,16 +110,23 @@ static size_t spare_bytes(const memory_t *memory) {
     return bytes;
 }
 
+static attnd_status_t alloc_on_device(const memory_t *memory, block_t *block) {
+    void **data = (void **)&block->data;
+    return block->is_shareable
+               ? device_alloc_shareable(memory->device, block->bytes, data, &block->fd)
+               : attnd_malloc(memory->device, block->bytes, data);
+}
+
 static attnd_status_t alloc_locked(memory_t *memory, const char *what, size_t bytes,
-                                   block_t *block) {
+                                   bool is_shareable, block_t *block) {
     TRY(memory_check_room(memory, what, bytes));
     if (memory->used_bytes + bytes + spare_bytes(memory) > memory->limit_bytes)
         memory_trim(memory);
-    void *data;
-    attnd_status_t status = attnd_malloc(memory->device, bytes, &data);
+    block_t taken = {.bytes = bytes, .is_shareable = is_shareable};
+    attnd_status_t status = alloc_on_device(memory, &taken);
     if (status == ATTND_OUT_OF_MEMORY && spare_bytes(memory)) {
         memory_trim(memory);
-        status = attnd_malloc(memory->device, bytes, &data);
+        status = alloc_on_device(memory, &taken);
     }
     size_t free_bytes, total_bytes;
     if (status == ATTND_OUT_OF_MEMORY &&
@@ -127,20 +135,42 @@ static attnd_status_t alloc_locked(memory_t *memory, const char *what, size_t by
                     what, bytes, free_bytes);
     TRY(status);
     memory->used_bytes += bytes;
-    *block = (block_t){data, bytes};
+    *block = taken;
     return ATTND_OK;
 }
 
 attnd_status_t memory_alloc(memory_t *memory, const char *what, size_t bytes, block_t *block) {
     *block = (block_t){0};
     pthread_mutex_lock(&memory->lock);
-    attnd_status_t status = alloc_locked(memory, what, bytes, block);
+    attnd_status_t status = alloc_locked(memory, what, bytes, false, block);
+    pthread_mutex_unlock(&memory->lock);
+    return status;
+}
+
+void memory_share_pools(memory_t *memory) {
+    memory->sharing = device_sharing(memory->device);
+}
+
+const sharing_t *memory_sharing(const memory_t *memory) {
+    return &memory->sharing;
+}
+
+attnd_status_t memory_alloc_pool(memory_t *memory, const char *what, size_t bytes, block_t *block) {
+    size_t granularity = memory->sharing.granularity;
+    if (granularity && bytes <= memory->limit_bytes)
+        bytes = (size_t)round_up((int64_t)bytes, (int64_t)granularity);
+    *block = (block_t){0};
+    pthread_mutex_lock(&memory->lock);
+    attnd_status_t status = alloc_locked(memory, what, bytes, granularity > 0, block);
     pthread_mutex_unlock(&memory->lock);
     return status;
 }
 
 void memory_free(memory_t *memory, block_t *block) {
-    attnd_free(memory->device, block->data);
+    if (block->is_shareable)
+        device_free_shareable(memory->device, block->data, block->bytes, block->fd);
+    else
+        attnd_free(memory->device, block->data);
     memory->used_bytes -= block->bytes;
     *block = (block_t){0};
 }
@@ -159,7 +189,7 @@ attnd_status_t memory_borrow(memory_t *memory, const char *what, size_t bytes, b
         *block = *best;
         *best = (block_t){0};
     } else {
-        status = alloc_locked(memory, what, bytes, block);
+        status = alloc_locked(memory, what, bytes, false, block);
     }
     pthread_mutex_unlock(&memory->lock);
     return status;

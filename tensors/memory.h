@@ -5,13 +5,15 @@
 #pragma once
 
 #include "core/registry.h"
-#include "kernels/device/device.h"
+#include "kernels/device/shareable.h"
 
 typedef struct memory memory_t;
 
 typedef struct {
     char *data; /* 256-byte aligned; NULL for no block */
     size_t bytes;
+    bool is_shareable;
+    int fd; /* by which another process maps a shareable block */
 } block_t;
 
 /* A `limit_bytes` of 0 is 90% of what is free. */
@@ -26,6 +28,12 @@ size_t memory_used(const memory_t *memory);
 /* Not on the loop thread. A refusal names `what`, with the bytes needed and free. */
 attnd_status_t memory_alloc(memory_t *memory, const char *what, size_t bytes, block_t *block);
 void memory_free(memory_t *memory, block_t *block);
+
+/* The same for a cache's pool. After memory_share_pools, which is for the start, such blocks are
+ * shareable if the device allows, and their size is rounded up. */
+attnd_status_t memory_alloc_pool(memory_t *memory, const char *what, size_t bytes, block_t *block);
+const sharing_t *memory_sharing(const memory_t *memory);
+void memory_share_pools(memory_t *memory);
 
 /* Not on the loop thread. Refuses as memory_alloc would, and takes nothing. */
 attnd_status_t memory_check_room(memory_t *memory, const char *what, size_t bytes);

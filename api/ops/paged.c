@@ -47,11 +47,12 @@ static attnd_status_t check_write_inputs(const call_t *call, int new_k) {
     if (writes && !call_has(call, START_POS))
         return INVALID("%s and %s need start_pos: the position of each sequence's first new row", k,
                        v);
-    for (int slot = START_POS; slot <= STEPS && !writes; slot++)
+    for (int slot = START_POS; slot <= EPOCHS && !writes; slot++)
         if (call_has(call, slot))
             return INVALID("%s is for new rows; give %s and %s, or leave it out to only read",
                            slot_name(call, slot), k, v);
     TRY(check_indices(call, START_POS, 0, INT64_MAX));
+    TRY(check_indices(call, EPOCHS, 0, KV_MAX_ID));
     return check_indices(call, STEPS, 0, KV_MAX_ID);
 }
 
@@ -66,6 +67,7 @@ static attnd_status_t list_entries(call_t *call) {
             .num_rows = args[QO_INDPTR].indices[b + 1] - args[QO_INDPTR].indices[b],
             .start_pos = call_has(call, START_POS) ? args[START_POS].wide[b] : 0,
             .step = call_has(call, STEPS) ? args[STEPS].wide[b] : -1,
+            .epoch = call_has(call, EPOCHS) ? args[EPOCHS].wide[b] : 0,
         };
     return ATTND_OK;
 }

@@ -5,7 +5,7 @@
 #include "api/ops/indices.h"
 
 /* Slots 0 and 1 are the op's own, and so is every slot after those that it uses. */
-enum { NEW_K = 2, NEW_V, QO_INDPTR, SEQ_IDS, START_POS, STEPS, CACHE_SLOTS_END };
+enum { NEW_K = 2, NEW_V, QO_INDPTR, SEQ_IDS, START_POS, STEPS, EPOCHS, CACHE_SLOTS_END };
 enum { POOL_K = CACHE_SLOTS_END, POOL_V, KV_INDPTR, KV_INDICES, KV_LENS, PAGED_SLOTS_END };
 enum { CACHE, LAYER, CACHE_PARAMETERS_END };
 
@@ -14,7 +14,8 @@ enum { CACHE, LAYER, CACHE_PARAMETERS_END };
     [QO_INDPTR] = {"qo_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},                              \
     [SEQ_IDS] = {"seq_ids", DT_INDEX, {SEQUENCES}, INDICES | WIDE | (need)},                       \
     [START_POS] = {"start_pos", DT_INDEX, {SEQUENCES}, INDICES | WIDE | (need)},                   \
-    [STEPS] = {"steps", DT_INDEX, {SEQUENCES}, INDICES | WIDE | OPTIONAL}
+    [STEPS] = {"steps", DT_INDEX, {SEQUENCES}, INDICES | WIDE | OPTIONAL},                         \
+    [EPOCHS] = {"epochs", DT_INDEX, {SEQUENCES}, INDICES | WIDE | OPTIONAL}
 
 #define PAGE_TABLE_INPUTS                                                                          \
     [KV_INDPTR] = {"kv_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},                              \

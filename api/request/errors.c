@@ -22,6 +22,9 @@ const char *error_status_line(attnd_status_t status) {
         [ATTND_STALE_STEP] = "409 Conflict",
         [ATTND_ALREADY_EXISTS] = "409 Conflict",
         [ATTND_CONFLICT] = "409 Conflict",
+        [ATTND_FENCED] = "409 Conflict",
+        [ATTND_LEASED] = "409 Conflict",
+        [ATTND_NOT_MAPPED] = "409 Conflict",
         [ATTND_TOO_LARGE] = "413 Content Too Large",
         [ATTND_OVERLOADED] = "503 Service Unavailable",
         [ATTND_DEADLINE_EXCEEDED] = "504 Gateway Timeout",
@@ -44,12 +47,18 @@ static void put_sequences_at_fault(text_t *text, const kv_access_t *access) {
         json_end_array(text);
 }
 
-void error_write_json(text_t *text, attnd_status_t status, const kv_access_t *access) {
+void error_write_json(text_t *text, attnd_status_t status, const job_t *job) {
     text_clear(text);
     json_begin_object(text, NULL);
     json_put_string(text, "error", attnd_last_error());
     json_put_string(text, "code", attnd_status_name(status));
-    if (access)
-        put_sequences_at_fault(text, access);
+    if (job)
+        put_sequences_at_fault(text, &job->access);
+    if (job && status == ATTND_OUT_OF_PAGES) {
+        json_put_int(text, "pages_needed", job->shortage.needed);
+        json_put_int(text, "free_pages", job->shortage.free);
+    }
+    if (job && job->took_effect)
+        json_put_bool(text, "committed", true);
     json_end_object(text);
 }

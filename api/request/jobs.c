@@ -70,7 +70,7 @@ attnd_status_t request_task(request_t *r, task_t task, step_t next) {
 
 static attnd_status_t run_apply(job_t *job) {
     request_t *r = job->context;
-    return r->apply(r);
+    return job->access.num_entries ? job_blame(job, r->apply(r)) : r->apply(r);
 }
 
 attnd_status_t request_apply(request_t *r, cache_t *cache, const int64_t *seq_ids, size_t count,

@@ -636,7 +636,7 @@ static void reply_with_error(request_t *r, attnd_status_t status) {
         r->transport->abort(r->peer);
         return;
     }
-    error_write_json(&r->text, status, r->has_failed_job ? &r->job.access : NULL);
+    error_write_json(&r->text, status, r->has_failed_job ? &r->job : NULL);
     iobuf_t body = {r->text.data, r->text.length};
     if (r->text.failed) {
         const char *json = strchr(reply_without_memory, '{');

@@ -97,11 +97,12 @@ attnd_status_t route_find(const route_t *routes, size_t count, const request_hea
 static attnd_status_t read_variable(const char *variable, const char *value, const char **name,
                                     int64_t *seq_id) {
     static const char *const nouns[] = {"cache", "tensor", "region"};
-    if (strncmp(variable, "id}", 3) == 0) {
+    bool is_lease = strncmp(variable, "lease}", 6) == 0;
+    if (is_lease || strncmp(variable, "id}", 3) == 0) {
         if (parse_count(value, seq_id) && *seq_id <= KV_MAX_ID)
             return ATTND_OK;
-        return INVALID("the sequence id is \"%.80s\"; use a whole number from 0 to %" PRId64, value,
-                       KV_MAX_ID);
+        return INVALID("the %s id is \"%.80s\"; use a whole number from 0 to %" PRId64,
+                       is_lease ? "lease" : "sequence", value, KV_MAX_ID);
     }
     *name = value;
     for (size_t i = 0; i < COUNT_OF(nouns); i++)

@@ -16,7 +16,7 @@ typedef enum {
 typedef struct {
     const char *method;
     /* Its variable parts are {op}, or the name of a {cache}, {tensor} or {region}, which become
-     * r->name; and {id}, which becomes r->seq_id. */
+     * r->name; and {id} or {lease}, which becomes r->seq_id. */
     const char *path;
     step_t step;
     const char *id; /* in the metrics, and the OpenAPI operationId */

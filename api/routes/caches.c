@@ -38,7 +38,8 @@ static void put_cache(text_t *text, const cache_t *cache) {
         json_put_int(text, field->name, *config_field(config, field));
     for (int part = 0; part < config->kind->num_scales; part++)
         put_scales(text, config, part);
-    json_put_int(text, "byte_size", (int64_t)cache->block.bytes);
+    json_put_string(text, "metadata", config->metadata);
+    json_put_int(text, "byte_size", (int64_t)cache->bytes);
     json_put_int(text, "free_pages", pages_free(&cache->kv.pool));
     json_put_int(text, "num_sequences", (int64_t)cache->kv.sequences.count);
     json_end_object(text);
@@ -111,7 +112,7 @@ static attnd_status_t read_scales(const cJSON *body, int part, cache_config_t *c
 static attnd_status_t check_keys(const cJSON *body, const char *what, const cache_kind_t *kinds,
                                  int num_kinds) {
     const char *keys[16 + NUM_CACHE_KINDS * (MAX_KIND_FIELDS + MAX_PARTS)] = {
-        "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s"};
+        "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s", "metadata"};
     const char **key = keys;
     while (*key)
         key++;
@@ -137,6 +138,16 @@ static attnd_status_t read_kind(const cJSON *body, cache_config_t *config) {
     return ATTND_OK;
 }
 
+static attnd_status_t read_metadata(const cJSON *value, cache_config_t *config) {
+    const char *metadata;
+    TRY(json_as_string(value, "metadata", &metadata));
+    if (strlen(metadata) > MAX_METADATA_BYTES)
+        return INVALID("metadata has %zu bytes; use at most %d", strlen(metadata),
+                       MAX_METADATA_BYTES);
+    memcpy(config->metadata, metadata, strlen(metadata) + 1);
+    return ATTND_OK;
+}
+
 static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
     TRY(read_kind(body, config));
     config->dtype = dtype_parse(json_text(json_get(body, "datatype")));
@@ -153,6 +164,8 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
         TRY(json_as_number(json_get(body, "ttl_s"), "ttl_s", &config->ttl_s));
     for (int part = 0; part < MAX_PARTS; part++)
         TRY(read_scales(body, part, config));
+    if (json_get(body, "metadata"))
+        TRY(read_metadata(json_get(body, "metadata"), config));
     return cache_check_config(config);
 }
 
@@ -169,13 +182,25 @@ static void release_creation(void *creation) {
     named_release(((creation_t *)creation)->cache);
 }
 
-static attnd_status_t describe_existing(request_t *r, const cache_t *existing) {
+static attnd_status_t describe_existing(request_t *r, cache_t *existing) {
     const creation_t *creation = r->state;
     if (!cache_same_config(&existing->config, &creation->config))
         return FAIL(ATTND_CONFLICT,
                     "the cache \"%s\" exists with other settings, which GET shows; delete it "
                     "first, or choose another name",
                     r->name);
+    /* A cache with no metadata takes the first that it is given. */
+    char *own = existing->config.metadata;
+    const char *given = creation->config.metadata;
+    if (*own && *given && strcmp(own, given) != 0)
+        return FAIL(ATTND_CONFLICT,
+                    "the cache \"%s\" exists with other metadata, which GET shows, and may hold "
+                    "another model's KV; delete it first, or choose another name",
+                    r->name);
+    if (!*own && *given) {
+        TRY(kv_may_change(&r->api->store->page_tables));
+        memcpy(own, given, strlen(given) + 1);
+    }
     put_cache(&r->text, existing);
     return ATTND_OK;
 }
@@ -195,7 +220,7 @@ static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
 static attnd_status_t register_cache(request_t *r) {
     const creation_t *creation = r->state;
     registry_t *caches = &r->api->store->caches;
-    const cache_t *existing = registry_find(caches, r->name);
+    cache_t *existing = registry_find(caches, r->name);
     if (existing)
         return describe_existing(r, existing);
     if (creation->status != ATTND_OK)
@@ -204,7 +229,7 @@ static attnd_status_t register_cache(request_t *r) {
     put_cache(&r->text, creation->cache);
     TRY(text_status(&r->text));
     TRY(registry_put(caches, creation->cache));
-    log_info("created the cache %s, of %zu bytes", r->name, creation->cache->block.bytes);
+    log_info("created the cache %s, of %zu bytes", r->name, creation->cache->bytes);
     return ATTND_OK;
 }
 

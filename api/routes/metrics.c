@@ -98,7 +98,7 @@ static void put_caches(text_t *text, const registry_t *caches) {
         for (size_t i = 0; i < caches->count; i++) {
             const cache_t *cache = caches->items[i];
             size_t values[] = {(size_t)cache->config.num_pages, (size_t)pages_free(&cache->kv.pool),
-                               cache->kv.sequences.count, cache->block.bytes,
+                               cache->kv.sequences.count, cache->bytes,
                                (size_t)cache->num_expired};
             text_printf(text, "%s{cache=\"%s\"} %zu\n", families[family].name, cache->named.name,
                         values[family]);

@@ -9,6 +9,7 @@
     }
 #define QUERY(...) .query = JSON_KEYS(__VA_ARGS__)
 
+#define LOCAL .needs_shm = true, .needs_unix = true
 #define SEQUENCE "/v2/caches/{cache}/sequences/{id}"
 
 /* The five routes of one kind of shared memory. */
@@ -60,18 +61,33 @@ const route_t routes[] = {
     ROUTE("GET", SEQUENCE, route_get_sequence, "get_sequence", "Describe a sequence",
           .reply = "Sequence"),
     ROUTE("DELETE", SEQUENCE, route_delete_sequence, "delete_sequence",
-          "Delete a sequence and free its pages", .reply = "Empty"),
+          "Delete a sequence and free its pages", QUERY("epoch"), .reply = "Empty"),
     ROUTE("POST", SEQUENCE "/fork", route_fork_sequence, "fork_sequence",
           "Start a sequence that shares this one's pages", .body = BODY_JSON,
           .request = "ForkRequest", .reply = "Sequence"),
     ROUTE("POST", SEQUENCE "/truncate", route_truncate_sequence, "truncate_sequence",
           "Cut every layer of a sequence back", .body = BODY_JSON, .request = "TruncateRequest",
           .reply = "Sequence"),
+    ROUTE("POST", SEQUENCE "/claim", route_claim_sequence, "claim_sequence",
+          "Raise a sequence's epoch, fencing its earlier writers", .body = BODY_JSON,
+          .request = "Empty", .reply = "Sequence"),
     ROUTE("GET", SEQUENCE "/kv", route_export_sequence, "export_sequence",
           "Read a sequence's KV as a safetensors file", .reply_type = CONTENT_BYTES),
     ROUTE("PUT", SEQUENCE "/kv", route_import_sequence, "import_sequence",
-          "Create or replace a sequence from a safetensors file", .body = BODY_STREAM,
-          .reply = "Sequence"),
+          "Create or replace a sequence from a safetensors file", QUERY("epoch"),
+          .body = BODY_STREAM, .reply = "Sequence"),
+
+    ROUTE("POST", "/v2/caches/{cache}/map", route_map_cache, "map_cache",
+          "Describe a cache's pools, and pass their file descriptor", .body = BODY_JSON,
+          .request = "Empty", .reply = "Mapping", LOCAL),
+    ROUTE("POST", "/v2/caches/{cache}/leases", route_take_lease, "take_lease",
+          "Reserve pages that the frontend will write", .body = BODY_JSON,
+          .request = "LeaseRequest", .reply = "Lease", LOCAL),
+    ROUTE("POST", "/v2/caches/{cache}/leases/{lease}/commit", route_commit_lease, "commit_lease",
+          "Make a lease's rows part of its sequences", .body = BODY_JSON,
+          .request = "CommitRequest", .reply = "Empty", LOCAL),
+    ROUTE("DELETE", "/v2/caches/{cache}/leases/{lease}", route_abort_lease, "abort_lease",
+          "End a lease without its rows", .reply = "Empty", LOCAL),
 
     ROUTE("POST", "/v2/tensors", route_upload_tensors, "upload_tensors",
           "Make every tensor of a safetensors file resident", .body = BODY_STREAM,

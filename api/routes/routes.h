@@ -31,6 +31,13 @@ attnd_status_t route_get_sequence(request_t *r);
 attnd_status_t route_delete_sequence(request_t *r);
 attnd_status_t route_fork_sequence(request_t *r);
 attnd_status_t route_truncate_sequence(request_t *r);
+attnd_status_t route_claim_sequence(request_t *r);
+
+/* leases.c */
+attnd_status_t route_map_cache(request_t *r);
+attnd_status_t route_take_lease(request_t *r);
+attnd_status_t route_commit_lease(request_t *r);
+attnd_status_t route_abort_lease(request_t *r);
 
 /* tensors.c */
 attnd_status_t route_list_tensors(request_t *r);

@@ -16,6 +16,8 @@ typedef struct {
     cache_t *cache;
     sequence_t *sequence; /* a snapshot, or a draft until it is installed */
     int32_t *places;      /* for each entry of the header: layer * num_parts + part */
+    kv_layer_t *layers;   /* of an import */
+    int64_t epoch;
 } sequence_file_t;
 
 typedef struct {
@@ -217,7 +219,7 @@ static attnd_status_t check_scales(const cache_t *cache, const safetensors_t *he
 
 static attnd_status_t install(request_t *r) {
     sequence_file_t *file = r->state;
-    TRY(kv_install(&file->cache->kv, file->sequence, r->seq_id));
+    TRY(kv_install(&file->cache->kv, file->sequence, r->seq_id, file->epoch));
     json_put_sequence(&r->text, &file->cache->kv, file->sequence);
     file->sequence = NULL;
     return ATTND_OK;
@@ -230,22 +232,36 @@ static attnd_status_t queue_install(request_t *r) {
 
 static attnd_status_t take_pages(request_t *r) {
     sequence_file_t *file = r->state;
+    return kv_draft(&file->cache->kv, file->layers, &file->sequence);
+}
+
+static attnd_status_t read_rows(request_t *r) {
+    sequence_file_t *file = r->state;
+    file->stream.move = upload_rows;
+    return stream_read_data(r, queue_install);
+}
+
+static attnd_status_t check_header(request_t *r) {
+    sequence_file_t *file = r->state;
     const safetensors_t *header = &file->stream.header;
     const char *version = safetensors_note(header, VERSION_KEY);
     if (version && strcmp(version, VERSION) != 0)
         return INVALID("the file's " VERSION_KEY " is \"%.60s\", and this attnd reads " VERSION
                        "; use a newer attnd",
                        version);
-    kv_layer_t layers[KV_MAX_LAYERS] = {0};
-    TRY(read_layout(file, layers));
+    if (!(file->layers =
+              arena_zalloc(&r->arena, (size_t)file->cache->kv.num_layers, sizeof(kv_layer_t))))
+        return ATTND_OUT_OF_MEMORY;
+    TRY(read_layout(file, file->layers));
     for (int part = 0; part < MAX_PARTS; part++)
         TRY(check_scales(file->cache, header, part));
-    TRY(kv_draft(&file->cache->kv, layers, &file->sequence));
-    file->stream.move = upload_rows;
-    return stream_read_data(r, queue_install);
+    return request_apply(r, file->cache, NULL, 0, false, take_pages, read_rows);
 }
 
 attnd_status_t route_import_sequence(request_t *r) {
     TRY(begin_file(r));
-    return stream_read_header(r, take_pages);
+    sequence_file_t *file = r->state;
+    file->epoch = -1;
+    TRY(request_query_int(r, "epoch", 0, KV_MAX_ID, &file->epoch));
+    return stream_read_header(r, check_header);
 }

@@ -6,12 +6,12 @@
 #include "api/routes/routes.h"
 #include "kvcache/pages/lifecycle.h"
 
-enum { DEFAULT_LIMIT = 1000, MAX_LIMIT = 100000, BYTES_PER_LAYER = 32, OTHER_BYTES = 128 };
+enum { DEFAULT_LIMIT = 1000, MAX_LIMIT = 100000, BYTES_PER_LAYER = 32, OTHER_BYTES = 192 };
 
 typedef struct {
     cache_t *cache;
     int64_t ids[2]; /* the path's, then a fork's target */
-    int64_t length;
+    int64_t length, epoch;
 } change_t;
 
 attnd_status_t route_list_sequences(request_t *r) {
@@ -43,6 +43,7 @@ void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence)
         json_put_int(text, NULL, sequence->layers[layer].step);
     json_end_array(text);
     json_put_int(text, "num_pages", sequence->num_pages);
+    json_put_int(text, "epoch", sequence->epoch);
     json_end_object(text);
 }
 
@@ -59,7 +60,7 @@ static attnd_status_t begin_change(request_t *r, change_t **result) {
     change_t *change = *result = r->state = arena_alloc(&r->arena, sizeof *change);
     if (!change)
         return ATTND_OUT_OF_MEMORY;
-    *change = (change_t){.ids = {r->seq_id}, .length = -1};
+    *change = (change_t){.ids = {r->seq_id}, .length = -1, .epoch = -1};
     TRY(request_find_cache(r, r->name, &change->cache));
     text_reserve(&r->text, (size_t)change->cache->kv.num_layers * BYTES_PER_LAYER + OTHER_BYTES);
     return text_status(&r->text);
@@ -77,25 +78,28 @@ attnd_status_t route_get_sequence(request_t *r) {
 
 static attnd_status_t apply_delete(request_t *r) {
     const change_t *change = r->state;
-    return kv_delete(&change->cache->kv, r->seq_id);
+    return kv_delete(&change->cache->kv, r->seq_id, change->epoch);
 }
 
 attnd_status_t route_delete_sequence(request_t *r) {
     change_t *change;
     TRY(begin_change(r, &change));
+    TRY(request_query_int(r, "epoch", 0, KV_MAX_ID, &change->epoch));
     return request_apply(r, change->cache, change->ids, 1, true, apply_delete, request_reply_empty);
 }
 
 static attnd_status_t apply_truncate(request_t *r) {
     const change_t *change = r->state;
-    TRY(kv_truncate(&change->cache->kv, r->seq_id, change->length));
+    TRY(kv_truncate(&change->cache->kv, r->seq_id, change->length, change->epoch));
     return describe(r, r->seq_id);
 }
 
 attnd_status_t route_truncate_sequence(request_t *r) {
     change_t *change;
     TRY(begin_change(r, &change));
-    TRY(json_as_object(r->json, "the body", JSON_KEYS("length")));
+    TRY(json_as_object(r->json, "the body", JSON_KEYS("length", "epoch")));
+    if (json_get(r->json, "epoch"))
+        TRY(json_as_int(json_get(r->json, "epoch"), "epoch", 0, KV_MAX_ID, &change->epoch));
     TRY(json_as_int(json_get(r->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
     return request_apply(r, change->cache, change->ids, 1, true, apply_truncate, request_reply);
 }
@@ -115,4 +119,17 @@ attnd_status_t route_fork_sequence(request_t *r) {
         TRY(json_as_int(json_get(r->json, "length"), "length", 0, JSON_MAX_INT, &change->length));
     size_t distinct = change->ids[0] == change->ids[1] ? 1 : 2;
     return request_apply(r, change->cache, change->ids, distinct, true, apply_fork, request_reply);
+}
+
+static attnd_status_t apply_claim(request_t *r) {
+    const change_t *change = r->state;
+    TRY(kv_claim(&change->cache->kv, r->seq_id));
+    return describe(r, r->seq_id);
+}
+
+attnd_status_t route_claim_sequence(request_t *r) {
+    change_t *change;
+    TRY(begin_change(r, &change));
+    TRY(json_as_object(r->json, "the body", JSON_KEYS(NULL)));
+    return request_apply(r, change->cache, change->ids, 1, true, apply_claim, request_reply);
 }

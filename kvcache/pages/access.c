@@ -17,8 +17,24 @@ static bool is_written(const kv_access_t *access, const kv_entry_t *entry) {
     return access->writes && entry->num_rows > 0;
 }
 
+/* A lease must pass a write's rules even where it only reads. */
+static bool is_checked(const kv_access_t *access, const kv_entry_t *entry) {
+    return is_written(access, entry) || access->layer == KV_ALL_LAYERS;
+}
+
+/* The layer that is accessed; of all layers, the shortest. */
+static int32_t layer_index(const kv_access_t *access, const kv_entry_t *entry) {
+    if (access->layer != KV_ALL_LAYERS)
+        return access->layer;
+    int32_t shortest = 0;
+    for (int32_t i = 1; entry->sequence && i < access->kv->num_layers; i++)
+        if (entry->sequence->layers[i].length < entry->sequence->layers[shortest].length)
+            shortest = i;
+    return shortest;
+}
+
 static kv_layer_t layer_of(const kv_access_t *access, const kv_entry_t *entry) {
-    return entry->sequence ? entry->sequence->layers[access->layer] : (kv_layer_t){0};
+    return entry->sequence ? entry->sequence->layers[layer_index(access, entry)] : (kv_layer_t){0};
 }
 
 /* ---- The rules. Each checks one entry. ---- */
@@ -34,6 +50,16 @@ static attnd_status_t must_exist(const kv_access_t *access, const kv_entry_t *en
                 entry->id);
 }
 
+static attnd_status_t must_not_be_fenced(const kv_access_t *access, const kv_entry_t *entry) {
+    bool applies = is_checked(access, entry) && entry->sequence;
+    return applies ? sequence_check_epoch(entry->sequence, entry->epoch) : ATTND_OK;
+}
+
+static attnd_status_t must_not_be_leased(const kv_access_t *access, const kv_entry_t *entry) {
+    bool applies = is_checked(access, entry) && entry->sequence;
+    return applies ? sequence_check_unleased(entry->sequence) : ATTND_OK;
+}
+
 static attnd_status_t must_not_be_late(const kv_access_t *access, const kv_entry_t *entry) {
     int64_t last = layer_of(access, entry).step;
     if (!is_written(access, entry) || entry->step < 0 || entry->step >= last)
@@ -46,12 +72,12 @@ static attnd_status_t must_not_be_late(const kv_access_t *access, const kv_entry
 
 static attnd_status_t must_leave_no_gap(const kv_access_t *access, const kv_entry_t *entry) {
     int32_t length = layer_of(access, entry).length;
-    if (!is_written(access, entry) || entry->start_pos <= length)
+    if (!is_checked(access, entry) || entry->start_pos <= length)
         return ATTND_OK;
     return FAIL(ATTND_CONTEXT_GAP,
                 "start_pos is %" PRId64 " for sequence %" PRId64
                 ", whose layer %d has %d tokens; send the context from position %d on",
-                entry->start_pos, entry->id, access->layer, length, length);
+                entry->start_pos, entry->id, layer_index(access, entry), length, length);
 }
 
 static attnd_status_t must_fit(const kv_access_t *access, const kv_entry_t *entry) {
@@ -83,7 +109,8 @@ static attnd_status_t mark_at_fault(const kv_access_t *access, group_t group, ru
 }
 
 static attnd_status_t check_rules(kv_t *kv, kv_access_t *access, group_t group) {
-    static const rule_t rules[] = {must_exist, must_not_be_late, must_leave_no_gap, must_fit,
+    static const rule_t rules[] = {must_exist,          must_not_be_fenced, must_not_be_leased,
+                                   must_not_be_late,    must_leave_no_gap,  must_fit,
                                    must_not_cut_too_far};
     access->kv = kv;
     for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
@@ -100,6 +127,10 @@ static attnd_status_t check_rules(kv_t *kv, kv_access_t *access, group_t group) 
     return ATTND_OK;
 }
 
+attnd_status_t kv_check(kv_t *kv, kv_access_t *access) {
+    return check_rules(kv, access, group_of(access, 0, access->num_entries));
+}
+
 /* ---- Pages ---- */
 
 /* Lists the shared pages that the entry writes. Each loses a holder for now, so that the last of
@@ -109,7 +140,7 @@ static attnd_status_t list_copies(kv_t *kv, kv_access_t *access, const kv_entry_
     int64_t end = min64(kv_pages_for(kv, entry->length), sequence->num_pages);
     for (int32_t i = (int32_t)(entry->start_pos / kv->page_size); i < end; i++) {
         int32_t page = sequence->pages[i];
-        if (kv->pool.holders[page] == 1)
+        if (page_is_writable(&kv->pool, page))
             continue;
         TRY(RESERVE(access->copies, access->copy_capacity, access->num_copies + 1));
         access->copies[access->num_copies++] = (kv_copy_t){entry, i, .from = page};
@@ -138,11 +169,8 @@ static attnd_status_t count_pages(kv_t *kv, kv_access_t *access, group_t group) 
     for (size_t i = first_copy; i < access->num_copies; i++)
         kv->pool.holders[access->copies[i].from]++;
 
-    if (status == ATTND_OK && needed > pages_free(&kv->pool))
-        return FAIL(ATTND_OUT_OF_PAGES,
-                    "the new rows need %" PRId64 " more pages and the cache has %d free; delete "
-                    "sequences or use a larger cache",
-                    needed, pages_free(&kv->pool));
+    if (status == ATTND_OK)
+        TRY(kv_check_free(kv, "the new rows need", needed));
     for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         entry->at_fault = false;
     return status;
@@ -156,6 +184,7 @@ static attnd_status_t grow_page_lists(kv_t *kv, const kv_access_t *access, group
         if (!entry->sequence) {
             TRY(sequence_make_room(kv));
             TRY(sequence_create(kv, 0, &entry->sequence));
+            entry->sequence->epoch = entry->epoch;
             entry->is_new = true;
             kv->num_pending++;
         }

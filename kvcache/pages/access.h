@@ -11,7 +11,7 @@
 
 #include "kvcache/pages/kv.h"
 
-enum { KV_GROUP_ENTRIES = 8192 };
+enum { KV_GROUP_ENTRIES = 8192, KV_ALL_LAYERS = -1 };
 
 typedef struct {
     /* Set by the caller. */
@@ -19,6 +19,7 @@ typedef struct {
     int32_t num_rows; /* query rows, and new KV rows of a write */
     int64_t start_pos;
     int64_t step; /* -1 for none */
+    int64_t epoch;
     /* Set by kv_reserve. */
     bool at_fault; /* this entry is a cause of the refusal */
     bool is_new;
@@ -37,7 +38,7 @@ typedef struct {
     /* Set by the caller. Ids are distinct. */
     kv_entry_t *entries;
     int32_t num_entries;
-    int32_t layer;
+    int32_t layer; /* KV_ALL_LAYERS for a lease, which only kv_check takes */
     bool writes;
     int32_t window; /* a query reads at most this many tokens up to its own; 0 for all */
     /* Zero at first, and set by kv_reserve. */
@@ -46,6 +47,9 @@ typedef struct {
     kv_copy_t *copies;
     size_t num_copies, copy_capacity;
 } kv_access_t;
+
+/* Only the checks of kv_reserve, for one group at most. Sets each entry's `sequence`. */
+attnd_status_t kv_check(kv_t *kv, kv_access_t *access);
 
 attnd_status_t kv_reserve(kv_t *kv, kv_access_t *access);
 void kv_commit(kv_t *kv, kv_access_t *access);

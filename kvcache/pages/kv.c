@@ -25,6 +25,34 @@ attnd_status_t kv_may_change(const kv_shared_t *shared) {
                             : ATTND_OK;
 }
 
+attnd_status_t kv_check_free(kv_t *kv, const char *what, int64_t needed) {
+    if (needed <= pages_free(&kv->pool))
+        return ATTND_OK;
+    kv->shortage = (struct kv_shortage){needed, pages_free(&kv->pool)};
+    return FAIL(ATTND_OUT_OF_PAGES,
+                "%s %" PRId64
+                " more pages and the cache has %d free; delete sequences or use a larger cache",
+                what, needed, pages_free(&kv->pool));
+}
+
+attnd_status_t sequence_check_epoch(const sequence_t *sequence, int64_t epoch) {
+    if (epoch < 0 || epoch >= sequence->epoch)
+        return ATTND_OK;
+    return FAIL(ATTND_FENCED,
+                "sequence %" PRId64 " has been claimed at epoch %" PRId64
+                ", and the request carries epoch %" PRId64
+                "; leave it to its new owner, or claim it",
+                sequence->id, sequence->epoch, epoch);
+}
+
+attnd_status_t sequence_check_unleased(const sequence_t *sequence) {
+    if (!sequence->lease)
+        return ATTND_OK;
+    return FAIL(ATTND_LEASED,
+                "sequence %" PRId64 " is leased; wait until that lease ends, or claim the sequence",
+                sequence->id);
+}
+
 /* ---- Host memory ---- */
 
 attnd_status_t kv_charge(kv_t *kv, size_t bytes) {
@@ -81,6 +109,7 @@ attnd_status_t sequence_create(kv_t *kv, int32_t num_pages, sequence_t **result)
         kv_refund(kv, sequence_bytes(kv) + LISTING_BYTES);
         return ATTND_OUT_OF_MEMORY;
     }
+    sequence->replaced_from = sequence->ever_replaced_from = INT32_MAX;
     attnd_status_t status = sequence_reserve(kv, sequence, num_pages);
     if (status == ATTND_OK)
         *result = sequence;
@@ -147,7 +176,13 @@ int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers) {
     return longest;
 }
 
+void sequence_replaced_from(sequence_t *sequence, int32_t index) {
+    sequence->replaced_from = (int32_t)min64(sequence->replaced_from, index);
+    sequence->ever_replaced_from = (int32_t)min64(sequence->ever_replaced_from, index);
+}
+
 void sequence_changed_from(sequence_t *sequence, int32_t index) {
+    sequence_replaced_from(sequence, index);
     for (int i = 0; i < KV_MAX_DEVICE_COPIES; i++)
         if (sequence->device_copies[i].num_current > index)
             sequence->device_copies[i].num_current = index;

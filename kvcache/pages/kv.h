@@ -22,6 +22,7 @@ typedef struct {
     /* A saved state on disk matches the tables. While it does, a change that has passed its checks
      * is refused with ATTND_OVERLOADED, so that the caller removes that state and tries again. */
     bool is_saved;
+    int64_t last_id; /* of leases and their holders */
 } kv_shared_t;
 
 /* Where one worker keeps a sequence's page list on the device. Changing a page lowers
@@ -40,12 +41,18 @@ typedef struct {
 /* Read-only outside this folder, but for `device_copies`. */
 typedef struct sequence {
     int64_t id;
+    int64_t epoch; /* a writer that carries a lower one is fenced */
     int32_t *pages;
     int32_t num_pages; /* what the longest layer needs */
     size_t page_capacity;
     int64_t used_ns;
     link_t by_use;
     tree_node_t by_id;
+    struct lease_entry *lease; /* or NULL */
+    /* The lowest index at which a page was replaced or dropped: since the latest lease, which
+     * `leased_by` took, and ever. Frontends know the pages before it. */
+    int32_t replaced_from, ever_replaced_from;
+    int64_t leased_by;
     kv_device_copy_t device_copies[KV_MAX_DEVICE_COPIES];
     kv_layer_t layers[];
 } sequence_t;
@@ -57,7 +64,10 @@ typedef struct {
     page_pool_t pool;
     map_t sequences; /* id -> sequence_t */
     tree_t by_id;
-    list_t by_use;      /* the longest idle first */
+    list_t by_use; /* the longest idle first */
+    struct kv_shortage {
+        int64_t needed, free;
+    } shortage;         /* the pages behind the latest ATTND_OUT_OF_PAGES */
     size_t num_pending; /* sequences that writes in flight will create */
     int64_t now_ns;     /* the time of the latest operation, set by the owner */
 } kv_t;
@@ -87,6 +97,13 @@ static inline int32_t kv_pages_for(const kv_t *kv, int64_t tokens) {
     return (int32_t)ceil_div(tokens, kv->page_size);
 }
 
+/* Refuses with "<what> <needed> more pages and the cache has...". */
+attnd_status_t kv_check_free(kv_t *kv, const char *what, int64_t needed);
+
+/* Refuses an `epoch` that is lower than the sequence's, unless it is -1. */
+attnd_status_t sequence_check_epoch(const sequence_t *sequence, int64_t epoch);
+attnd_status_t sequence_check_unleased(const sequence_t *sequence);
+
 int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers);
 
 /* Counts host memory against the shared limit, and stops counting it. */
@@ -111,5 +128,6 @@ attnd_status_t sequence_check_cut(const kv_t *kv, int64_t id, int32_t length, in
 /* Cuts every layer to at most `length`, and drops the pages that no layer reaches any more. */
 void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length);
 
-/* Notes that the page list has changed from `index` on. */
+/* Notes that the page list has changed from `index` on, or only that a frontend's copy is wrong. */
 void sequence_changed_from(sequence_t *sequence, int32_t index);
+void sequence_replaced_from(sequence_t *sequence, int32_t index);

@@ -1,11 +1,20 @@
 #include "kvcache/pages/lifecycle.h"
 
+#include "kvcache/pages/lease.h"
+
 #include <inttypes.h>
 #include <string.h>
 
-/* Finds a sequence that can be cut to `length`, and counts that as a use. */
-static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, sequence_t **sequence) {
+static attnd_status_t find_unleased(kv_t *kv, int64_t id, int64_t epoch, sequence_t **sequence) {
     TRY(kv_find(kv, id, sequence));
+    TRY(sequence_check_epoch(*sequence, epoch));
+    return sequence_check_unleased(*sequence);
+}
+
+/* Finds a sequence that can be cut to `length`, and counts that as a use. */
+static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, int64_t epoch,
+                                    sequence_t **sequence) {
+    TRY(find_unleased(kv, id, epoch, sequence));
     int32_t longest = kv_longest_layer(kv, (*sequence)->layers);
     if (length > longest)
         return FAIL(ATTND_CONTEXT_GAP,
@@ -35,7 +44,7 @@ static attnd_status_t share(kv_t *kv, const sequence_t *source, int64_t length,
 
 attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length) {
     sequence_t *source, *fork;
-    TRY(find_reaching(kv, id, length, &source));
+    TRY(find_reaching(kv, id, length, -1, &source));
     if (map_get(&kv->sequences, to))
         return FAIL(ATTND_ALREADY_EXISTS,
                     "to is %" PRId64 ", a sequence that exists; delete it or choose another id",
@@ -47,26 +56,39 @@ attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length) {
     return ATTND_OK;
 }
 
-attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length) {
+attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length, int64_t epoch) {
     sequence_t *sequence;
-    TRY(find_reaching(kv, id, length, &sequence));
+    TRY(find_reaching(kv, id, length, epoch, &sequence));
     TRY(kv_may_change(kv->shared));
     sequence_cut(kv, sequence, length < 0 ? KV_MAX_LENGTH : (int32_t)length);
     sequence_shrink(kv, sequence);
     return ATTND_OK;
 }
 
-attnd_status_t kv_delete(kv_t *kv, int64_t id) {
+attnd_status_t kv_delete(kv_t *kv, int64_t id, int64_t epoch) {
     sequence_t *sequence;
-    TRY(kv_find(kv, id, &sequence));
+    TRY(find_unleased(kv, id, epoch, &sequence));
     TRY(kv_may_change(kv->shared));
     sequence_erase(kv, sequence);
     return ATTND_OK;
 }
 
+attnd_status_t kv_claim(kv_t *kv, int64_t id) {
+    sequence_t *sequence;
+    TRY(kv_find(kv, id, &sequence));
+    if (sequence->epoch == KV_MAX_ID)
+        return FAIL(ATTND_CONFLICT, "sequence %" PRId64 " has the highest epoch there is; fork it",
+                    id);
+    TRY(kv_may_change(kv->shared));
+    sequence->epoch++;
+    lease_revoke(sequence);
+    kv_touch(kv, sequence);
+    return ATTND_OK;
+}
+
 attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot) {
     sequence_t *source;
-    TRY(find_reaching(kv, id, -1, &source));
+    TRY(find_reaching(kv, id, -1, -1, &source));
     return share(kv, source, -1, snapshot);
 }
 
@@ -79,23 +101,24 @@ static attnd_status_t create_with(kv_t *kv, const kv_layer_t *layers, sequence_t
 
 attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft) {
     int32_t needed = kv_pages_for(kv, kv_longest_layer(kv, layers));
-    if (needed > pages_free(&kv->pool))
-        return FAIL(ATTND_OUT_OF_PAGES,
-                    "the sequence needs %d pages and the cache has %d free; delete sequences or "
-                    "use a larger cache",
-                    needed, pages_free(&kv->pool));
+    TRY(kv_check_free(kv, "the sequence needs", needed));
     TRY(create_with(kv, layers, draft));
     while ((*draft)->num_pages < needed)
         (*draft)->pages[(*draft)->num_pages++] = page_take(&kv->pool);
     return ATTND_OK;
 }
 
-attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id) {
-    TRY(kv_may_change(kv->shared));
-    TRY(sequence_make_room(kv));
+attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id, int64_t epoch) {
     sequence_t *old = map_get(&kv->sequences, id);
     if (old)
+        TRY(find_unleased(kv, id, epoch, &old));
+    TRY(kv_may_change(kv->shared));
+    TRY(sequence_make_room(kv));
+    draft->epoch = old ? old->epoch : max64(epoch, 0);
+    if (old) {
         sequence_erase(kv, old);
+        sequence_replaced_from(draft, 0);
+    }
     sequence_enter(kv, draft, id);
     return ATTND_OK;
 }
@@ -117,6 +140,7 @@ attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *l
     sequence_t *sequence;
     TRY(sequence_make_room(kv));
     TRY(create_with(kv, layers, &sequence));
+    sequence->epoch = saved->epoch;
     for (int64_t i = 0; i < num_pages; i++) {
         page_restore(&kv->pool, pages[i]);
         sequence->pages[sequence->num_pages++] = pages[i];

@@ -3,10 +3,14 @@
 
 #include "kvcache/pages/kv.h"
 
-/* A `length` of -1 is the whole sequence. A fork's steps start again from 0. */
+/* A `length` of -1 is the whole sequence, and an `epoch` of -1 is not checked. All but a claim
+ * refuse a leased sequence. A fork's steps and epoch start again from 0. */
 attnd_status_t kv_fork(kv_t *kv, int64_t id, int64_t to, int64_t length);
-attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length);
-attnd_status_t kv_delete(kv_t *kv, int64_t id);
+attnd_status_t kv_truncate(kv_t *kv, int64_t id, int64_t length, int64_t epoch);
+attnd_status_t kv_delete(kv_t *kv, int64_t id, int64_t epoch);
+
+/* Raises the sequence's epoch, and takes it out of any lease. */
+attnd_status_t kv_claim(kv_t *kv, int64_t id);
 
 /* ---- Sequences with no id, which hold pages for an export or an import until kv_discard ---- */
 
@@ -16,8 +20,9 @@ attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot);
 /* Takes new pages for layers of these lengths, for the caller to fill. */
 attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft);
 
-/* Gives a draft its id, replacing any sequence that has it. On success the table owns it. */
-attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id);
+/* Gives a draft its id, replacing any sequence that has it and keeping that one's epoch. On success
+ * the table owns it. */
+attnd_status_t kv_install(kv_t *kv, sequence_t *draft, int64_t id, int64_t epoch);
 
 /* ---- Saved state ---- */
 

@@ -18,6 +18,11 @@ static inline int32_t pages_free(const page_pool_t *pool) {
     return pool->num_pages - pool->num_touched + pool->num_returned;
 }
 
+/* Whether a holder may write in the page, or must copy it first. */
+static inline bool page_is_writable(const page_pool_t *pool, int32_t page) {
+    return pool->holders[page] == 1;
+}
+
 /* A page must be free. A new pool hands out 0, 1, 2... */
 int32_t page_take(page_pool_t *pool);
 void page_share(page_pool_t *pool, int32_t page);

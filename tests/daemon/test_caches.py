@@ -101,6 +101,7 @@ def test_a_sequence_is_forked_truncated_and_deleted(daemon):
     run_step(daemon, "life", 1, 0, [2, 4], layer=1)
     assert daemon.call("GET", f"{path}/sequences/1") == {
         "id": 1,
+        "epoch": 0,
         "lengths": [6, 2],
         "steps": [0, 0],
         "num_pages": 2,

@@ -95,10 +95,12 @@ def test_a_job_waits_for_the_memory_of_a_paused_one():
 
 
 def test_stopping_ends_long_work_and_saves(tmp_path):
-    with Daemon("--state-dir", tmp_path, "--drain-timeout", "100ms") as daemon:
-        with start(daemon, long_request(daemon, "paged_attention")):
-            daemon.process.terminate()
-            assert daemon.process.wait(20) == 0
+    with (
+        Daemon("--state-dir", tmp_path, "--drain-timeout", "100ms") as daemon,
+        start(daemon, long_request(daemon, "paged_attention")),
+    ):
+        daemon.process.terminate()
+        assert daemon.process.wait(20) == 0
     with Daemon("--state-dir", tmp_path) as daemon:
         assert daemon.call("GET", "/v2/caches/long/sequences")["seq_ids"] == [1]
 
@@ -133,7 +135,14 @@ def test_ops_without_a_plan_are_right_in_slices(daemon):
     rng = np.random.default_rng(0)
     scale = 1 if daemon.has_gpu() else 6
     mixed = rng.integers(0, 1 << 14, (scale * 10007, 1536), "<u2").view("<f2")
-    heads = {"num_q_heads": 1, "num_k_heads": 1, "num_v_heads": 4, "head_q": 256, "head_k": 256, "head_v": 256}
+    heads = {
+        "num_q_heads": 1,
+        "num_k_heads": 1,
+        "num_v_heads": 4,
+        "head_q": 256,
+        "head_k": 256,
+        "head_v": 256,
+    }
     split = daemon.infer("qkv_split", {"mixed_qkv": mixed}, heads).tensors()
     assert np.array_equal(np.hstack([split[name].reshape(len(mixed), -1) for name in "qkv"]), mixed)
 
@@ -149,7 +158,9 @@ def test_a_windowed_decode_of_a_long_context_is_a_short_job():
     with Daemon("--device", "cpu") as daemon:
         fill(daemon, "rows", 1 << 20, 1, 32)
         daemon.call("PUT", "/v2/caches/c", GQA | {"num_pages": 1 << 12, "page_size": 256})
-        daemon.infer("kv_append", {"seq_ids": [0], "start_pos": [0]}, bound(k="rows", v="rows") | {"cache": "c"})
+        daemon.infer(
+            "kv_append", {"seq_ids": [0], "start_pos": [0]}, bound(k="rows", v="rows") | {"cache": "c"}
+        )
         for fork in range(1, 200):
             daemon.call("POST", "/v2/caches/c/sequences/0/fork", {"to": fork})
         inputs = {"q": ("BF16", np.zeros((200, 1, 32), "<u2")), "seq_ids": list(range(200))}

@@ -21,7 +21,7 @@ def test_the_safetensors_package_reads_an_export_and_writes_an_import(daemon, co
     )
     assert unpack(cache.export(1))[1] == {"attnd_kv_version": "1"}
     loaded = cache.load(2, safetensors.numpy.save(exported))
-    assert loaded == {"id": 2, "lengths": [9, 0, 4, *[1] * 8], "steps": [0] * 11, "num_pages": 3}
+    assert loaded == {"id": 2, "lengths": [9, 0, 4, *[1] * 8], "steps": [0] * 11, "num_pages": 3, "epoch": 0}
     assert cache.export(2) == cache.export(1) and cache.free_pages() == 64 - 6
 
 

@@ -55,7 +55,7 @@ def test_caches_come_back_as_they_were_and_tensors_do_not(tmp_path):
     folder = tmp_path / "new"
     with Daemon("--state-dir", folder) as daemon:
         assert NO_STATE in daemon.log()
-        Cache(daemon, MLA, ttl_s=3600.5)
+        Cache(daemon, MLA, ttl_s=3600.5, metadata="modèle 7")
         fp8 = Cache(daemon, GQA, datatype="FP8_E4M3", num_layers=2, k_scale=[0.1, 0.3], v_scale=2)
         large = Cache(daemon, MLA, num_pages=12000, page_size=1)
         for seq in (5, 2**53 - 1, 0, 9):
@@ -63,6 +63,7 @@ def test_caches_come_back_as_they_were_and_tensors_do_not(tmp_path):
             large.append(seq, large.rows(2500))
         daemon.call("DELETE", f"{fp8.path}/sequences/5")
         daemon.call("POST", f"{fp8.path}/sequences/9/truncate", {"length": 0})
+        daemon.call("POST", f"{fp8.path}/sequences/0/claim")
         daemon.put_tensor("weight", np.ones(4, "<f4"))
         before = everything(daemon)
     assert [file.stat().st_mode & 0o077 for file in (folder, *folder.iterdir())] == [0, 0]
@@ -90,6 +91,8 @@ WRITES = {
     "import": lambda cache: cache.load(1, pack(cache.rows(2))),
     "fork": lambda cache: cache.daemon.call("POST", f"{cache.path}/sequences/1/fork", {"to": 2}),
     "truncate": lambda cache: cache.daemon.call("POST", f"{cache.path}/sequences/1/truncate", {"length": 1}),
+    "claim": lambda cache: cache.daemon.call("POST", f"{cache.path}/sequences/1/claim"),
+    "metadata": lambda cache: cache.daemon.call("PUT", cache.path, cache.config | {"metadata": "new"}),
     "delete-sequence": lambda cache: cache.daemon.call("DELETE", f"{cache.path}/sequences/1"),
     "delete-cache": lambda cache: cache.daemon.call("DELETE", cache.path),
     "create-cache": lambda cache: Cache(cache.daemon, MLA),
@@ -281,7 +284,7 @@ def test_a_state_of_the_first_release_still_opens(tmp_path):
     latent, fp8 = seen["latent"], seen["fp8"]
     assert (latent["datatype"], latent["ttl_s"], latent["free_pages"]) == ("BF16", 86400, 2)
     assert (fp8["k_scale"], fp8["v_scale"], fp8["free_pages"]) == ([0.5, 0.25], 2, 5)
-    assert fp8[7][0] == {"id": 7, "lengths": [5, 3], "steps": [11, 12], "num_pages": 3}
+    assert fp8[7][0] == {"id": 7, "lengths": [5, 3], "steps": [11, 12], "num_pages": 3, "epoch": 0}
     assert fp8[2**53 - 1][0]["lengths"] == [4, 3]
     rows = unpack(latent[0][1])[0]
     assert np.array_equal(rows["layers.0.ckv"].values, released_rows(2, 512))

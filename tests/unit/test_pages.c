@@ -55,7 +55,7 @@ TEST(a_copy_holds_its_source_until_the_commit) {
     kv_entry_t entry = rows(1, 2, 1);
     kv_access_t access = {&entry, 1, .writes = true};
     CHECK_OK(kv_reserve(&kv, &access));
-    CHECK_OK(kv_delete(&kv, 2));
+    CHECK_OK(kv_delete(&kv, 2, -1));
     CHECK_EQ(pages_free(&kv.pool), 6);
     kv_commit(&kv, &access);
     CHECK_EQ(pages_free(&kv.pool), 7);
@@ -67,7 +67,7 @@ TEST(a_cut_deeper_than_the_kind_allows_is_refused) {
     kv_entry_t entry = rows(1, 5, 1);
     kv_access_t access = {&entry, 1, .writes = true};
     CHECK_FAILS(kv_reserve(&kv, &access), ATTND_CONFLICT, "back to 6");
-    CHECK_FAILS(kv_truncate(&kv, 1, 5), ATTND_CONFLICT, "back to 6");
+    CHECK_FAILS(kv_truncate(&kv, 1, 5, -1), ATTND_CONFLICT, "back to 6");
     CHECK_FAILS(kv_fork(&kv, 1, 2, 5), ATTND_CONFLICT, "back to 6");
     write_one(1, 6, 1);
 }
@@ -93,7 +93,7 @@ TEST(a_snapshot_keeps_its_pages_whatever_its_source_does) {
     sequence_t *snapshot;
     CHECK_OK(kv_snapshot(&kv, 1, &snapshot));
     CHECK_EQ(write_one(1, 0, 6), 2);
-    CHECK_OK(kv_delete(&kv, 1));
+    CHECK_OK(kv_delete(&kv, 1, -1));
     CHECK_EQ(pages_free(&kv.pool), 6);
     kv_discard(&kv, snapshot);
     CHECK_EQ(pages_free(&kv.pool), 8);
@@ -104,7 +104,7 @@ TEST(an_installed_draft_replaces_its_namesake) {
     sequence_t *draft, *found;
     CHECK_FAILS(kv_draft(&kv, (kv_layer_t[]){{21, 0}, {0, 0}}, &draft), ATTND_OUT_OF_PAGES, "6");
     CHECK_OK(kv_draft(&kv, (kv_layer_t[]){{2, 0}, {5, 0}}, &draft));
-    CHECK_OK(kv_install(&kv, draft, 1));
+    CHECK_OK(kv_install(&kv, draft, 1, -1));
     CHECK_OK(kv_find(&kv, 1, &found));
     CHECK(found == draft);
     CHECK_EQ(pages_free(&kv.pool), 6);
@@ -133,7 +133,7 @@ TEST(listing_pages_through_every_id_in_order) {
         CHECK_OK(kv_fork(&kv, 0, random_between(&test_rng, 1, KV_MAX_ID), 0));
     for (int i = 0; i < COUNT / 2; i++) {
         const sequence_t *some = kv_after(&kv, random_between(&test_rng, 0, KV_MAX_ID / 2));
-        CHECK_OK(kv_delete(&kv, (some ? some : kv_after(&kv, 0))->id));
+        CHECK_OK(kv_delete(&kv, (some ? some : kv_after(&kv, 0))->id, -1));
     }
     int64_t after = -1, seen = 0;
     for (const sequence_t *next; (next = kv_after(&kv, after)); after = next->id, seen++)
@@ -168,7 +168,7 @@ TEST(only_a_change_that_passes_its_checks_waits_for_the_saved_state) {
     CHECK_FAILS(kv_fork(&kv, 1, 1, -1), ATTND_ALREADY_EXISTS, "1");
     entry = rows(1, 6, 9);
     CHECK_FAILS(kv_reserve(&kv, &access), ATTND_OVERLOADED, "saved state");
-    CHECK_FAILS(kv_truncate(&kv, 1, 0), ATTND_OVERLOADED, "saved state");
+    CHECK_FAILS(kv_truncate(&kv, 1, 0, -1), ATTND_OVERLOADED, "saved state");
     CHECK_EQ(pages_free(&kv.pool), 6);
 }
 

@@ -2,10 +2,12 @@
  * dice say.
  *
  * Each token's KV is a random number. The op hashes a sequence's tokens as the page table shows
- * them, and a model of plain arrays predicts each job's status and hashes. */
+ * them, and a model of plain arrays predicts each job's status and hashes. Frontends take leases,
+ * write their pages at any moment, also once they have been replaced, and commit or die. */
 #include "core/alloc.h"
 #include "core/random.h"
 #include "kernels/common/plan.h"
+#include "kvcache/pages/lease.h"
 #include "kvcache/pages/lifecycle.h"
 #include "scheduler/scheduler.h"
 #include "tests/support/check.h"
@@ -15,12 +17,15 @@
 enum { NUM_CACHES = 2, NUM_IDS = 12, NUM_LAYERS = 2, NUM_PAGES = 40, HEAD_DIM = 32 };
 enum { MAX_TOKENS = 48, MAX_ENTRIES = 3, MAX_ROWS = 6, MAX_PENDING = 24, MAX_QUEUE = 20 };
 enum { SLOT_K, SLOT_V, SLOT_HASHES };
-enum { TTL_NS = 3000000, PATIENCE_STEPS = 3000 };
+enum { NUM_FRONTENDS = 3, TTL_NS = 3000000, PATIENCE_STEPS = 3000 };
 
-typedef enum { WRITE, READ, FORK, TRUNCATE, DELETE, NUM_ACTIONS } action_t;
+typedef enum { WRITE, READ, FORK, TRUNCATE, DELETE, CLAIM, LEASE, COMMIT, NUM_ACTIONS } action_t;
 
 typedef struct {
+    int cache, id;
     bool exists;
+    int64_t epoch;
+    struct frontend *holder;
     int32_t lengths[NUM_LAYERS];
     int64_t steps[NUM_LAYERS];
     uint64_t tokens[NUM_LAYERS][MAX_TOKENS];
@@ -28,8 +33,20 @@ typedef struct {
     int num_pending;
 } model_t;
 
+typedef struct frontend {
+    bool is_busy; /* with a job */
+    int cache;
+    lease_t *lease;
+    bool has_copied;
+    int32_t lengths[MAX_ENTRIES]; /* to commit */
+    uint64_t tokens[MAX_ENTRIES][MAX_ROWS];
+    /* Each sequence's page list as of this frontend's latest lease of it. */
+    int32_t known[NUM_IDS][MAX_TOKENS], num_known[NUM_IDS];
+} frontend_t;
+
 typedef struct {
     job_t job;
+    frontend_t *frontend;
     bool is_pending, is_cancelled, is_faulty;
     action_t action;
     int cache;
@@ -45,11 +62,12 @@ static struct {
     int num_workers;
     cache_t *caches[NUM_CACHES];
     model_t models[NUM_CACHES][NUM_IDS];
+    frontend_t frontends[NUM_FRONTENDS];
     request_t requests[MAX_PENDING];
     int64_t now_ns, serial;
     bool starves_allocations;
     int64_t statuses[STATUS_COUNT], successes[NUM_ACTIONS], num_merged, num_copies, num_expired,
-        num_slices, num_stopped;
+        num_slices, num_stopped, num_deaths, num_known;
 } sim;
 
 static int64_t roll(int64_t low, int64_t high) {
@@ -92,13 +110,80 @@ static attnd_status_t run_hashes(batch_t *batch, const attnd_launch_t *launch) {
     return ATTND_OK;
 }
 
+/* ---- Frontends ---- */
+
+static attnd_status_t take_lease(request_t *request) {
+    frontend_t *frontend = request->frontend;
+    kv_t *kv = &request->job.cache->kv;
+    TRY(lease_take(kv, &request->job.access, 1 + (frontend - sim.frontends), &frontend->lease));
+    frontend->has_copied = false;
+    for (int i = 0; i < frontend->lease->num_entries; i++) {
+        const lease_entry_t *entry = &frontend->lease->entries[i];
+        int32_t *known = frontend->known[entry->id], *count = &frontend->num_known[entry->id];
+        /* Otherwise a deletion may have made this another sequence, unknown to the model. */
+        bool is_same = sim.models[frontend->cache][entry->id].num_pending == 1;
+        for (int32_t at = 0; at < kv_pages_for(kv, entry->length); at++) {
+            if (is_same && at < min64(*count, entry->num_unchanged)) {
+                CHECK_EQ(known[at], lease_page(frontend->lease, entry, at));
+                sim.num_known++;
+            }
+            known[at] = lease_page(frontend->lease, entry, at);
+        }
+        *count = kv_pages_for(kv, entry->length);
+    }
+    return ATTND_OK;
+}
+
+/* Fills every slot that the lease allows, with the frontend's tokens as far as they go. */
+static void write_leased_pages(frontend_t *frontend) {
+    const cache_t *cache = sim.caches[frontend->cache];
+    int32_t page_size = cache->kv.page_size;
+    for (int i = 0; i < frontend->lease->num_entries; i++) {
+        const lease_entry_t *entry = &frontend->lease->entries[i];
+        sequence_t own = {.pages = entry->pages};
+        int32_t skipped = entry->start_pos % page_size;
+        for (int layer = 0; layer < NUM_LAYERS; layer++) {
+            if (entry->copy_from >= 0 && !frontend->has_copied)
+                memmove(cache_page(cache, layer, entry->pages[0]),
+                        cache_page(cache, layer, entry->copy_from), cache->page_bytes);
+            for (int32_t t = 0; t + skipped < entry->num_pages * page_size; t++) {
+                uint64_t token = frontend->tokens[i][t % MAX_ROWS];
+                memcpy(cache_row(cache, &own, layer, PART_K, skipped + t), &token, sizeof token);
+                token = ~token;
+                memcpy(cache_row(cache, &own, layer, PART_V, skipped + t), &token, sizeof token);
+            }
+        }
+    }
+    frontend->has_copied = true;
+}
+
 static attnd_status_t apply_action(job_t *job) {
-    const request_t *request = (request_t *)job;
+    request_t *request = (request_t *)job;
+    frontend_t *frontend = request->frontend;
     kv_t *kv = &job->cache->kv;
     int64_t id = request->entries[0].id;
-    return request->action == FORK       ? kv_fork(kv, id, request->entries[1].id, request->length)
-           : request->action == TRUNCATE ? kv_truncate(kv, id, request->length)
-                                         : kv_delete(kv, id);
+    switch (request->action) {
+    case FORK:
+        return kv_fork(kv, id, request->entries[1].id, request->length);
+    case TRUNCATE:
+        return kv_truncate(kv, id, request->length, -1);
+    case CLAIM:
+        return kv_claim(kv, id);
+    case LEASE:
+        return take_lease(request);
+    case COMMIT:
+        for (int i = 0; i < frontend->lease->num_entries; i++)
+            if (frontend->lease->entries[i].is_claimed) {
+                lease_abort(frontend->lease);
+                frontend->lease = NULL;
+                return FAIL(ATTND_FENCED, "claimed");
+            }
+        lease_commit(frontend->lease, frontend->lengths);
+        frontend->lease = NULL;
+        return ATTND_OK;
+    default:
+        return kv_delete(kv, id, -1);
+    }
 }
 
 /* ---- The model ---- */
@@ -113,24 +198,40 @@ static int32_t longest(const model_t *model) {
 
 static attnd_status_t predict(const request_t *request) {
     const kv_access_t *access = &request->job.access;
-    if (request->action >= FORK) {
+    for (int i = 0; request->action == COMMIT && i < access->num_entries; i++)
+        if (model_of(request, i)->holder != request->frontend)
+            return ATTND_FENCED;
+    if (request->action == COMMIT)
+        return ATTND_OK;
+    if (request->action >= FORK && request->action != LEASE) {
         if (!model_of(request, 0)->exists)
             return ATTND_SEQUENCE_NOT_FOUND;
+        if (request->action == CLAIM)
+            return ATTND_OK;
+        if (model_of(request, 0)->holder)
+            return ATTND_LEASED;
         if (request->action != DELETE && request->length > longest(model_of(request, 0)))
             return ATTND_CONTEXT_GAP;
         return request->action == FORK && model_of(request, 1)->exists ? ATTND_ALREADY_EXISTS
                                                                        : ATTND_OK;
     }
-    bool is_missing = false, is_late = false, has_gap = false;
+    bool is_missing = false, is_late = false, has_gap = false, is_fenced = false, is_leased = false;
     for (int i = 0; i < access->num_entries; i++) {
         const kv_entry_t *entry = &request->entries[i];
         const model_t *model = model_of(request, i);
         bool is_written = access->writes && entry->num_rows;
         is_missing |= !access->writes && !model->exists;
-        is_late |= is_written && entry->step >= 0 && entry->step < model->steps[access->layer];
-        has_gap |= is_written && entry->start_pos > model->lengths[access->layer];
+        is_fenced |= is_written && entry->epoch < model->epoch;
+        is_leased |= is_written && model->holder;
+        for (int layer = 0; layer < NUM_LAYERS && is_written; layer++)
+            if (layer == access->layer || request->action == LEASE) {
+                is_late |= entry->step >= 0 && entry->step < model->steps[layer];
+                has_gap |= entry->start_pos > model->lengths[layer];
+            }
     }
     return is_missing           ? ATTND_SEQUENCE_NOT_FOUND
+           : is_fenced          ? ATTND_FENCED
+           : is_leased          ? ATTND_LEASED
            : is_late            ? ATTND_STALE_STEP
            : has_gap            ? ATTND_CONTEXT_GAP
            : request->is_faulty ? ATTND_TOO_LARGE
@@ -139,8 +240,39 @@ static attnd_status_t predict(const request_t *request) {
 
 static void forget(model_t *model) {
     model->exists = false;
+    model->epoch = 0;
+    for (int i = 0; i < NUM_FRONTENDS; i++)
+        if (sim.frontends[i].cache == model->cache)
+            sim.frontends[i].num_known[model->id] = 0;
     memset(model->lengths, 0, sizeof model->lengths);
     memset(model->steps, 0, sizeof model->steps);
+}
+
+static void release_sequences(const frontend_t *frontend) {
+    for (model_t *model = sim.models[frontend->cache];
+         model < sim.models[frontend->cache] + NUM_IDS; model++)
+        if (model->holder == frontend) {
+            model->holder = NULL;
+            model->named_ns = sim.now_ns;
+        }
+}
+
+static void model_lease(const request_t *request) {
+    frontend_t *frontend = request->frontend;
+    for (int i = 0; i < request->job.access.num_entries; i++) {
+        model_t *model = model_of(request, i);
+        bool is_lease = request->action == LEASE;
+        int32_t length = is_lease ? (int32_t)request->entries[i].start_pos : frontend->lengths[i];
+        for (int layer = 0; layer < NUM_LAYERS; layer++) {
+            for (int32_t t = model->lengths[layer]; t < length; t++)
+                model->tokens[layer][t] = frontend->tokens[i][t - model->lengths[layer]];
+            model->lengths[layer] = length;
+        }
+        model->epoch = model->exists ? model->epoch : request->entries[i].epoch;
+        model->exists = true;
+        model->holder = is_lease ? frontend : NULL;
+        model->used_ns = request->job.finished_ns;
+    }
 }
 
 static void model_lifecycle(const request_t *request) {
@@ -148,6 +280,11 @@ static void model_lifecycle(const request_t *request) {
     model->used_ns = request->job.finished_ns;
     if (request->action == DELETE) {
         forget(model);
+        return;
+    }
+    if (request->action == CLAIM) {
+        model->epoch++;
+        model->holder = NULL;
         return;
     }
     if (request->action == FORK) {
@@ -171,6 +308,7 @@ static void model_inference(const request_t *request) {
             continue;
         model->used_ns = request->job.finished_ns;
         if (access->writes) {
+            model->epoch = model->exists ? model->epoch : entry->epoch;
             model->exists = true;
             model->lengths[access->layer] = (int32_t)entry->start_pos + entry->num_rows;
             model->steps[access->layer] = max64(model->steps[access->layer], entry->step);
@@ -192,7 +330,8 @@ static bool is_excused(const request_t *request) {
     return (job->status == ATTND_CONFLICT && request->is_cancelled) ||
            (job->status == ATTND_DEADLINE_EXCEEDED && job->timeout_us &&
             job->finished_ns > job->arrived_ns + 1000 * job->timeout_us) ||
-           (job->status == ATTND_OUT_OF_PAGES && request->action == WRITE) ||
+           (job->status == ATTND_OUT_OF_PAGES &&
+            (request->action == WRITE || request->action == LEASE)) ||
            (job->status == ATTND_OUT_OF_MEMORY && sim.starves_allocations);
 }
 
@@ -201,6 +340,8 @@ static void on_done(job_t *job) {
     CHECK(request->is_pending);
     request->is_pending = false;
     sim.statuses[job->status]++;
+    if (request->frontend)
+        request->frontend->is_busy = false;
     for (int i = 0; i < job->access.num_entries; i++) {
         model_of(request, i)->num_pending--;
         model_of(request, i)->named_ns = job->finished_ns;
@@ -216,11 +357,15 @@ static void on_done(job_t *job) {
         CHECK_MSG(model_of(request, i)->latest_serial < request->serial, "a job overtook another");
         model_of(request, i)->latest_serial = request->serial;
     }
+    if (request->action == COMMIT)
+        release_sequences(request->frontend);
     if (job->status != ATTND_OK)
         return;
     sim.successes[request->action]++;
     sim.num_merged += job->batch_requests > 1;
-    (request->action >= FORK ? model_lifecycle : model_inference)(request);
+    (request->action >= LEASE  ? model_lease
+     : request->action >= FORK ? model_lifecycle
+                               : model_inference)(request);
 }
 
 /* After a poll, a sequence that no job names is as the model has it, or has rightly expired. */
@@ -232,12 +377,13 @@ static void compare_idle_sequences(int c) {
         if (model->num_pending)
             continue;
         if (model->exists && !sequence) {
-            CHECK(expires && sim.now_ns - model->used_ns >= TTL_NS);
+            CHECK(expires && !model->holder && sim.now_ns - model->used_ns >= TTL_NS);
             sim.num_expired++;
             forget(model);
         }
         CHECK_EQ(sequence != NULL, model->exists);
-        CHECK(!sequence || !expires || sim.now_ns - model->named_ns <= TTL_NS + 1);
+        CHECK(!sequence || sequence->epoch == model->epoch);
+        CHECK(!sequence || !expires || model->holder || sim.now_ns - model->named_ns <= TTL_NS + 1);
         for (int layer = 0; sequence && layer < NUM_LAYERS; layer++) {
             CHECK_EQ(sequence->layers[layer].length, model->lengths[layer]);
             CHECK_EQ(sequence->layers[layer].step, model->steps[layer]);
@@ -256,6 +402,12 @@ static void audit_pages(int c) {
         for (int32_t i = 0; i < sequence->num_pages; i++)
             holders[sequence->pages[i]]++;
     }
+    for (const frontend_t *frontend = sim.frontends; frontend < sim.frontends + NUM_FRONTENDS;
+         frontend++)
+        for (int i = 0; frontend->cache == c && frontend->lease && i < frontend->lease->num_entries;
+             i++)
+            for (int32_t at = 0; at < frontend->lease->entries[i].num_pages; at++)
+                holders[frontend->lease->entries[i].pages[at]]++;
     for (int page = 0; page < NUM_PAGES; page++) {
         CHECK_EQ(kv->pool.holders[page], holders[page]);
         unheld += holders[page] == 0;
@@ -278,6 +430,7 @@ static void invent_inference(request_t *request) {
         entry->num_rows = (int32_t)roll(0, MAX_ROWS);
         entry->start_pos = min64(max64(start, 0), MAX_TOKENS - entry->num_rows);
         entry->step = roll(0, 1) ? -1 : model->steps[job->access.layer] + roll(-1, 8);
+        entry->epoch = max64(model->epoch + (roll(0, 19) ? 0 : roll(-1, 1)), 0);
         for (int t = 0; t < entry->num_rows; t++, rows++) {
             request->rows[PART_K][rows][0] = random_next(&test_rng);
             request->rows[PART_V][rows][0] = ~request->rows[PART_K][rows][0];
@@ -301,18 +454,54 @@ static void invent_inference(request_t *request) {
     request->is_faulty = roll(0, 40) == 0;
 }
 
+/* A free frontend leases the request's sequences, or commits the lease that it has. */
+static void invent_lease(request_t *request) {
+    frontend_t *frontend = request->frontend;
+    const lease_t *lease = frontend->lease;
+    kv_access_t *access = &request->job.access;
+    access->layer = KV_ALL_LAYERS;
+    if (lease) {
+        request->action = COMMIT;
+        access->num_entries = lease->num_entries;
+        write_leased_pages(frontend);
+    }
+    for (int i = 0; i < access->num_entries; i++) {
+        kv_entry_t *entry = &request->entries[i];
+        if (lease) {
+            *entry = (kv_entry_t){.id = lease->entries[i].id};
+            frontend->lengths[i] =
+                (int32_t)roll(lease->entries[i].start_pos, lease->entries[i].length);
+            continue;
+        }
+        const model_t *model = model_of(request, i);
+        int64_t start =
+            min64(model->lengths[0], model->lengths[1]) + (roll(0, 4) ? 0 : roll(-9, 1));
+        entry->num_rows = (int32_t)roll(1, MAX_ROWS);
+        entry->start_pos = min64(max64(start, 0), MAX_TOKENS - entry->num_rows);
+        entry->step = -1;
+        entry->epoch = model->epoch;
+        for (int t = 0; t < MAX_ROWS; t++)
+            frontend->tokens[i][t] = random_next(&test_rng);
+    }
+}
+
 static void submit(request_t *request) {
-    static const action_t actions[] = {WRITE, WRITE, WRITE, WRITE, WRITE,    WRITE,  WRITE,
-                                       READ,  FORK,  FORK,  FORK,  TRUNCATE, DELETE, DELETE};
+    static const action_t actions[] = {WRITE,  WRITE,  WRITE, WRITE, WRITE, WRITE,
+                                       WRITE,  READ,   FORK,  FORK,  FORK,  TRUNCATE,
+                                       DELETE, DELETE, CLAIM, LEASE, LEASE, LEASE};
     request->action = actions[roll(0, COUNT_OF(actions) - 1)];
-    request->cache = (int)roll(0, NUM_CACHES - 1);
+    request->frontend =
+        request->action == LEASE ? &sim.frontends[roll(0, NUM_FRONTENDS - 1)] : NULL;
+    if (request->frontend && request->frontend->is_busy)
+        return;
+    request->cache = request->frontend ? request->frontend->cache : (int)roll(0, NUM_CACHES - 1);
     request->serial = sim.serial;
     request->length = roll(request->action == FORK ? -8 : 0, 12);
     request->length = max64(request->length, -1);
     request->is_cancelled = request->is_faulty = false;
-    int count = request->action == FORK                ? 2
-                : request->action > FORK || roll(0, 2) ? 1
-                                                       : MAX_ENTRIES;
+    int count = request->action == FORK                                        ? 2
+                : (request->action > FORK && !request->frontend) || roll(0, 2) ? 1
+                                                                               : MAX_ENTRIES;
     for (int64_t i = 0, id = roll(0, NUM_IDS - 1); i < count; i++, id += roll(1, NUM_IDS / 3))
         request->entries[i] = (kv_entry_t){.id = id % NUM_IDS};
     request->job = (job_t){
@@ -325,6 +514,8 @@ static void submit(request_t *request) {
     };
     if (request->action < FORK)
         invent_inference(request);
+    if (request->frontend)
+        invent_lease(request);
 
     bool is_full = sched_load(sim.sched).waiting >= MAX_QUEUE;
     attnd_status_t status = sched_submit(sim.sched, &request->job);
@@ -332,12 +523,26 @@ static void submit(request_t *request) {
         CHECK_EQ(status, is_full ? ATTND_OVERLOADED : ATTND_OK);
     sim.statuses[status] += status != ATTND_OK;
     request->is_pending = status == ATTND_OK;
-    for (int i = 0; request->is_pending && i < count; i++)
+    if (request->frontend)
+        request->frontend->is_busy = request->is_pending;
+    for (int i = 0; request->is_pending && i < request->job.access.num_entries; i++)
         model_of(request, i)->num_pending++;
 }
 
+static void kill_frontend(frontend_t *frontend) {
+    frontend->lease->kv->now_ns = sim.now_ns;
+    lease_abort(frontend->lease);
+    frontend->lease = NULL;
+    release_sequences(frontend);
+    sim.num_deaths++;
+}
+
+/* The model is up to date only after a poll, so that is when frontends act. */
 static void poll_and_compare(void) {
     sched_poll(sim.sched);
+    frontend_t *frontend = &sim.frontends[roll(0, NUM_FRONTENDS - 1)];
+    if (frontend->lease && !frontend->is_busy && roll(0, 1))
+        (roll(0, 3) ? write_leased_pages : kill_frontend)(frontend);
     for (int c = 0; c < NUM_CACHES; c++)
         compare_idle_sequences(c);
 }
@@ -422,25 +627,41 @@ static void simulate(int num_workers, int64_t num_jobs, bool starves_allocations
     create_cache(0, 2, 0);
     create_cache(1, 4, TTL_NS / 1e9);
 
+    for (int c = 0; c < NUM_CACHES; c++)
+        for (int id = 0; id < NUM_IDS; id++)
+            sim.models[c][id] = (model_t){.cache = c, .id = id};
+    for (int i = 0; i < NUM_FRONTENDS; i++)
+        sim.frontends[i].cache = i % NUM_CACHES;
     sim.starves_allocations = starves_allocations;
     for (int64_t submitted = 0; submitted < (test_small ? num_jobs / 10 : num_jobs);)
         submitted += take_step();
     drain();
+    for (int i = 0; i < NUM_FRONTENDS; i++)
+        if (sim.frontends[i].lease)
+            kill_frontend(&sim.frontends[i]);
     mem_fail_nth(0);
     sched_destroy(sim.sched);
     attnd_device_close(device);
     CHECK_EQ(mem_live_blocks(), blocks_before);
 
     /* The run must have met every kind of event. */
-    static const attnd_status_t refusals[] = {
-        ATTND_SEQUENCE_NOT_FOUND, ATTND_CONTEXT_GAP,  ATTND_STALE_STEP,
-        ATTND_ALREADY_EXISTS,     ATTND_OUT_OF_PAGES, ATTND_OVERLOADED,
-        ATTND_DEADLINE_EXCEEDED,  ATTND_CONFLICT,     ATTND_TOO_LARGE};
+    static const attnd_status_t refusals[] = {ATTND_SEQUENCE_NOT_FOUND,
+                                              ATTND_CONTEXT_GAP,
+                                              ATTND_STALE_STEP,
+                                              ATTND_ALREADY_EXISTS,
+                                              ATTND_OUT_OF_PAGES,
+                                              ATTND_OVERLOADED,
+                                              ATTND_DEADLINE_EXCEEDED,
+                                              ATTND_CONFLICT,
+                                              ATTND_TOO_LARGE,
+                                              ATTND_FENCED,
+                                              ATTND_LEASED};
     for (size_t i = 0; i < COUNT_OF(refusals); i++)
         CHECK_MSG(sim.statuses[refusals[i]], "no job got %s", attnd_status_name(refusals[i]));
     for (int action = 0; action < NUM_ACTIONS; action++)
         CHECK(sim.successes[action] > 0);
     CHECK(sim.num_merged > 0 && sim.num_copies > 0 && sim.num_expired > 0);
+    CHECK(sim.num_deaths > 0 && sim.num_known > 0);
     CHECK(sim.num_slices > 0 && (sim.num_stopped > 0 || test_small));
     CHECK_EQ(sim.statuses[ATTND_OUT_OF_MEMORY] > 0, starves_allocations);
 }

@@ -33,7 +33,10 @@
     X(OVERLOADED, "overloaded")                                                                    \
     X(DEADLINE_EXCEEDED, "deadline_exceeded")                                                      \
     X(OUT_OF_PAGES, "out_of_pages")                                                                \
-    X(IO_ERROR, "io_error")
+    X(IO_ERROR, "io_error")                                                                        \
+    X(FENCED, "fenced")                                                                            \
+    X(LEASED, "leased")                                                                            \
+    X(NOT_MAPPED, "not_mapped")
 
 /* Every data type: its name in the inference protocol, and its bits. Ops compute on the first
  * seven; the rest occur in checkpoints and can be stored. Types are only ever appended. */

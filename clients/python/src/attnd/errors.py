@@ -68,6 +68,18 @@ class ContextGap(Conflict, code="context_gap"):
     """A position lies beyond the sequence's length: send the missing context first."""
 
 
+class Fenced(Conflict, code="fenced"):
+    """Another frontend has claimed the sequence."""
+
+
+class Leased(Conflict, code="leased"):
+    """A frontend holds a lease on the sequence."""
+
+
+class NotMapped(Conflict, code="not_mapped"):
+    """This connection has not mapped the cache since it was created."""
+
+
 class StaleStep(Conflict, code="stale_step"):
     """The sequence has had a later write."""
 

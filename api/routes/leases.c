@@ -1,0 +1,353 @@
+/* The routes of frontends that map a cache and write it themselves; docs/leases.md has the rules.
+ */
+#include "api/request/jobs.h"
+#include "api/routes/routes.h"
+#include "core/alloc.h"
+#include "kvcache/pages/lease.h"
+
+#include <inttypes.h>
+
+enum { MAX_LISTED_PAGES = 1 << 22 };
+
+/* ---- What a connection holds ---- */
+
+typedef struct {
+    int64_t id;
+    map_t caches; /* address -> cache_t, held */
+    map_t leases; /* id -> lease_t */
+} frontend_t;
+
+static void abort_lease(lease_t *lease) {
+    lease->kv->now_ns = now_ns();
+    lease_abort(lease);
+}
+
+static void close_frontend(void *object) {
+    frontend_t *frontend = object;
+    for (size_t i = 0; i < frontend->leases.capacity; i++)
+        if (frontend->leases.slots[i].value)
+            abort_lease(frontend->leases.slots[i].value);
+    for (size_t i = 0; i < frontend->caches.capacity; i++) {
+        cache_t *cache = frontend->caches.slots[i].value;
+        if (cache)
+            cache->num_mappings--;
+        named_release(cache);
+    }
+    map_destroy(&frontend->leases);
+    map_destroy(&frontend->caches);
+    mem_free(frontend);
+}
+
+static attnd_status_t open_frontend(request_t *r, frontend_t **frontend) {
+    if ((*frontend = session_find(r->session, close_frontend)))
+        return ATTND_OK;
+    if (!(*frontend = mem_zalloc(1, sizeof **frontend)))
+        return ATTND_OUT_OF_MEMORY;
+    (*frontend)->id = ++r->api->store->page_tables.last_id;
+    attnd_status_t status = session_attach(r->session, *frontend, close_frontend);
+    if (status != ATTND_OK)
+        mem_free(*frontend);
+    return status;
+}
+
+/* ---- Mapping ---- */
+
+static void put_pool(text_t *text, const cache_t *cache, int part) {
+    const cache_config_t *config = &cache->config;
+    part_type_t type = cache->parts[part].type;
+    attnd_pool_t pool = cache_pool(cache, 0, part);
+    int64_t shape[] = {config->num_layers, config->num_pages, config->page_size, type.heads,
+                       type.dim};
+    int64_t strides[] = {config->num_pages * pool.page_stride, pool.page_stride, pool.token_stride,
+                         pool.head_stride, 1};
+    size_t rank = config->kind->has_heads ? 5 : 4;
+    shape[rank - 1] = type.dim;
+    strides[rank - 1] = 1;
+    json_begin_object(text, NULL);
+    json_put_string(text, "name", config->kind->part_names[part]);
+    json_put_string(text, "datatype", attnd_dtype_name(type.dtype));
+    json_put_int(text, "offset", (int64_t)cache->parts[part].offset);
+    json_put_ints(text, "shape", shape, rank);
+    json_put_ints(text, "strides", strides, rank);
+    json_end_object(text);
+}
+
+attnd_status_t route_map_cache(request_t *r) {
+    cache_t *cache;
+    frontend_t *frontend;
+    TRY(json_as_object(r->json, "the body", JSON_KEYS(NULL)));
+    TRY(request_find_cache(r, r->name, &cache));
+    if (!cache->block.is_shareable)
+        return FAIL(ATTND_FORBIDDEN, "this GPU's driver cannot share memory through file "
+                                     "descriptors; send the tensors to the daemon instead");
+    json_begin_object(&r->text, NULL);
+    json_put_int(&r->text, "byte_size", (int64_t)cache->block.bytes);
+    json_put_string(&r->text, "device", memory_sharing(r->api->store->memory)->uuid);
+    json_begin_array(&r->text, "pools");
+    for (int part = 0; part < cache->config.kind->num_parts; part++)
+        put_pool(&r->text, cache, part);
+    json_end_array(&r->text);
+    json_end_object(&r->text);
+    TRY(text_status(&r->text));
+
+    TRY(open_frontend(r, &frontend));
+    if (!map_get(&frontend->caches, (intptr_t)cache)) {
+        TRY(map_reserve(&frontend->caches, frontend->caches.count + 1));
+        map_put(&frontend->caches, (intptr_t)cache, named_hold(cache));
+        cache->num_mappings++;
+    }
+    r->session->keep_open = true;
+    return request_reply_with_fd(r, cache->block.fd);
+}
+
+/* ---- Reading a request ---- */
+
+typedef struct {
+    frontend_t *frontend;
+    cache_t *cache;
+    lease_t *old;     /* to commit, or NULL */
+    int32_t *lengths; /* of that commit */
+    bool takes_lease;
+    int32_t count; /* the job's first entries are the new lease's; the old one's others follow */
+    int64_t *known_pages;
+    map_t entries; /* id -> the job's entry */
+} step_state_t;
+
+static void release_state(void *state) {
+    map_destroy(&((step_state_t *)state)->entries);
+}
+
+static attnd_status_t begin(request_t *r) {
+    step_state_t *state = r->state = arena_zalloc(&r->arena, 1, sizeof *state);
+    if (!state)
+        return ATTND_OUT_OF_MEMORY;
+    TRY(request_find_cache(r, r->name, &state->cache));
+    state->frontend = session_find(r->session, close_frontend);
+    if (!state->frontend || !map_get(&state->frontend->caches, (intptr_t)state->cache))
+        return FAIL(ATTND_NOT_MAPPED,
+                    "this connection has not mapped the cache %s since it was created; POST "
+                    "/v2/caches/%s/map first",
+                    r->name, r->name);
+    return request_defer(r, release_state, state);
+}
+
+static attnd_status_t find_lease(step_state_t *state, int64_t id) {
+    state->old = map_get(&state->frontend->leases, id);
+    if (state->old && state->old->kv == &state->cache->kv)
+        return ATTND_OK;
+    return FAIL(ATTND_NOT_FOUND,
+                "this connection has no lease %" PRId64
+                " on the cache %s; it has ended, or is another connection's",
+                id, state->cache->named.name);
+}
+
+/* A list of `count` numbers from 0 to `high`. One that may be absent is then all zeros. */
+static attnd_status_t read_list(request_t *r, const cJSON *object, const char *key,
+                                bool is_required, int32_t count, int64_t high, int64_t **values) {
+    const cJSON *list = json_get(object, key), *item;
+    int64_t *value = *values = arena_zalloc(&r->arena, (size_t)count + 1, sizeof **values);
+    if (!value)
+        return ATTND_OUT_OF_MEMORY;
+    if (!list && !is_required)
+        return ATTND_OK;
+    TRY(json_as_array(list, key));
+    if (cJSON_GetArraySize(list) != count)
+        return INVALID("%s has %d entries; use one for each of the %d sequences", key,
+                       cJSON_GetArraySize(list), count);
+    cJSON_ArrayForEach(item, list) {
+        TRY(json_as_int(item, key, 0, high, value++));
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t read_lengths(request_t *r, const cJSON *object) {
+    step_state_t *state = r->state;
+    const lease_t *lease = state->old;
+    int64_t *given;
+    TRY(read_list(r, object, "lengths", false, lease->num_entries, KV_MAX_LENGTH, &given));
+    if (!(state->lengths =
+              arena_zalloc(&r->arena, (size_t)lease->num_entries + 1, sizeof(int32_t))))
+        return ATTND_OUT_OF_MEMORY;
+    bool has_lengths = json_get(object, "lengths");
+    for (int32_t i = 0; i < lease->num_entries; i++) {
+        const lease_entry_t *entry = &lease->entries[i];
+        int32_t length = state->lengths[i] = has_lengths ? (int32_t)given[i] : entry->length;
+        if (length < entry->start_pos || length > entry->length)
+            return INVALID("lengths[%d] is %d; use the whole length of sequence %" PRId64
+                           ", from %d to %d",
+                           i, length, entry->id, entry->start_pos, entry->length);
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t read_entries(request_t *r, kv_entry_t *entries) {
+    step_state_t *state = r->state;
+    int64_t *ids, *starts, *counts, *epochs, listed = 0;
+    TRY(read_list(r, r->json, "seq_ids", true, state->count, KV_MAX_ID, &ids));
+    TRY(read_list(r, r->json, "start_pos", true, state->count, KV_MAX_LENGTH, &starts));
+    TRY(read_list(r, r->json, "counts", true, state->count, KV_MAX_LENGTH, &counts));
+    TRY(read_list(r, r->json, "epochs", false, state->count, KV_MAX_ID, &epochs));
+    TRY(read_list(r, r->json, "known_pages", false, state->count, KV_MAX_LENGTH,
+                  &state->known_pages));
+    for (int32_t i = 0; i < state->count; i++) {
+        if (starts[i] + counts[i] > KV_MAX_LENGTH)
+            return INVALID("start_pos[%d] and counts[%d] add up to more than %d", i, i,
+                           KV_MAX_LENGTH);
+        entries[i] =
+            (kv_entry_t){ids[i], (int32_t)counts[i], starts[i], .step = -1, .epoch = epochs[i]};
+        int64_t num_pages = kv_pages_for(&state->cache->kv, starts[i] + counts[i]);
+        listed += min64(num_pages, state->cache->config.num_pages);
+    }
+    if (listed > MAX_LISTED_PAGES)
+        return FAIL(ATTND_TOO_LARGE,
+                    "the lease covers %" PRId64
+                    " pages; use at most %d, in fewer sequences or larger pages",
+                    listed, MAX_LISTED_PAGES);
+    return ATTND_OK;
+}
+
+/* ---- Committing and taking, in order behind earlier requests on the same sequences ---- */
+
+static attnd_status_t commit(request_t *r) {
+    step_state_t *state = r->state;
+    lease_t *lease = state->old;
+    int64_t claimed = -1;
+    for (int32_t i = lease->num_entries; i-- > 0;)
+        if (lease->entries[i].is_claimed) {
+            claimed = lease->entries[i].id;
+            ((kv_entry_t *)map_get(&state->entries, claimed))->at_fault = true;
+        }
+    map_remove(&state->frontend->leases, lease->id);
+    state->old = NULL;
+    if (claimed >= 0) {
+        lease_abort(lease);
+        return FAIL(
+            ATTND_FENCED,
+            "sequence %" PRId64
+            " was claimed during the lease, which is now aborted; lease the other sequences again",
+            claimed);
+    }
+    lease_commit(lease, state->lengths);
+    r->job.took_effect = true;
+    return ATTND_OK;
+}
+
+static void put_lease(text_t *text, const lease_t *lease, int64_t *first_pages) {
+    const lease_entry_t *entries = lease->entries;
+    int32_t count = lease->num_entries;
+    json_begin_object(text, NULL);
+    json_put_int(text, "lease", lease->id);
+    json_begin_array(text, "kv_indptr");
+    int64_t listed = 0;
+    json_put_int(text, NULL, listed);
+    for (int32_t i = 0; i < count; i++) {
+        first_pages[i] = min64(first_pages[i], entries[i].num_unchanged);
+        json_put_int(text, NULL,
+                     listed += kv_pages_for(lease->kv, entries[i].length) - first_pages[i]);
+    }
+    json_end_array(text);
+    json_begin_array(text, "kv_indices");
+    for (int32_t i = 0; i < count; i++)
+        for (int32_t at = (int32_t)first_pages[i]; at < kv_pages_for(lease->kv, entries[i].length);
+             at++)
+            json_put_int(text, NULL, lease_page(lease, &entries[i], at));
+    json_end_array(text);
+    json_begin_array(text, "kv_lens");
+    for (int32_t i = 0; i < count; i++)
+        json_put_int(text, NULL, entries[i].length);
+    json_end_array(text);
+    json_begin_array(text, "copies");
+    for (int32_t i = 0; i < count; i++)
+        if (entries[i].copy_from >= 0)
+            json_put_ints(text, NULL, (int64_t[]){entries[i].copy_from, entries[i].pages[0]}, 2);
+    json_end_array(text);
+    json_put_ints(text, "first_pages", first_pages, (size_t)count);
+    json_end_object(text);
+}
+
+static attnd_status_t take(request_t *r) {
+    step_state_t *state = r->state;
+    map_t *leases = &state->frontend->leases;
+    kv_access_t access = {r->job.access.entries, state->count, KV_ALL_LAYERS, .writes = true};
+    lease_t *lease;
+    TRY(map_reserve(leases, leases->count + 1));
+    TRY(lease_take(&state->cache->kv, &access, state->frontend->id, &lease));
+    put_lease(&r->text, lease, state->known_pages);
+    if (r->text.failed)
+        lease_abort(lease);
+    else
+        map_put(leases, lease->id, lease);
+    return text_status(&r->text);
+}
+
+static attnd_status_t apply(job_t *job) {
+    request_t *r = job->context;
+    const step_state_t *state = r->state;
+    if (state->old)
+        TRY(commit(r));
+    return state->takes_lease ? take(r) : ATTND_OK;
+}
+
+static attnd_status_t submit(request_t *r) {
+    step_state_t *state = r->state;
+    int32_t num_old = state->old ? state->old->num_entries : 0, count = state->count;
+    job_t *job = request_new_job(r);
+    TRY(job_add_sequences(job, state->cache, count + num_old, &r->arena));
+    kv_entry_t *entries = job->access.entries;
+    if (state->takes_lease)
+        TRY(read_entries(r, entries));
+    if (num_old)
+        TRY(map_reserve(&state->entries, (size_t)count + (size_t)num_old));
+    for (int32_t i = 0; num_old && i < state->count; i++)
+        map_put(&state->entries, entries[i].id, &entries[i]);
+    for (int32_t i = 0; i < num_old; i++) {
+        int64_t id = state->old->entries[i].id;
+        if (!map_get(&state->entries, id)) {
+            entries[count].id = id;
+            map_put(&state->entries, id, &entries[count++]);
+        }
+    }
+    job->access.num_entries = count;
+    job->apply = apply;
+    return request_submit(r, state->takes_lease ? request_reply : request_reply_empty);
+}
+
+attnd_status_t route_take_lease(request_t *r) {
+    TRY(begin(r));
+    step_state_t *state = r->state;
+    TRY(json_as_object(
+        r->json, "the body",
+        JSON_KEYS("seq_ids", "start_pos", "counts", "epochs", "known_pages", "commit")));
+    TRY(json_as_array(json_get(r->json, "seq_ids"), "seq_ids"));
+    state->takes_lease = true;
+    state->count = cJSON_GetArraySize(json_get(r->json, "seq_ids"));
+    if (state->count > KV_GROUP_ENTRIES)
+        return INVALID("seq_ids has %d entries; lease at most %d at once", state->count,
+                       KV_GROUP_ENTRIES);
+    const cJSON *old = json_get(r->json, "commit");
+    if (old) {
+        int64_t id;
+        TRY(json_as_object(old, "commit", JSON_KEYS("lease", "lengths")));
+        TRY(json_as_int(json_get(old, "lease"), "commit.lease", 0, KV_MAX_ID, &id));
+        TRY(find_lease(state, id));
+        TRY(read_lengths(r, old));
+    }
+    return submit(r);
+}
+
+attnd_status_t route_commit_lease(request_t *r) {
+    TRY(begin(r));
+    TRY(json_as_object(r->json, "the body", JSON_KEYS("lengths")));
+    TRY(find_lease(r->state, r->seq_id));
+    TRY(read_lengths(r, r->json));
+    return submit(r);
+}
+
+attnd_status_t route_abort_lease(request_t *r) {
+    TRY(begin(r));
+    step_state_t *state = r->state;
+    TRY(find_lease(state, r->seq_id));
+    map_remove(&state->frontend->leases, r->seq_id);
+    abort_lease(state->old);
+    return request_reply_empty(r);
+}

@@ -1,0 +1,22 @@
+/* Device memory that another process can map, given a file descriptor: a sealed memfd on the CPU,
+ * and CUDA virtual memory on a GPU. It stays valid there even if this process dies. */
+#pragma once
+
+#include "kernels/device/device.h"
+
+BEGIN_C
+
+enum { DEVICE_UUID_BYTES = 48 };
+
+typedef struct {
+    size_t granularity;           /* sizes are multiples of this; 0 if the device cannot share */
+    char uuid[DEVICE_UUID_BYTES]; /* "cpu", or as nvidia-smi prints it */
+} sharing_t;
+
+sharing_t device_sharing(const attnd_device_t *device);
+
+attnd_status_t device_alloc_shareable(const attnd_device_t *device, size_t bytes, void **memory,
+                                      int *fd);
+void device_free_shareable(const attnd_device_t *device, void *memory, size_t bytes, int fd);
+
+END_C
