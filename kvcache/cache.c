@@ -34,21 +34,23 @@ static void destroy(void *object) {
     mem_free(cache);
 }
 
+/* Parts start at multiples of 16 bytes, which FP8 heads of an odd multiple of 8 may not fill. */
 static attnd_status_t lay_out_page(cache_t *cache) {
     const cache_kind_t *kind = cache->config.kind;
     size_t page_size = (size_t)cache->config.page_size, token_bytes = 0;
-    part_type_t types[MAX_PARTS];
+    part_type_t types[MAX_PARTS] = {0};
     TRY(kind->describe_parts(&cache->config, types));
-    for (int i = 0; i < kind->num_parts; i++) {
+    for (int i = 0; i < MAX_PARTS && types[i].dim; i++) {
         size_t row_bytes =
             (size_t)types[i].heads * (size_t)types[i].dim * dtype_size(types[i].dtype);
-        size_t offset = kind->interleaves_parts ? token_bytes : token_bytes * page_size;
-        cache->parts[i] = (cache_part_t){types[i], row_bytes, offset, .stride = row_bytes};
+        size_t offset = kind->interleaves_parts ? token_bytes : cache->page_bytes;
+        cache->parts[cache->num_parts++] =
+            (cache_part_t){types[i], row_bytes, offset, .stride = row_bytes};
         token_bytes += row_bytes;
+        cache->page_bytes += (size_t)round_up((int64_t)(page_size * row_bytes), 16);
     }
-    for (int i = 0; kind->interleaves_parts && i < kind->num_parts; i++)
+    for (int i = 0; kind->interleaves_parts && i < cache->num_parts; i++)
         cache->parts[i].stride = token_bytes;
-    cache->page_bytes = page_size * token_bytes;
     return ATTND_OK;
 }
 

@@ -16,9 +16,10 @@ typedef struct cache {
     RESOURCE_HEAD;
     cache_config_t config;
     kv_t kv;
-    cache_part_t parts[MAX_PARTS];
-    size_t page_bytes; /* in one layer */
-    size_t bytes;      /* of all pages; the block may be larger */
+    int num_parts;
+    cache_part_t parts[MAX_PARTS]; /* an absent one is all zero */
+    size_t page_bytes;             /* in one layer */
+    size_t bytes;                  /* of all pages; the block may be larger */
     block_t block;
     atomic_int num_mappings; /* connections that have mapped the block */
     list_t arrival_order;    /* requests on their way to those queues; see api/request/request.h */

@@ -9,29 +9,51 @@
 enum { MAX_KV_HEADS = 1024 };
 
 static attnd_status_t describe_mla(const cache_config_t *config, part_type_t *parts) {
-    parts[PART_K] = (part_type_t){config->dtype, 1, ATTND_MLA_LATENT_DIM};
-    parts[PART_V] = (part_type_t){config->dtype, 1, ATTND_MLA_ROPE_DIM};
+    if (config->latent_dim != 256 && config->latent_dim != 512)
+        return INVALID("latent_dim is %" PRId64 "; use 256 or 512", config->latent_dim);
+    if (config->rope_dim != 0 && config->rope_dim != ATTND_MLA_ROPE_DIM)
+        return INVALID("rope_dim is %" PRId64 "; use 64, or 0 for none", config->rope_dim);
+    parts[PART_K] = (part_type_t){config->dtype, 1, (int32_t)config->latent_dim};
+    parts[PART_V] = (part_type_t){config->dtype, 1, (int32_t)config->rope_dim};
     return ATTND_OK;
 }
 
 static attnd_status_t describe_gqa(const cache_config_t *config, part_type_t *parts) {
-    int64_t dim = config->head_dim;
     TRY(check_range("num_kv_heads", config->num_kv_heads, 1, MAX_KV_HEADS));
-    if (dim != 32 && dim != 64 && dim != 80 && dim != 96 && dim != 128 && dim != 256)
-        return INVALID("head_dim is %" PRId64 "; use 32, 64, 80, 96, 128 or 256", dim);
-    parts[PART_K] = parts[PART_V] =
-        (part_type_t){config->dtype, (int32_t)config->num_kv_heads, (int32_t)dim};
+    TRY(check_head_dim("head_dim", config->head_dim));
+    TRY(check_head_dim("head_dim_v", config->head_dim_v));
+    int32_t heads = (int32_t)config->num_kv_heads;
+    parts[PART_K] = (part_type_t){config->dtype, heads, (int32_t)config->head_dim};
+    parts[PART_V] = (part_type_t){config->dtype, heads, (int32_t)config->head_dim_v};
     return ATTND_OK;
 }
 
+static int64_t usual_latent_dim(const cache_config_t *config) {
+    (void)config;
+    return ATTND_MLA_LATENT_DIM;
+}
+
+static int64_t usual_rope_dim(const cache_config_t *config) {
+    (void)config;
+    return ATTND_MLA_ROPE_DIM;
+}
+
+static int64_t same_as_keys(const cache_config_t *config) {
+    return config->head_dim;
+}
+
 /* clang-format off */
-#define FIELD(name) {#name, offsetof(cache_config_t, name)}
+#define FIELD(name) {#name, offsetof(cache_config_t, name), NULL}
+#define OPTIONAL_FIELD(name, fallback) {#name, offsetof(cache_config_t, name), fallback}
 
 const cache_kind_t cache_kinds[NUM_CACHE_KINDS] = {
-    {"mla", DT_HALF, .num_parts = 2, .part_names = {"ckv", "kpe"}, .interleaves_parts = true,
+    {"mla", DT_HALF | DT(FP8_E4M3),
+     {OPTIONAL_FIELD(latent_dim, usual_latent_dim), OPTIONAL_FIELD(rope_dim, usual_rope_dim)},
+     .num_scales = 1, .part_names = {"ckv", "kpe"}, .interleaves_parts = true,
      .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_mla},
-    {"gqa", DT_HALF | DT(FP8_E4M3), .fields = {FIELD(num_kv_heads), FIELD(head_dim)},
-     .num_parts = 2, .num_scales = 2, .part_names = {"k", "v"}, .has_heads = true,
+    {"gqa", DT_HALF | DT(FP8_E4M3),
+     {FIELD(num_kv_heads), FIELD(head_dim), OPTIONAL_FIELD(head_dim_v, same_as_keys)},
+     .num_scales = 2, .part_names = {"k", "v"}, .has_heads = true,
      .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_gqa},
 };
 /* clang-format on */

@@ -15,7 +15,8 @@ typedef struct {
     const cache_kind_t *kind;
     attnd_dtype_t dtype;
     int64_t num_pages, page_size, num_layers;
-    int64_t num_kv_heads, head_dim;         /* 0 unless among the kind's fields */
+    int64_t num_kv_heads, head_dim, head_dim_v, latent_dim,
+        rope_dim;                           /* 0 unless among the kind's fields */
     double ttl_s;                           /* 0 for never */
     float scales[MAX_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
     char metadata[MAX_METADATA_BYTES + 1];  /* the client's, such as its model's identity */
@@ -31,19 +32,21 @@ typedef struct {
 typedef struct {
     const char *name;
     size_t offset;
+    /* Its default, given the fields before it; NULL if it is required. */
+    int64_t (*fallback)(const cache_config_t *config);
 } kind_field_t;
 
 struct cache_kind {
     const char *name;
     uint32_t dtypes;
     kind_field_t fields[MAX_KIND_FIELDS + 1]; /* ends at the first with no name */
-    int num_parts, num_scales;
+    int num_scales;                           /* the last also covers any later parts */
     const char *part_names[MAX_PARTS];
     bool has_heads; /* otherwise a part's shape has no side for them */
     /* A page is [slot][part] if set, and otherwise [part][slot]. */
     bool interleaves_parts;
     int32_t max_cut_tokens; /* how far back from its end a sequence can be cut */
-    /* Checks the kind's fields, and gives the type of each part. */
+    /* Checks the kind's fields, and gives the type of each part. One of no size is absent. */
     attnd_status_t (*describe_parts)(const cache_config_t *config, part_type_t *parts);
 };
 

@@ -105,13 +105,21 @@ static attnd_status_t pass_preamble(state_codec_t *codec, int64_t *num_caches) {
     return pass_checksum(codec);
 }
 
-/* The whole numbers of a configuration that not every cache has, by name. One that a file lacks is
- * 0. */
+static void give_defaults(cache_config_t *config, int64_t first) {
+    for (const kind_field_t *field = config->kind->fields + first; field->name; field++)
+        if (field->fallback)
+            *config_field(config, field) = field->fallback(config);
+}
+
+/* The whole numbers of a configuration that not every cache has, by name. One that a file lacks
+ * gets its default. */
 static attnd_status_t pass_fields(state_codec_t *codec) {
     cache_config_t *config = &codec->config;
     if (codec->version == 1) {
         TRY(pass_count(codec, "num_kv_heads", &config->num_kv_heads, INT32_MAX));
-        return pass_count(codec, "head_dim", &config->head_dim, INT32_MAX);
+        TRY(pass_count(codec, "head_dim", &config->head_dim, INT32_MAX));
+        give_defaults(config, 0);
+        return ATTND_OK;
     }
     const kind_field_t *fields = config->kind->fields;
     int64_t known = 0;
@@ -131,6 +139,7 @@ static attnd_status_t pass_fields(state_codec_t *codec) {
                            codec->position);
         TRY(pass_count(codec, field->name, config_field(config, field), INT64_MAX));
     }
+    give_defaults(config, count); /* fields are only ever appended */
     return ATTND_OK;
 }
 
@@ -214,7 +223,7 @@ static attnd_status_t pass_part(state_codec_t *codec, const cache_t *cache, int3
 
 static attnd_status_t pass_pages(state_codec_t *codec, const cache_t *cache) {
     for (int32_t layer = 0; layer < cache->config.num_layers; layer++) {
-        for (int part = 0; part < cache->config.kind->num_parts; part++)
+        for (int part = 0; part < cache->num_parts; part++)
             TRY(pass_part(codec, cache, layer, part));
         TRY(pass_checksum(codec));
     }

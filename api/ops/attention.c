@@ -1,5 +1,8 @@
 #include "api/ops/attention.h"
 
+#include "api/ops/indices.h"
+#include "kernels/common/check.h"
+
 attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
                               attnd_attention_t *attention) {
     int32_t heads = SIZE(call, HEADS), kv_heads = SIZE(call, KV_HEADS);
@@ -9,12 +12,8 @@ attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
             "q has %d heads, and k has %d; use one or more query heads for each KV head, "
             "as many for each",
             heads, kv_heads);
-    bool is_square = dim == 32 || dim == 64 || dim == 80 || dim == 96 || dim == 128 || dim == 256;
-    if (is_square ? value_dim != dim : (dim != 192 || value_dim != 128))
-        return INVALID(
-            "the head size of q is %d, and that of v is %d; use 32, 64, 80, 96, 128 or 256 "
-            "for both, or in prefill 192 with 128",
-            dim, value_dim);
+    TRY(check_head_dim("the head size of q", dim));
+    TRY(check_head_dim("the head size of v", value_dim));
 
     attention->dtype = call->dtype;
     attention->num_q_heads = heads;
@@ -26,4 +25,15 @@ attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
     attention->window = attention_window(parameters);
     attention->logits_soft_cap = parameters[AT_SOFT_CAP].real;
     return ATTND_OK;
+}
+
+ranges_t read_ranges(const call_t *call, int first_slot) {
+    return (ranges_t){call_has(call, first_slot), call_has(call, first_slot + 1)};
+}
+
+attnd_status_t stage_ranges(batch_t *batch, int first_slot, ranges_t ranges, bool *kv_ranges) {
+    *kv_ranges = ranges.has_first || ranges.has_last;
+    if (ranges.has_first)
+        TRY(join_indices(batch, first_slot, FOR_DEVICE, NULL));
+    return ranges.has_last ? join_indices(batch, first_slot + 1, FOR_DEVICE, NULL) : ATTND_OK;
 }

@@ -15,6 +15,11 @@
     {"causal", .kind = IS_FLAG},                                                                           \
     {"window_left", IS_INTEGER, .low = -1, .high = INT32_MAX},                                                    \
     {"logits_soft_cap", IS_REAL, 0, FLT_MAX, .wanted = "a positive number, or 0 for none"}
+
+/* kv_first, and kv_last in the slot after it. */
+#define RANGE_INPUTS(first)                                                                        \
+    [first] = {"kv_first", DT_INDEX, {TOKENS}, INDICES | OPTIONAL},                                \
+    {"kv_last", DT_INDEX, {TOKENS}, INDICES | OPTIONAL}
 /* clang-format on */
 
 enum { AT_SM_SCALE, AT_CAUSAL, AT_WINDOW_LEFT, AT_SOFT_CAP, NUM_ATTENTION_PARAMETERS };
@@ -23,6 +28,16 @@ enum { AT_SM_SCALE, AT_CAUSAL, AT_WINDOW_LEFT, AT_SOFT_CAP, NUM_ATTENTION_PARAME
  * `attention` from them and from `parameters`. */
 attnd_status_t read_attention(const call_t *call, const parameter_t *parameters,
                               attnd_attention_t *attention);
+
+/* For an op's settings, since the jobs of a launch must agree on these. */
+typedef struct {
+    bool has_first, has_last;
+} ranges_t;
+
+ranges_t read_ranges(const call_t *call, int first_slot);
+
+/* In `plan`. Also sets the problem's `kv_ranges`. */
+attnd_status_t stage_ranges(batch_t *batch, int first_slot, ranges_t ranges, bool *kv_ranges);
 
 /* The work for one query token and one KV token. */
 static inline double attention_pair_flops(const call_t *call) {

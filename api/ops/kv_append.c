@@ -9,11 +9,14 @@ enum { CKV, KPE, LENGTHS = CACHE_SLOTS_END };
 static attnd_status_t check(call_t *call) {
     const cache_t *cache = call->cache;
     int rows = cache->config.kind->has_heads ? NEW_K : CKV;
+    bool has_two = cache->num_parts > 1;
     for (int slot = CKV; slot <= NEW_V; slot++)
-        if (call_has(call, slot) != (slot == rows || slot == rows + 1))
-            return INVALID("the input %s is %s; the cache %s takes %s and %s",
-                           slot_name(call, slot), call_has(call, slot) ? "out of place" : "missing",
-                           cache->named.name, slot_name(call, rows), slot_name(call, rows + 1));
+        if (call_has(call, slot) ? slot != rows && slot != rows + 1
+                                 : slot == rows || (slot == rows + 1 && has_two))
+            return INVALID("the input %s is %s; the cache %s takes %s%s%s", slot_name(call, slot),
+                           call_has(call, slot) ? "out of place" : "missing", cache->named.name,
+                           slot_name(call, rows), has_two ? " and " : "",
+                           has_two ? slot_name(call, rows + 1) : "");
     *(attnd_dtype_t *)call->settings = call->dtype;
     return check_cache_access(call, rows, rows);
 }
@@ -32,10 +35,10 @@ static attnd_status_t plan(batch_t *batch) {
 const op_t op_kv_append = {
     .name = "kv_append",
     .tensors = {
-        [CKV] = {"ckv", DT_HALF, {TOKENS, ATTND_MLA_LATENT_DIM}, MAIN_TYPE | OPTIONAL},
-        [KPE] = {"kpe", DT_HALF, {TOKENS, ATTND_MLA_ROPE_DIM}, MAIN_TYPE | OPTIONAL},
+        [CKV] = {"ckv", DT_HALF, {TOKENS, LATENT_DIM}, MAIN_TYPE | OPTIONAL},
+        [KPE] = {"kpe", DT_HALF, {TOKENS, ROPE_DIM}, MAIN_TYPE | OPTIONAL},
         [NEW_K] = {"k", DT_HALF, {TOKENS, KV_HEADS, HEAD_DIM}, MAIN_TYPE | OPTIONAL},
-        [NEW_V] = {"v", DT_HALF, {TOKENS, KV_HEADS, HEAD_DIM}, MAIN_TYPE | OPTIONAL},
+        [NEW_V] = {"v", DT_HALF, {TOKENS, KV_HEADS, VALUE_DIM}, MAIN_TYPE | OPTIONAL},
         CACHE_INPUTS(0),
         [LENGTHS] = {"kv_lens", DT(INT32), {SEQUENCES}, OUTPUT},
     },

@@ -3,35 +3,63 @@
 #include "api/ops/paged.h"
 #include "kernels/profile/decode.h"
 
-enum { Q_NOPE, Q_PE, O = PAGED_SLOTS_END, LSE, TRACE };
-enum { SM_SCALE = CACHE_PARAMETERS_END, CAUSAL };
-enum { LATENT = ATTND_MLA_LATENT_DIM, ROPE = ATTND_MLA_ROPE_DIM };
+enum { Q_NOPE, Q_PE, SINKS = PAGED_SLOTS_END, O, LSE, TRACE };
+enum { SM_SCALE = CACHE_PARAMETERS_END, CAUSAL, K_SCALE };
 enum { PROFILE_BYTES = 4 * MIB };
 
-static attnd_status_t check(call_t *call) {
-    int32_t heads = SIZE(call, HEADS);
-    if (heads < 1 || heads > ATTND_MLA_MAX_HEADS)
+typedef struct {
+    attnd_mla_problem_t problem;
+    float k_scale; /* of the caller's pools */
+} settings_t;
+
+static attnd_status_t check_queries(const call_t *call) {
+    if (SIZE(call, HEADS) < 1 || SIZE(call, HEADS) > ATTND_MLA_MAX_HEADS)
         return refuse_shape(call, Q_NOPE, "use 1 to %d heads", ATTND_MLA_MAX_HEADS);
-    attnd_mla_problem_t *problem = call->settings;
+    if (SIZE(call, LATENT_DIM) != 256 && SIZE(call, LATENT_DIM) != 512)
+        return refuse_shape(call, Q_NOPE, "use a latent_dim of 256 or 512");
+    int32_t rope_dim = SIZE(call, ROPE_DIM);
+    if (call->cache && call->cache->config.kind == CACHE_MLA)
+        rope_dim = call->cache->parts[PART_V].type.dim;
+    if (!call_has(call, Q_PE) && rope_dim)
+        return INVALID("mla needs the input q_pe, since the keys have a rotary part");
+    if (call_has(call, Q_PE) && rope_dim != SIZE(call, ROPE_DIM))
+        return refuse_shape(call, Q_PE, "the cache %s has rope_dim %d", call->cache->named.name,
+                            rope_dim);
+    if (rope_dim != 0 && rope_dim != ATTND_MLA_ROPE_DIM)
+        return refuse_shape(call, Q_PE, "use a rope_dim of 64, or no rotary part");
+    return ATTND_OK;
+}
+
+static attnd_status_t check(call_t *call) {
+    TRY(check_queries(call));
+    settings_t *settings = call->settings;
+    attnd_mla_problem_t *problem = &settings->problem;
     problem->dtype = call->dtype;
-    problem->num_heads = heads;
+    problem->num_heads = SIZE(call, HEADS);
     problem->sm_scale = call->parameters[SM_SCALE].real;
     problem->causal = call->parameters[CAUSAL].flag;
-    TRY(check_paged_source(call, CACHE_MLA, &call->parameters[CAUSAL],
-                           2.0 * heads * (2 * LATENT + ROPE)));
+    problem->latent_dim = SIZE(call, LATENT_DIM);
+    problem->no_rope = SIZE(call, ROPE_DIM) == 0;
+    TRY(check_paged_source(call, CACHE_MLA, &call->parameters[CAUSAL]));
+    count_paged_work(call,
+                     2.0 * problem->num_heads * (2 * problem->latent_dim + SIZE(call, ROPE_DIM)));
+    TRY(read_pool_type(call, &problem->kv_dtype));
+    TRY(read_pool_scale(call, K_SCALE, &settings->k_scale));
     call->args[TRACE].type.sides[0] = PROFILE_BYTES;
     call->may_merge &= !call_has(call, TRACE);
     return ATTND_OK;
 }
 
 static attnd_status_t plan(batch_t *batch) {
+    const settings_t *settings = batch_settings(batch);
     TRY(plan_callers_pages(batch));
-    attnd_mla_problem_t problem = *(const attnd_mla_problem_t *)batch_settings(batch);
+    attnd_mla_problem_t problem = settings->problem;
     problem.batch = batch->paged;
     return attnd_mla_plan(batch->plan, &problem);
 }
 
 static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
+    const settings_t *settings = batch_settings(batch);
     locate_callers_pages(batch);
     attnd_mla_tensors_t tensors = {
         .q_nope.data = batch->data[Q_NOPE],
@@ -42,6 +70,8 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
         .kv_indices = batch->kv_indices,
         .o.data = batch->data[O],
         .lse = batch->data[LSE],
+        .sinks = batch->data[SINKS],
+        .k_scale = batch->jobs[0]->cache ? batch->scales[PART_K] : settings->k_scale,
     };
     if (!batch->data[TRACE] || launch->slice > 1)
         return attnd_mla_run(batch->plan, &tensors, launch);
@@ -70,15 +100,16 @@ static attnd_status_t finish(call_t *call) {
 const op_t op_mla = {
     .name = "mla",
     .tensors = {
-        [Q_NOPE] = {"q_nope", DT_HALF, {TOKENS, HEADS, LATENT}, MAIN_TYPE},
-        [Q_PE] = {"q_pe", DT_HALF, {TOKENS, HEADS, ROPE}, MAIN_TYPE},
-        [NEW_K] = {"ckv", DT_HALF, {TOKENS, LATENT}, MAIN_TYPE | OPTIONAL},
-        [NEW_V] = {"kpe", DT_HALF, {TOKENS, ROPE}, MAIN_TYPE | OPTIONAL},
+        [Q_NOPE] = {"q_nope", DT_HALF, {TOKENS, HEADS, LATENT_DIM}, MAIN_TYPE},
+        [Q_PE] = {"q_pe", DT_HALF, {TOKENS, HEADS, ROPE_DIM}, MAIN_TYPE | OPTIONAL},
+        [NEW_K] = {"ckv", DT_HALF, {TOKENS, LATENT_DIM}, MAIN_TYPE | OPTIONAL},
+        [NEW_V] = {"kpe", DT_HALF, {TOKENS, ROPE_DIM}, MAIN_TYPE | OPTIONAL},
         CACHE_INPUTS(OPTIONAL),
-        [POOL_K] = {"ckv_cache", DT_HALF, {PAGES, PAGE_SLOTS, LATENT}, MAIN_TYPE | SHARED | OPTIONAL},
-        [POOL_V] = {"kpe_cache", DT_HALF, {PAGES, PAGE_SLOTS, ROPE}, MAIN_TYPE | SHARED | OPTIONAL},
+        [POOL_K] = {"ckv_cache", DT_POOL, {PAGES, PAGE_SLOTS, LATENT_DIM}, SHARED | OPTIONAL},
+        [POOL_V] = {"kpe_cache", DT_POOL, {PAGES, PAGE_SLOTS, ROPE_DIM}, SHARED | OPTIONAL},
         PAGE_TABLE_INPUTS,
-        [O] = {"o", DT_HALF, {TOKENS, HEADS, LATENT}, OUTPUT | MAIN_TYPE},
+        [SINKS] = {"sinks", DT(FP32), {HEADS}, SHARED | OPTIONAL},
+        [O] = {"o", DT_HALF, {TOKENS, HEADS, LATENT_DIM}, OUTPUT | MAIN_TYPE},
         [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT | OPTIONAL},
         [TRACE] = {"trace", DT(UINT8), {ANY}, OUTPUT | OPTIONAL | REPLY_ONLY},
     },
@@ -86,8 +117,9 @@ const op_t op_mla = {
         CACHE_PARAMETERS(false),
         [SM_SCALE] = SCALE_PARAMETER("sm_scale", true),
         [CAUSAL] = {"causal", .kind = IS_FLAG},
+        [K_SCALE] = SCALE_PARAMETER("k_scale", false),
     },
-    .settings_bytes = sizeof(attnd_mla_problem_t),
+    .settings_bytes = sizeof(settings_t),
     .check = check,
     .runner = {plan, run},
     .finish = finish,

@@ -25,6 +25,8 @@ typedef struct call call_t;
     X(HEAD_DIM, "head_dim")                                                                        \
     X(KEY_DIM, "head_dim_k")                                                                       \
     X(VALUE_DIM, "head_dim_v")                                                                     \
+    X(LATENT_DIM, "latent_dim")                                                                    \
+    X(ROPE_DIM, "rope_dim")                                                                        \
     X(PAGES, "pages")                                                                              \
     X(PAGE_SLOTS, "page_size")                                                                     \
     X(PARTS, "parts")                                                                              \

@@ -28,12 +28,15 @@ static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) 
     if (config->dtype != call->dtype && config->dtype != ATTND_FP8_E4M3)
         return INVALID("%s is %s; use %s with the cache %s", slot_name(call, rows),
                        attnd_dtype_name(call->dtype), attnd_dtype_name(config->dtype), name);
-    if (!config->kind->has_heads)
-        return ATTND_OK;
-    if (SIZE(call, HEAD_DIM) != config->head_dim)
-        return refuse_shape(call, rows, "the cache %s has head_dim %" PRId64, name,
-                            config->head_dim);
-    if (call_has(call, new_k) && SIZE(call, KV_HEADS) != config->num_kv_heads)
+    bool has_heads = config->kind->has_heads;
+    int32_t k_dim = cache->parts[PART_K].type.dim, v_dim = cache->parts[PART_V].type.dim;
+    if (SIZE(call, has_heads ? HEAD_DIM : LATENT_DIM) != k_dim)
+        return refuse_shape(call, rows, "the cache %s has %s %d", name,
+                            has_heads ? "head_dim" : "latent_dim", k_dim);
+    if (call_has(call, new_k + 1) && SIZE(call, has_heads ? VALUE_DIM : ROPE_DIM) != v_dim)
+        return refuse_shape(call, new_k + 1, "the cache %s has %s %d", name,
+                            has_heads ? "head_dim_v" : "rope_dim", v_dim);
+    if (has_heads && call_has(call, new_k) && SIZE(call, KV_HEADS) != config->num_kv_heads)
         return refuse_shape(call, new_k, "the cache %s has num_kv_heads %" PRId64, name,
                             config->num_kv_heads);
     return ATTND_OK;
@@ -42,7 +45,7 @@ static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) 
 static attnd_status_t check_write_inputs(const call_t *call, int new_k) {
     const char *k = slot_name(call, new_k), *v = slot_name(call, new_k + 1);
     bool writes = call_has(call, new_k);
-    if (writes != call_has(call, new_k + 1))
+    if (call_has(call, new_k + 1) ? !writes : writes && call->cache->num_parts > 1)
         return INVALID("%s is given without %s; give both", writes ? k : v, writes ? v : k);
     if (writes && !call_has(call, START_POS))
         return INVALID("%s and %s need start_pos: the position of each sequence's first new row", k,
@@ -113,52 +116,100 @@ static attnd_status_t check_cached(call_t *call, const cache_kind_t *kind,
 
 /* ---- The caller's pages ---- */
 
-static attnd_status_t check_pool_inputs(const call_t *call) {
+static attnd_status_t check_pool_inputs(const call_t *call, const cache_kind_t *kind) {
     for (int slot = NEW_K; slot < CACHE_SLOTS_END; slot++)
         if (slot != QO_INDPTR && call_has(call, slot))
             return INVALID("%s needs the parameter cache", slot_name(call, slot));
     if (call->parameters[LAYER].is_given)
         return INVALID("layer needs the parameter cache");
+    bool has_one_pool = kind == CACHE_MLA && SIZE(call, ROPE_DIM) == 0;
     for (int slot = POOL_K; slot < PAGED_SLOTS_END; slot++)
-        if (!call_has(call, slot))
+        if (!call_has(call, slot) && !(slot == POOL_V && has_one_pool))
             return INVALID(
                 "%s is missing; %s needs the parameter cache, or else %s, %s, kv_indptr, "
                 "kv_indices and kv_lens",
                 slot_name(call, slot), call->op->name, slot_name(call, POOL_K),
                 slot_name(call, POOL_V));
-    if (!is_power_of_two(SIZE(call, PAGE_SLOTS)) || SIZE(call, PAGE_SLOTS) > 256)
-        return refuse_shape(call, POOL_K, "use a page_size that is a power of two from 1 to 256");
+    if (SIZE(call, PAGE_SLOTS) < 1 || SIZE(call, PAGE_SLOTS) > ATTND_MAX_PAGE_SIZE)
+        return refuse_shape(call, POOL_K, "use a page_size from 1 to %d", ATTND_MAX_PAGE_SIZE);
     return ATTND_OK;
 }
 
-static attnd_status_t check_callers_pages(call_t *call, double pair_flops) {
-    TRY(check_pool_inputs(call));
+/* Checks the entries of kv_indices that sequence b reads. The others may hold anything, and become
+ * 0, so that no unchecked number reaches the device. */
+static attnd_status_t check_page_list(call_t *call, int32_t b) {
+    const int32_t *rows = call->args[QO_INDPTR].indices, *starts = call->args[KV_INDPTR].indices;
+    int64_t length = call->args[KV_LENS].indices[b], page_size = SIZE(call, PAGE_SLOTS);
+    int64_t count = starts[b + 1] - starts[b], num_rows = rows[b + 1] - rows[b];
+    if (length > count * page_size)
+        return INVALID("kv_lens[%d] is %" PRId64 ", but the pages that kv_indptr gives that "
+                       "sequence hold %" PRId64 " tokens",
+                       b, length, count * page_size);
+    int64_t window = call->job->access.window, end = num_rows ? ceil_div(length, page_size) : 0;
+    int64_t begin = window ? max64(0, length - num_rows - window + 1) / page_size : 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t *page = &call->args[KV_INDICES].indices[starts[b] + i];
+        if (i < begin || i >= end)
+            *page = 0;
+        else if (*page < 0 || *page >= SIZE(call, PAGES))
+            return INVALID("kv_indices[%" PRId64 "] is %d; use 0 to %d", starts[b] + i, *page,
+                           SIZE(call, PAGES) - 1);
+    }
+    return ATTND_OK;
+}
+
+static attnd_status_t check_callers_pages(call_t *call, const cache_kind_t *kind) {
+    TRY(check_pool_inputs(call, kind));
     TRY(split_rows(call, 0, KV_LENS));
     TRY(check_split(call, KV_INDPTR, KV_INDICES));
-    TRY(check_indices(call, KV_INDICES, 0, SIZE(call, PAGES) - 1));
     TRY(check_indices(call, KV_LENS, 0, KV_MAX_LENGTH));
-    const int32_t *rows = call->args[QO_INDPTR].indices, *pages = call->args[KV_INDPTR].indices;
-    for (int32_t b = 0; b < SIZE(call, SEQUENCES); b++) {
-        int32_t length = call->args[KV_LENS].indices[b];
-        int64_t room = (int64_t)(pages[b + 1] - pages[b]) * SIZE(call, PAGE_SLOTS);
-        if (length > room)
-            return INVALID(
-                "kv_lens[%d] is %d, but the pages that kv_indptr gives that sequence hold "
-                "%" PRId64 " tokens",
-                b, length, room);
-        call->job->flops += pair_flops * job_count_pairs(call->job, rows[b + 1] - rows[b], length);
-    }
-    call->may_merge =
-        call->args[POOL_K].carrier == RESIDENT && call->args[POOL_V].carrier == RESIDENT;
+    for (int32_t b = 0; b < SIZE(call, SEQUENCES); b++)
+        TRY(check_page_list(call, b));
+    call->may_merge = call->args[POOL_K].carrier == RESIDENT &&
+                      (call->args[POOL_V].carrier == RESIDENT || !call_has(call, POOL_V));
     return ATTND_OK;
 }
 
-attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind, const parameter_t *causal,
-                                  double pair_flops) {
-    if (!call->cache)
-        return check_callers_pages(call, pair_flops);
-    call->job->flops_per_pair = pair_flops;
-    return check_cached(call, kind, causal);
+/* ---- Either source ---- */
+
+attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind,
+                                  const parameter_t *causal) {
+    return call->cache ? check_cached(call, kind, causal) : check_callers_pages(call, kind);
+}
+
+void count_paged_work(call_t *call, double pair_flops) {
+    const int32_t *rows = call->args[QO_INDPTR].indices, *lengths = call->args[KV_LENS].indices;
+    if (call->cache)
+        call->job->flops_per_pair = pair_flops;
+    for (int32_t b = 0; !call->cache && b < SIZE(call, SEQUENCES); b++)
+        call->job->flops +=
+            pair_flops * job_count_pairs(call->job, rows[b + 1] - rows[b], lengths[b]);
+}
+
+attnd_status_t read_pool_type(const call_t *call, attnd_dtype_t *dtype) {
+    *dtype = call->cache ? call->cache->config.dtype : call->args[POOL_K].type.dtype;
+    if (call_has(call, POOL_V) && call->args[POOL_V].type.dtype != *dtype)
+        return INVALID("%s is %s; use %s, as %s does", slot_name(call, POOL_V),
+                       attnd_dtype_name(call->args[POOL_V].type.dtype), attnd_dtype_name(*dtype),
+                       slot_name(call, POOL_K));
+    if (*dtype != call->dtype && *dtype != ATTND_FP8_E4M3)
+        return INVALID("%s is %s; use FP8_E4M3, or %s as %s does", slot_name(call, POOL_K),
+                       attnd_dtype_name(*dtype), attnd_dtype_name(call->dtype), slot_name(call, 0));
+    return ATTND_OK;
+}
+
+attnd_status_t read_pool_scale(const call_t *call, int parameter, float *scale) {
+    const char *name = call->op->parameters[parameter].name;
+    attnd_dtype_t dtype = call->args[POOL_K].type.dtype;
+    *scale = call->parameters[parameter].real;
+    if (!call->parameters[parameter].is_given)
+        return ATTND_OK;
+    if (call->cache)
+        return INVALID("%s is a parameter only with the caller's pools; a cache has its own", name);
+    if (dtype != ATTND_FP8_E4M3)
+        return INVALID("%s is given, but %s is %s; only FP8_E4M3 pools are scaled", name,
+                       slot_name(call, POOL_K), attnd_dtype_name(dtype));
+    return ATTND_OK;
 }
 
 attnd_status_t plan_callers_pages(batch_t *batch) {

@@ -9,6 +9,8 @@ enum { NEW_K = 2, NEW_V, QO_INDPTR, SEQ_IDS, START_POS, STEPS, EPOCHS, CACHE_SLO
 enum { POOL_K = CACHE_SLOTS_END, POOL_V, KV_INDPTR, KV_INDICES, KV_LENS, PAGED_SLOTS_END };
 enum { CACHE, LAYER, CACHE_PARAMETERS_END };
 
+#define DT_POOL (DT_HALF | DT(FP8_E4M3))
+
 /* clang-format off */
 #define CACHE_INPUTS(need)                                                                         \
     [QO_INDPTR] = {"qo_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},                              \
@@ -33,10 +35,19 @@ enum { CACHE, LAYER, CACHE_PARAMETERS_END };
  * rows, if there are any, are in `new_k` and the slot after it. */
 attnd_status_t check_cache_access(call_t *call, int rows, int new_k);
 
-/* Checks either source for the queries in slot 0, and whether the call may merge. `pair_flops` is
- * the work for one query token and one KV token. */
-attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind, const parameter_t *causal,
-                                  double pair_flops);
+/* Checks either source for the queries in slot 0, and whether the call may merge. The job's window
+ * must be set. The functions below follow it. */
+attnd_status_t check_paged_source(call_t *call, const cache_kind_t *kind,
+                                  const parameter_t *causal);
+
+/* Sets the job's cost from the work for one query token and one KV token. */
+void count_paged_work(call_t *call, double pair_flops);
+
+/* The type of the cache or of the caller's pools. */
+attnd_status_t read_pool_type(const call_t *call, attnd_dtype_t *dtype);
+
+/* A parameter that scales the caller's FP8 pools; 0 if it is not given. */
+attnd_status_t read_pool_scale(const call_t *call, int parameter, float *scale);
 
 /* ---- On a worker. These describe the caller's pages in `batch` as it describes a cache. ---- */
 

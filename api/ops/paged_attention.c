@@ -1,56 +1,67 @@
 /* paged_attention: grouped-query attention over paged KV, in 16 bits or FP8. */
 #include "api/ops/attention.h"
 #include "api/ops/paged.h"
+#include "kvcache/groups.h"
 
-enum { Q, SINKS, O = PAGED_SLOTS_END, LSE };
+enum { Q, SINKS, KV_FIRST = PAGED_SLOTS_END, KV_LAST, O, LSE };
 enum { ATTENTION = CACHE_PARAMETERS_END, K_SCALE = ATTENTION + NUM_ATTENTION_PARAMETERS, V_SCALE };
 
 typedef struct {
     attnd_paged_attention_problem_t problem;
     float scales[MAX_PARTS]; /* of the caller's pools */
+    ranges_t ranges;
 } settings_t;
-
-static attnd_status_t check_pool_types(const call_t *call) {
-    attnd_dtype_t k = call->args[POOL_K].type.dtype, v = call->args[POOL_V].type.dtype;
-    if (k != v)
-        return INVALID("v_cache is %s; use %s, as k_cache does", attnd_dtype_name(v),
-                       attnd_dtype_name(k));
-    if (k != call->dtype && k != ATTND_FP8_E4M3)
-        return INVALID("k_cache is %s; use FP8_E4M3, or %s as q does", attnd_dtype_name(k),
-                       attnd_dtype_name(call->dtype));
-    return ATTND_OK;
-}
-
-static attnd_status_t read_scales(const call_t *call, settings_t *settings) {
-    for (int part = 0; part < MAX_PARTS; part++) {
-        const parameter_t *scale = &call->parameters[K_SCALE + part];
-        const char *name = call->op->parameters[K_SCALE + part].name;
-        if (scale->is_given && call->cache)
-            return INVALID("%s is a parameter only with the caller's pools; a cache has its own",
-                           name);
-        if (scale->is_given && settings->problem.kv_dtype != ATTND_FP8_E4M3)
-            return INVALID("%s is given, but k_cache is %s; only FP8_E4M3 pools are scaled", name,
-                           attnd_dtype_name(settings->problem.kv_dtype));
-        settings->scales[part] = scale->real;
-    }
-    return ATTND_OK;
-}
 
 static attnd_status_t check(call_t *call) {
     settings_t *settings = call->settings;
-    const cache_t *cache = call->cache;
     const parameter_t *attention = &call->parameters[ATTENTION];
-    SIZE(call, VALUE_DIM) = SIZE(call, HEAD_DIM);
     call->job->access.window = attention_window(attention);
     call->job->is_causal = attention[AT_CAUSAL].flag;
-    TRY(check_paged_source(call, CACHE_GQA, &attention[AT_CAUSAL], attention_pair_flops(call)));
-    if (cache)
-        SIZE(call, KV_HEADS) = cache->parts[PART_K].type.heads;
-    else
-        TRY(check_pool_types(call));
-    settings->problem.kv_dtype = cache ? cache->config.dtype : call->args[POOL_K].type.dtype;
-    TRY(read_scales(call, settings));
+    TRY(check_paged_source(call, CACHE_GQA, &attention[AT_CAUSAL]));
+    if (call->cache) {
+        SIZE(call, KV_HEADS) = call->cache->parts[PART_K].type.heads;
+        SIZE(call, VALUE_DIM) = call->cache->parts[PART_V].type.dim;
+    }
+    count_paged_work(call, attention_pair_flops(call));
+    TRY(read_pool_type(call, &settings->problem.kv_dtype));
+    TRY(read_pool_scale(call, K_SCALE, &settings->scales[PART_K]));
+    TRY(read_pool_scale(call, V_SCALE, &settings->scales[PART_V]));
+    settings->ranges = read_ranges(call, KV_FIRST);
     return read_attention(call, attention, &settings->problem.attention);
+}
+
+/* Each sequence's full pages before its first query row. */
+static void list_pages(const batch_t *batch, page_list_t *lists) {
+    const attnd_paged_batch_t *paged = &batch->paged;
+    for (int32_t j = 0, b = 0; j < batch->num_jobs; j++) {
+        const job_t *job = batch->jobs[j];
+        for (int32_t i = 0; i < SIZE(job, SEQUENCES); i++, b++) {
+            int32_t rows = paged->qo_indptr[b + 1] - paged->qo_indptr[b];
+            lists[b] = (page_list_t){0};
+            if (rows == 0 || paged->kv_lens[b] <= rows)
+                continue;
+            lists[b].count = (paged->kv_lens[b] - rows) / paged->page_size;
+            lists[b].pages = job->cache ? job->access.entries[i].sequence->pages
+                                        : job->operands[KV_INDICES].indices +
+                                              job->operands[KV_INDPTR].indices[i];
+        }
+    }
+}
+
+static attnd_status_t find_shared_prefixes(batch_t *batch,
+                                           attnd_paged_attention_problem_t *problem) {
+    int32_t count = batch->paged.batch_size;
+    if (count < 2 || problem->attention.window)
+        return ATTND_OK;
+    page_list_t *lists = batch_scratch(batch, (size_t)count * sizeof *lists);
+    attnd_shared_prefix_t *prefix = batch_scratch(batch, (size_t)count * sizeof *prefix);
+    if (!lists || !prefix)
+        return ATTND_OUT_OF_MEMORY;
+    list_pages(batch, lists);
+    int64_t saved_pages;
+    TRY(groups_find(lists, count, batch->paged.page_size, batch->scratch, prefix, &saved_pages));
+    problem->shared_prefix = saved_pages ? prefix : NULL;
+    return ATTND_OK;
 }
 
 static attnd_status_t plan(batch_t *batch) {
@@ -58,6 +69,8 @@ static attnd_status_t plan(batch_t *batch) {
     TRY(plan_callers_pages(batch));
     attnd_paged_attention_problem_t problem = settings->problem;
     problem.batch = batch->paged;
+    TRY(stage_ranges(batch, KV_FIRST, settings->ranges, &problem.kv_ranges));
+    TRY(find_shared_prefixes(batch, &problem));
     return attnd_paged_attention_plan(batch->plan, &problem);
 }
 
@@ -76,11 +89,11 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
         .sinks = batch->data[SINKS],
         .o.data = batch->data[O],
         .lse = batch->data[LSE],
+        .kv_first = batch->data[KV_FIRST],
+        .kv_last = batch->data[KV_LAST],
     };
     return attnd_paged_attention_run(batch->plan, &tensors, launch);
 }
-
-#define DT_POOL (DT_HALF | DT(FP8_E4M3))
 
 /* clang-format off */
 const op_t op_paged_attention = {
@@ -89,12 +102,13 @@ const op_t op_paged_attention = {
         [Q] = {"q", DT_HALF, {TOKENS, HEADS, HEAD_DIM}, MAIN_TYPE},
         [SINKS] = {"sinks", DT(FP32), {HEADS}, SHARED | OPTIONAL},
         [NEW_K] = {"k", DT_HALF, {TOKENS, KV_HEADS, HEAD_DIM}, MAIN_TYPE | OPTIONAL},
-        [NEW_V] = {"v", DT_HALF, {TOKENS, KV_HEADS, HEAD_DIM}, MAIN_TYPE | OPTIONAL},
+        [NEW_V] = {"v", DT_HALF, {TOKENS, KV_HEADS, VALUE_DIM}, MAIN_TYPE | OPTIONAL},
         CACHE_INPUTS(OPTIONAL),
         [POOL_K] = {"k_cache", DT_POOL, {PAGES, PAGE_SLOTS, KV_HEADS, HEAD_DIM}, SHARED | OPTIONAL},
-        [POOL_V] = {"v_cache", DT_POOL, {PAGES, PAGE_SLOTS, KV_HEADS, HEAD_DIM}, SHARED | OPTIONAL},
+        [POOL_V] = {"v_cache", DT_POOL, {PAGES, PAGE_SLOTS, KV_HEADS, VALUE_DIM}, SHARED | OPTIONAL},
         PAGE_TABLE_INPUTS,
-        [O] = {"o", DT_HALF, {TOKENS, HEADS, HEAD_DIM}, OUTPUT | MAIN_TYPE},
+        RANGE_INPUTS(KV_FIRST),
+        [O] = {"o", DT_HALF, {TOKENS, HEADS, VALUE_DIM}, OUTPUT | MAIN_TYPE},
         [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT | OPTIONAL},
     },
     .parameters = {

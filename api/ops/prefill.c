@@ -2,7 +2,12 @@
 #include "api/ops/attention.h"
 #include "api/ops/indices.h"
 
-enum { Q, K, V, QO_INDPTR, KV_INDPTR, SINKS, O, LSE };
+enum { Q, K, V, QO_INDPTR, KV_INDPTR, SINKS, KV_FIRST, KV_LAST, O, LSE };
+
+typedef struct {
+    attnd_attention_t attention;
+    ranges_t ranges;
+} settings_t;
 
 static attnd_status_t split_queries(call_t *call) {
     if (call_has(call, QO_INDPTR)) {
@@ -29,7 +34,9 @@ static attnd_status_t split_keys(call_t *call) {
 }
 
 static attnd_status_t check(call_t *call) {
-    TRY(read_attention(call, call->parameters, call->settings));
+    settings_t *settings = call->settings;
+    settings->ranges = read_ranges(call, KV_FIRST);
+    TRY(read_attention(call, call->parameters, &settings->attention));
     TRY(split_queries(call));
     TRY(split_keys(call));
     call->job->access.window = attention_window(call->parameters);
@@ -44,12 +51,14 @@ static attnd_status_t check(call_t *call) {
 }
 
 static attnd_status_t plan(batch_t *batch) {
+    const settings_t *settings = batch_settings(batch);
     attnd_prefill_problem_t problem = {
-        .attention = *(const attnd_attention_t *)batch_settings(batch),
+        .attention = settings->attention,
         .batch_size = batch_total(batch, SEQUENCES),
     };
     TRY(join_indices(batch, QO_INDPTR, AS_INDPTR, &problem.qo_indptr));
     TRY(join_indices(batch, KV_INDPTR, AS_INDPTR, &problem.kv_indptr));
+    TRY(stage_ranges(batch, KV_FIRST, settings->ranges, &problem.kv_ranges));
     return attnd_prefill_plan(batch->plan, &problem);
 }
 
@@ -61,6 +70,8 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
         .sinks = batch->data[SINKS],
         .o.data = batch->data[O],
         .lse = batch->data[LSE],
+        .kv_first = batch->data[KV_FIRST],
+        .kv_last = batch->data[KV_LAST],
     };
     return attnd_prefill_run(batch->plan, &tensors, launch);
 }
@@ -75,11 +86,12 @@ const op_t op_prefill = {
         [QO_INDPTR] = {"qo_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},
         [KV_INDPTR] = {"kv_indptr", DT_INDEX, {ANY}, INDICES | OPTIONAL},
         [SINKS] = {"sinks", DT(FP32), {HEADS}, SHARED | OPTIONAL},
+        RANGE_INPUTS(KV_FIRST),
         [O] = {"o", DT_HALF, {TOKENS, HEADS, VALUE_DIM}, OUTPUT | MAIN_TYPE},
         [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT | OPTIONAL},
     },
     .parameters = {ATTENTION_PARAMETERS(0)},
-    .settings_bytes = sizeof(attnd_attention_t),
+    .settings_bytes = sizeof(settings_t),
     .check = check,
     .runner = {plan, run},
 };

@@ -133,8 +133,13 @@ static attnd_status_t read_kind(const cJSON *body, cache_config_t *config) {
     char what[64];
     snprintf(what, sizeof what, "a cache of kind %s", kind->name);
     TRY(check_keys(body, what, kind, 1));
-    for (const kind_field_t *field = kind->fields; field->name; field++)
-        TRY(read_count(body, field->name, INT32_MAX, config_field(config, field)));
+    for (const kind_field_t *field = kind->fields; field->name; field++) {
+        const cJSON *value = json_get(body, field->name);
+        if (value || !field->fallback)
+            TRY(json_as_int(value, field->name, 0, INT32_MAX, config_field(config, field)));
+        else
+            *config_field(config, field) = field->fallback(config);
+    }
     return ATTND_OK;
 }
 
@@ -156,7 +161,7 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
                            dtype_in(ATTND_FP8_E4M3, config->kind->dtypes) ? "FP16, BF16 or FP8_E4M3"
                                                                           : "FP16 or BF16");
     TRY(read_count(body, "num_pages", INT32_MAX, &config->num_pages));
-    TRY(read_count(body, "page_size", 256, &config->page_size));
+    TRY(read_count(body, "page_size", ATTND_MAX_PAGE_SIZE, &config->page_size));
     config->num_layers = 1;
     if (json_get(body, "num_layers"))
         TRY(read_count(body, "num_layers", KV_MAX_LAYERS, &config->num_layers));

@@ -84,7 +84,7 @@ attnd_status_t route_map_cache(request_t *r) {
     json_put_int(&r->text, "byte_size", (int64_t)cache->block.bytes);
     json_put_string(&r->text, "device", memory_sharing(r->api->store->memory)->uuid);
     json_begin_array(&r->text, "pools");
-    for (int part = 0; part < cache->config.kind->num_parts; part++)
+    for (int part = 0; part < cache->num_parts; part++)
         put_pool(&r->text, cache, part);
     json_end_array(&r->text);
     json_end_object(&r->text);

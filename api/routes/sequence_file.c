@@ -25,7 +25,7 @@ typedef struct {
 } tensor_name_t;
 
 static int count_parts(const cache_t *cache) {
-    return cache->config.kind->num_parts;
+    return cache->num_parts;
 }
 
 static int32_t count_places(const cache_t *cache) {

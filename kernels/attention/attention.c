@@ -4,12 +4,6 @@
 
 #include <math.h>
 
-static attnd_status_t check_head_dim(const char *name, int32_t dim) {
-    if (dim < 8 || dim > ATTND_MAX_HEAD_DIM || dim % 8)
-        return INVALID("%s is %d; use a multiple of 8 up to %d", name, dim, ATTND_MAX_HEAD_DIM);
-    return ATTND_OK;
-}
-
 /* Kernels divide sm_scale by the cap. Beyond that scale's bounds, a cap leaves scores as they are
  * or makes them all equal, so moving it changes no result. */
 static attnd_status_t check_soft_cap(float *cap) {

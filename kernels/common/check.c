@@ -38,6 +38,13 @@ attnd_status_t check_page_size(int64_t page_size) {
     return check_range("page_size", page_size, 1, ATTND_MAX_PAGE_SIZE);
 }
 
+attnd_status_t check_head_dim(const char *name, int64_t dim) {
+    if (dim < 8 || dim > ATTND_MAX_HEAD_DIM || dim % 8)
+        return INVALID("%s is %" PRId64 "; use a multiple of 8 up to %d", name, dim,
+                       ATTND_MAX_HEAD_DIM);
+    return ATTND_OK;
+}
+
 attnd_status_t check_scale(const char *name, float *scale, float fallback) {
     if (*scale == 0)
         *scale = fallback;

@@ -12,6 +12,7 @@ attnd_status_t check_dtype(const char *name, attnd_dtype_t dtype, uint32_t allow
 attnd_status_t check_range(const char *name, int64_t value, int64_t least, int64_t most);
 attnd_status_t check_multiple(const char *name, int64_t value, int64_t factor); /* and positive */
 attnd_status_t check_page_size(int64_t page_size);
+attnd_status_t check_head_dim(const char *name, int64_t dim);
 
 /* Finite and positive, after a 0 has become `fallback`. */
 attnd_status_t check_scale(const char *name, float *scale, float fallback);

@@ -19,7 +19,7 @@ append_method_t append_method(const batch_t *batch) {
     if (first->new_rows_dtype != first->cache->config.dtype || count_rows(batch) > MOST_COPIED_ROWS)
         return APPEND_BY_KERNEL;
     for (int j = 0; j < batch->num_jobs; j++)
-        for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++)
+        for (int part = 0; part < batch->jobs[j]->cache->num_parts; part++)
             if (!operand_address(batch, new_rows(batch->jobs[j], part)))
                 return APPEND_BY_KERNEL;
     return APPEND_BY_COPY;
@@ -99,7 +99,7 @@ attnd_status_t append_rows(const batch_t *batch, append_method_t method) {
         return launch_append(batch);
 
     for (int j = 0; j < batch->num_jobs; j++)
-        for (int part = 0; part < batch->jobs[j]->cache->config.kind->num_parts; part++) {
+        for (int part = 0; part < batch->jobs[j]->cache->num_parts; part++) {
             const job_t *job = batch->jobs[j];
             TRY(copy_rows(job, part, operand_address(batch, new_rows(job, part)), transfer));
         }

@@ -102,9 +102,10 @@ static attnd_status_t describe_sequences(run_t *run) {
     batch->paged =
         (attnd_paged_batch_t){run->num_entries, cache->kv.page_size, qo_indptr, kv_starts, kv_lens};
     batch->num_pages = cache->config.num_pages;
-    for (int part = 0; part < cache->config.kind->num_parts; part++) {
+    for (int part = 0; part < cache->num_parts; part++) {
         batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
-        batch->scales[part] = cache->config.scales[part][run->first->access.layer];
+        int64_t scale = min64(part, cache->config.kind->num_scales - 1);
+        batch->scales[part] = cache->config.scales[scale][run->first->access.layer];
     }
     return ATTND_OK;
 }

@@ -46,7 +46,7 @@ def test_metadata(client):
     assert client.is_model_ready("mla") and not client.is_model_ready("softmax")
     assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
     assert [model["name"] for model in client.get_model_repository_index()] == OPS
-    assert client.get_model_metadata("mla", "1")["inputs"][0]["shape"] == [-1, -1, 512]
+    assert client.get_model_metadata("mla", "1")["inputs"][0]["shape"] == [-1, -1, -1]
     assert client.get_model_config("moe")["input"][0]["data_type"] == "TYPE_FP16"
 
 

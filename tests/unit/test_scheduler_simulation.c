@@ -595,9 +595,13 @@ static void ignore_wake(void *context) {
 }
 
 static void create_cache(int c, int64_t page_size, double ttl_s) {
-    static cache_config_t config = {CACHE_GQA,         ATTND_FP16,
-                                    NUM_PAGES,         .num_layers = NUM_LAYERS,
-                                    .num_kv_heads = 1, .head_dim = HEAD_DIM};
+    static cache_config_t config = {CACHE_GQA,
+                                    ATTND_FP16,
+                                    NUM_PAGES,
+                                    .num_layers = NUM_LAYERS,
+                                    .num_kv_heads = 1,
+                                    .head_dim = HEAD_DIM,
+                                    .head_dim_v = HEAD_DIM};
     config.page_size = page_size;
     config.ttl_s = ttl_s;
     for (int layer = 0; layer < NUM_LAYERS; layer++)
