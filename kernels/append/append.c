@@ -42,8 +42,6 @@ attnd_status_t attnd_kv_append_sized(const attnd_device_t *device,
     if (checked.num_tokens == 0)
         return ATTND_OK;
 #if ATTND_HAVE_CUDA
-    if (device_is_gpu(device) && !is_power_of_two(checked.page_size))
-        return INVALID("page_size is %d; on a GPU use a power of two", checked.page_size);
     if (device_is_gpu(device))
         return append_portable(&checked, stream);
 #endif

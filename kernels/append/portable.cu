@@ -39,8 +39,9 @@ __global__ void __launch_bounds__(THREADS)
     int64_t slot = a.slots[token];
     if (slot < 0)
         return;
-    int64_t to = (slot >> (__ffs(a.page_size) - 1)) * pool.page_stride +
-                 (slot & (a.page_size - 1)) * pool.token_stride + head * pool.head_stride + column;
+    int64_t page = slot / a.page_size;
+    int64_t to = page * pool.page_stride + (slot - page * a.page_size) * pool.token_stride +
+                 head * pool.head_stride + column;
     if (a.kv_dtype == ATTND_FP8_E4M3) {
         float scale = is_k ? a.k_scale : a.v_scale;
         *(uint2 *)((uint8_t *)pool.data + to) = {quantize<T>(values.x, values.y, scale),
