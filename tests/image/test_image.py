@@ -74,8 +74,13 @@ class Image:
 
 @pytest.fixture(scope="module")
 def image():
+    """In memory, because buildah copies each layer whole, and that takes minutes on a slow disk."""
     with tempfile.TemporaryDirectory() as folder:
-        yield Image(Path(folder))
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8g,mode=755", "tmpfs", folder], check=True)
+        try:
+            yield Image(Path(folder))
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def daemon_pid(address):
