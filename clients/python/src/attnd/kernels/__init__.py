@@ -21,6 +21,7 @@ from ._gemm import GroupedGemmPlan, MoePlan, grouped_gemm, moe
 from ._mla import MlaPlan, mla
 from ._movement import kv_append, qkv_split
 from ._plan import family
+from ._profile import profile_trace
 
 __all__ = [
     "Bounds",
@@ -43,5 +44,6 @@ __all__ = [
     "moe",
     "paged_attention",
     "prefill",
+    "profile_trace",
     "qkv_split",
 ]

@@ -1,0 +1,41 @@
+"""transformers on the FlashAttention stand-ins. It offers them only where there is a GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from gpu import skip_without_gpu
+
+PROGRAM = """
+import sys, torch, transformers
+from attnd import kernels
+
+torch.manual_seed(0)
+sizes = dict(vocab_size=99, hidden_size=256, intermediate_size=64, num_hidden_layers=2, initializer_range=0.2)
+config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
+model = transformers.LlamaForCausalLM(config).to("cuda", torch.float16).eval()
+prompts = [torch.randint(3, 99, (length,)).tolist() for length in (5, 300, 41)]
+
+model.set_attn_implementation(sys.argv[1])
+settings = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
+limits = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=128)
+results = model.generate_batch(prompts, settings, limits, progress_bar=False)
+assert len(results) == 3 and kernels._plan.PLANS, "attnd was not called"
+
+model.float().set_attn_implementation("eager")
+for result in results.values():
+    new = torch.tensor(result.generated_tokens, device="cuda")
+    logits = model(torch.tensor([result.prompt_ids + result.generated_tokens], device="cuda")).logits[0, -9:-1]
+    assert (logits.amax(1) - logits[range(8), new]).max() < 0.2, "a token is not the best, nor nearly"
+"""
+
+
+@pytest.mark.parametrize("implementation", ["flash_attention_2", "flash_attention_3"])
+def test_generate_batch_picks_the_tokens_of_eager_attention(implementation, tmp_path):
+    if not torch.cuda.is_available():
+        skip_without_gpu("PyTorch finds no GPU", tried_to_open=torch.version.cuda is not None)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "attnd.compat", "--replace", tmp_path / "program.py", implementation]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
