@@ -71,6 +71,7 @@ lint: configure $(VENV)/lint.installed
 bench: all $(VENV)/models.installed
 	@scripts/packages bench
 	$(PYTHON) -m bench.serving --attnd $(ATTND_BIN) --json bench/results/serving.json
+	$(PYTHON) -m bench.models --json bench/results/models.json
 	$(PYTHON) -m bench.peers
 
 dist: $(VENV)/install.installed

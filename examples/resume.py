@@ -1,6 +1,7 @@
 """A frontend is killed in mid-answer. Its successor carries on from the daemon's KV, with no prefill.
 
-All that a frontend must keep for that is the sequence's id and the tokens so far.
+All that a frontend must keep for that is the sequence's id and the tokens so far. The successor claims
+the sequence, so a predecessor that was only stalled can no longer write to it.
 """
 
 import json
@@ -24,7 +25,7 @@ def frontend(address: str, notes: Path) -> None:
     prompt = smollm.chat_tokens(tokenizer, QUESTION)
     saved = json.loads(notes.read_text()) if notes.exists() else {"seq_ids": [], "tokens": prompt.tolist()}
     with attnd.Client(address) as client, attnd.transformers.attach(model, client, name="answers") as remote:
-        past, tokens = remote.past(saved["seq_ids"]), torch.tensor(saved["tokens"])
+        past, tokens = remote.past(saved["seq_ids"], claim=True), torch.tensor(saved["tokens"])
         past.crop(tokens.shape[1] - 1)  # the daemon may be a token ahead of the notes
         print(f"computing {tokens.shape[1] - past.get_seq_length()} of {tokens.shape[1]} tokens", flush=True)
         while tokens.shape[1] < prompt.shape[1] + ANSWER_TOKENS:

@@ -2,7 +2,7 @@
 
 A block lies between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is `setup`, `summary`
 followed by nothing or by tables' names, the name of one table, `verdict` and such a name for
-its worst case and its figure, or `serving` for the load test.
+its worst case and its figure, `serving` for the load test, or `models`.
 """
 
 import re
@@ -10,11 +10,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..models import report as models_report
 from ..serving import report as serving_report
 from .figures import draw_figures
-from .results import OURS, Result, Table, load_serving, load_tables, recorded_rows, verdict
+from .results import OURS, Result, Table, load_own_form, load_tables, recorded_rows, verdict
 
 _BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_OWN_TABLES = {"serving": serving_report.table, "models": models_report.table}
 _NOTHING = "–"
 
 
@@ -137,10 +139,12 @@ def render(name: str, tables: dict[str, Table]) -> str:
 
 
 def write_report(results: Path, docs: Path) -> None:
-    tables, serving = load_tables(results), load_serving(results)
+    tables, serving = load_tables(results), load_own_form(results, "serving")
 
     def contents(name: str) -> str:
-        return serving_report.table(serving) if name == "serving" and serving else render(name, tables)
+        if name in _OWN_TABLES and (own := load_own_form(results, name)):
+            return _OWN_TABLES[name](own)
+        return render(name, tables)
 
     for page in [docs / "performance.md", *docs.glob("performance/*.md")]:
         page.write_text(

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-SERVING_FILE = "serving.json"
+OWN_FORM = ("serving", "models")  # results that are not tables of cases
 OURS = "attnd"
 DEVICE_PLANNED, TABLE_REUSED = "attnd device", "attnd reused"
 YARDSTICKS = {"copy", DEVICE_PLANNED, TABLE_REUSED}  # shown, but no rivals
@@ -133,15 +133,14 @@ class Table:
         return sorted({name for each in times for name in each} - {OURS}, key=str.lower)
 
 
-def load_serving(folder: Path) -> dict[str, Any] | None:
-    """The load test's results, which have a form of their own."""
-    file = folder / SERVING_FILE
+def load_own_form(folder: Path, name: str) -> dict[str, Any] | None:
+    file = folder / f"{name}.json"
     return json.loads(file.read_text()) if file.exists() else None
 
 
 def load_tables(folder: Path) -> dict[str, Table]:
     tables: dict[str, Table] = {}
-    for run in map(Run.load, sorted(set(folder.glob("*.json")) - {folder / SERVING_FILE})):
+    for run in map(Run.load, sorted(file for file in folder.glob("*.json") if file.stem not in OWN_FORM)):
         for result in run.results:
             tables.setdefault(result.table, Table(result.table, run, [])).results.append(result)
     return tables

@@ -144,3 +144,22 @@ def test_mistakes_are_named(client):
         client.put_tensor("a/b c", q)
     with pytest.raises(ValueError, match="Attnd-Session"):
         attnd.Client(session="a\r\nX: y")
+
+
+def test_row_ranges_other_value_sizes_and_latent_sinks(client):
+    q, k, v = random(6, 2, 24), random(6, 2, 24), random(6, 2, 40)
+    own = {"kv_first": range(6), "kv_last": range(6)}  # each row sees only its own key
+    assert np.array_equal(client.prefill(q, k, v, **own).o, v)
+    with client.create_cache("gqa", 4, dtype="FP16", num_kv_heads=2, head_dim=24, head_dim_v=40) as cache:
+        assert np.array_equal(
+            cache.paged_attention(sequence := cache.sequence(), q, k, v, causal=True, **own).o, v
+        )
+        assert np.array_equal(
+            client.paged_attention(q, cache=cache.name, seq_ids=sequence.id, causal=True, **own).o, v
+        )
+    with client.create_cache("mla", 4, dtype="FP16", latent_dim=256, rope_dim=0) as cache:
+        ckv, sinks = random(1, 256), np.zeros(2, np.float32)  # the sink weighs as much as the one key
+        reply = cache.mla(
+            cache.sequence(), np.zeros((1, 2, 256), np.float16), None, ckv, sm_scale=1, sinks=sinks
+        )
+        assert_close(reply.o[:, 1], wide(ckv)[0] / 2)

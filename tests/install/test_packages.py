@@ -50,7 +50,7 @@ def test_a_cmake_project_builds_against_the_library(prefix, tmp_path):
     source = shutil.copytree(ROOT / "examples/c", tmp_path / "source")
     run("cmake", "-S", source, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path / "build")
-    assert run(tmp_path / "build/mla").endswith(": 32 and 11\n")
+    assert run(tmp_path / "build/mla").endswith(": 32 and 11\n") and (tmp_path / "build/lease").exists()
 
 
 @pytest.mark.parametrize("language", ["-std=c99", "-xc++"])

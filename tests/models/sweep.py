@@ -102,12 +102,12 @@ def logits_of(model, **inputs):
 
     Tokens and beams are forced, so that a near tie cannot send two runs different ways.
     """
-    forced = torch.Generator().manual_seed(1)
+    forced, device = torch.Generator().manual_seed(1), model.device
     tokens = torch.randint(10, 190, (2, 9), generator=forced)
     mask = torch.arange(9) >= torch.tensor([[0], [3]])
     result = model.generate(
-        **(inputs or {"input_ids": tokens * mask, "attention_mask": mask.long()}),
-        logits_processor=[lambda _, scores: -torch.rand(scores.shape, generator=forced)],
+        **(inputs or {"input_ids": (tokens * mask).to(device), "attention_mask": mask.long().to(device)}),
+        logits_processor=[lambda _, scores: -torch.rand(scores.shape, generator=forced).to(device)],
         num_beams=2,
         do_sample=False,
         max_new_tokens=4,

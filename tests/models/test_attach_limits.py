@@ -4,10 +4,8 @@ import attnd
 import attnd.transformers
 import pytest
 import torch
-import transformers
-from sweep import logits_of, relative_error, tiny_fields, tiny_model
-
-IMAGE, VISION_START = 199, 198
+from images import with_image
+from sweep import logits_of, relative_error, tiny_model
 
 
 def assert_close(got, want, tolerance=5e-3):
@@ -87,26 +85,6 @@ def test_activations_beyond_fp16_are_refused(client):
     model.model.layers[1].self_attn.v_proj.weight.mul_(1e6)
     with attnd.transformers.attach(model, client), pytest.raises(OverflowError, match="bfloat16"):
         model(tokens(4))
-
-
-def with_image(model_type):
-    """A tiny vision-language model, and a prompt with one image of four tokens."""
-    defaults = transformers.AutoConfig.for_model(model_type)
-    text, vision = (tiny_fields(config) for config in (defaults.text_config, defaults.vision_config))
-    vision.pop("is_decoder", None)
-    x = torch.tensor([[11, 12, VISION_START, *[IMAGE] * 4, 13, 14, 15]])
-    inputs = {"input_ids": x, "attention_mask": torch.ones_like(x)}
-    fields = {"text_config": text, "vision_config": vision, "image_token_id": IMAGE}
-    if model_type == "qwen3_vl":
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-        vision |= {"patch_size": 4, "out_hidden_size": 64, "deepstack_visual_indexes": [1]}
-        fields["vision_start_token_id"] = VISION_START
-        inputs |= {"pixel_values": torch.randn(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
-        inputs["mm_token_type_ids"] = (x == IMAGE).long()
-    else:
-        vision |= {"image_size": 8, "patch_size": 4}
-        inputs["pixel_values"] = torch.randn(1, 3, 8, 8)
-    return tiny_model(model_type, transformers.AutoModelForImageTextToText, **fields), inputs
 
 
 @pytest.mark.parametrize("model_type", ["llava", "qwen3_vl"])

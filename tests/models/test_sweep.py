@@ -8,8 +8,8 @@ DOCUMENTED = sweep.documented()
 
 
 @pytest.mark.parametrize("model_type", sweep.MODEL_TYPES)
-def test_a_model_matches_its_own_attention_or_is_refused(client, model_type):
-    outcome = sweep.outcome(model_type, client)
+def test_a_model_matches_its_own_attention_or_is_refused(daemon, model_type):
+    outcome = sweep.outcome(model_type, daemon)
     if f"transformers {transformers.__version__}:" in sweep.PAGE.read_text():
         assert outcome == DOCUMENTED.get(model_type), "tests/models/sweep.py rewrites the table"
     if outcome == sweep.UNTESTED:

@@ -124,13 +124,9 @@ def test_a_full_cache_leaves_the_past_usable(client):
 def test_what_cannot_be_honoured_raises(client):
     model, tokens = build("gemma2"), torch.randint(2, 200, (1, 12))
     own_cache = model(tokens).past_key_values
-    hole = torch.tensor([[1] * 2 + [0] + [1] * 9])
-    packed = torch.arange(6).repeat(1, 2)
     refusals = {
         "output_attentions": lambda: model(tokens, output_attentions=True),
         "prepared attention mask": lambda: model(tokens, attention_mask=torch.zeros(1, 1, 12, 12)),
-        "packed": lambda: model(tokens, position_ids=packed, use_cache=False),
-        "padding between": lambda: model(tokens, attention_mask=hole),
         "does not hold|custom attention mask": lambda: model(tokens[:, :1], past_key_values=own_cache),
         "cache_implementation": lambda: model.generate(
             tokens, max_new_tokens=1, cache_implementation="static"

@@ -4,8 +4,8 @@
         sequence = cache.sequence()
         o = cache.mla(sequence, q_nope, q_pe, ckv, kpe, sm_scale=0.07, causal=True).o
 
-`attnd.transformers` runs Hugging Face models on a daemon, and `attnd.kernels` runs attnd's kernels
-inside this process. Both need PyTorch, so neither is imported here.
+`attnd.transformers` runs Hugging Face models on a daemon, `attnd.kernels` runs attnd's kernels inside
+this process, and `attnd.mapped` runs them on a daemon's cache. They need PyTorch, so none is imported here.
 """
 
 from ._arrays import Bits, Resident, bfloat16

@@ -100,6 +100,10 @@ def bfloat16(values: ArrayLike) -> Bits:
     return Bits("BF16", rounded.astype(np.uint16))
 
 
+def torch_dtype(datatype: str) -> Any:
+    return getattr(sys.modules["torch"], _NAMES[datatype])
+
+
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -142,7 +146,7 @@ def from_wire(datatype: str, shape: Sequence[int], data: Any, torch_device: Any 
     if torch_device is not None:
         torch = sys.modules["torch"]
         tensor = torch.from_numpy(array.view(np.int16) if datatype == "BF16" else array)
-        return tensor.view(getattr(torch, _NAMES[datatype])).to(torch_device)
+        return tensor.view(torch_dtype(datatype)).to(torch_device)
     if _numpy_lacks(datatype):
         return array.view(_ml_dtype(datatype)) if _ml_dtype(datatype) else Bits(datatype, array)
     return array

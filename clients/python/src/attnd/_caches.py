@@ -15,6 +15,8 @@ from .errors import Conflict, InvalidArgument
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from .mapped import MappedCache
+
 T = TypeVar("T")
 
 
@@ -49,6 +51,15 @@ class _Cache:
         self.kind: str = fields["kind"]
         self.datatype: str = fields["datatype"]
         self.num_layers: int = fields["num_layers"]
+        self.num_pages: int = fields["num_pages"]
+        self.page_size: int = fields["page_size"]
+        self.metadata: str = fields.get("metadata", "")
+        k_scale = fields.get("k_scale")
+        v_scale = fields.get("v_scale", k_scale)  # an MLA cache has one for both parts
+        layers = (s if isinstance(s, list) else [s] * self.num_layers for s in (k_scale, v_scale))
+        self.scales: list[tuple[Any, Any]] = list(zip(*layers, strict=True))
+        """K's and V's for each layer, or None where the cache has none."""
+        self._fields = fields
         self._path = f"/v2/caches/{segment(self.name)}"
 
     def __repr__(self) -> str:
@@ -126,6 +137,8 @@ class _Cache:
         for sequence in group:
             sequence._step += 1
         inputs["start_pos"], inputs["steps"] = starts, [sequence._step for sequence in group]
+        if any(epochs := [sequence.epoch for sequence in group]):
+            inputs["epochs"] = epochs
         written = [entry for entry in zip(group, starts, counts, strict=True) if entry[2]]
         try:
             reply = yield from infer(op, inputs, parameters, options)
@@ -166,13 +179,14 @@ class _Cache:
         *,
         sm_scale: float,
         causal: bool | None = None,
+        sinks: Input = None,
         layer: int = 0,
         counts: Counts = None,
         start_pos: Counts = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Appends `ckv` and `kpe`, if given, and attends to the sequences. Returns `o`."""
-        inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe)
+        inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe, sinks=sinks)
         parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
         return self._infer("mla", sequences, inputs, ckv, parameters, counts, start_pos, options)
 
@@ -189,13 +203,15 @@ class _Cache:
         window_left: int | None = None,
         logits_soft_cap: float | None = None,
         sinks: Input = None,
+        kv_first: Input = None,
+        kv_last: Input = None,
         layer: int = 0,
         counts: Counts = None,
         start_pos: Counts = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Appends `k` and `v`, if given, and attends to the sequences. Returns `o`."""
-        inputs = dict(q=q, k=k, v=v, sinks=sinks)
+        inputs = dict(q=q, k=k, v=v, sinks=sinks, kv_first=kv_first, kv_last=kv_last)
         parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
         parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
         return self._infer("paged_attention", sequences, inputs, k, parameters, counts, start_pos, options)
@@ -211,11 +227,15 @@ class Cache(_Cache, Blocking):
         """A new, empty sequence, with a random id unless one is given."""
         return Sequence(self, seq_id)
 
-    def resume(self, seq_id: int) -> Sequence:
-        """A sequence that the daemon holds already."""
-        sequence = Sequence(self, seq_id)
-        sequence.refresh()
-        return sequence
+    def resume(self, seq_id: int, claim: bool = False) -> Sequence:
+        """A sequence that the daemon holds already. A claim shuts out those who wrote it before."""
+        return self._run(Sequence(self, seq_id)._resume(claim))
+
+    def map(self) -> MappedCache:
+        """The cache's memory as PyTorch tensors. Needs a Unix socket, and a daemon with --allow-shm."""
+        from .mapped import MappedCache
+
+        return MappedCache(self)
 
     def __enter__(self) -> Cache:
         return self
@@ -233,10 +253,8 @@ class AsyncCache(_Cache, Awaiting):
     def sequence(self, seq_id: int | None = None) -> AsyncSequence:
         return AsyncSequence(self, seq_id)
 
-    async def resume(self, seq_id: int) -> AsyncSequence:
-        sequence = AsyncSequence(self, seq_id)
-        await sequence.refresh()
-        return sequence
+    async def resume(self, seq_id: int, claim: bool = False) -> AsyncSequence:
+        return await self._run(AsyncSequence(self, seq_id)._resume(claim))
 
     async def __aenter__(self) -> AsyncCache:
         return self

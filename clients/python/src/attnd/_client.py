@@ -31,8 +31,14 @@ class CacheOptions(TypedDict, total=False):
     """Default: 16."""
     num_layers: int
     ttl_s: float
+    metadata: str
+    """Such as the model's identity. Asking again with another is a `Conflict`, unless either is empty."""
     num_kv_heads: int
     head_dim: int
+    head_dim_v: int
+    """Default: head_dim."""
+    latent_dim: int
+    rope_dim: int
     k_scale: float | Sequence[float]
     v_scale: float | Sequence[float]
 

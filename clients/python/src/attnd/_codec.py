@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     """Refuse the request if it has not started by then."""
 
 
-_ONE_FOR_EACH_SEQUENCE = frozenset({"seq_ids", "start_pos", "steps", "kv_lens"})
+_ONE_FOR_EACH_SEQUENCE = frozenset({"seq_ids", "start_pos", "steps", "epochs", "kv_lens"})
 _USUAL_OUTPUTS = {
     "kv_append": ("kv_lens",),
     "merge_states": ("o", "lse"),

@@ -65,6 +65,7 @@ def launch(
     timeout: float = 600,
 ) -> Daemon:
     """Starts `attnd serve` with these flags on a socket of its own, and waits until it is ready.
+    It allows shared memory and mapping, unless the flags add a listener.
 
     binary: Default: $ATTND_BIN, the wheel's own, or the attnd on PATH.
     api_key: What the client sends, if the flags set one.
@@ -81,6 +82,9 @@ def launch(
         folder.rmdir()
         folder = Path(tempfile.mkdtemp(prefix="attnd-", dir="/tmp"))
     command = [program, "serve", "--listen", f"unix:{folder}/socket", *flags]
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    if not any(os.fspath(flag).startswith("--listen") for flag in flags):  # only this user can reach it
+        environment.setdefault("ATTND_ALLOW_SHM", "true")
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _STOP_WITH_PARENT, folder, *command],
@@ -88,7 +92,7 @@ def launch(
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+            env=environment,
         )
 
     daemon = Daemon(process, folder, api_key)

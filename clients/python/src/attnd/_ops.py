@@ -34,12 +34,14 @@ class Ops:
         *,
         sm_scale: float,
         causal: bool | None = None,
+        sinks: Input = None,
         qo_indptr: Input = None,
         cache: str | None = None,
         layer: int | None = None,
         seq_ids: Input = None,
         start_pos: Input = None,
         steps: Input = None,
+        epochs: Input = None,
         ckv: Input = None,
         kpe: Input = None,
         ckv_cache: Input = None,
@@ -47,13 +49,15 @@ class Ops:
         kv_indptr: Input = None,
         kv_indices: Input = None,
         kv_lens: Input = None,
+        k_scale: float | None = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Multi-head latent attention over a daemon's cache or the caller's pages. Returns `o`."""
         inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe, ckv_cache=ckv_cache, kpe_cache=kpe_cache)
-        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
-        inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens)
-        return infer("mla", inputs, dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer), options)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
+        inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens, sinks=sinks)
+        parameters = dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer, k_scale=k_scale)
+        return infer("mla", inputs, parameters, options)
 
     @method
     def paged_attention(
@@ -65,12 +69,15 @@ class Ops:
         window_left: int | None = None,
         logits_soft_cap: float | None = None,
         sinks: Input = None,
+        kv_first: Input = None,
+        kv_last: Input = None,
         qo_indptr: Input = None,
         cache: str | None = None,
         layer: int | None = None,
         seq_ids: Input = None,
         start_pos: Input = None,
         steps: Input = None,
+        epochs: Input = None,
         k: Input = None,
         v: Input = None,
         k_cache: Input = None,
@@ -83,8 +90,10 @@ class Ops:
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Grouped-query attention over a daemon's cache or the caller's pages. Returns `o`."""
-        inputs = dict(q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, sinks=sinks)
-        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
+        inputs = dict(
+            q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, sinks=sinks, kv_first=kv_first, kv_last=kv_last
+        )
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
         inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens)
         parameters = dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer)
         parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
@@ -100,6 +109,7 @@ class Ops:
         start_pos: Input,
         layer: int | None = None,
         steps: Input = None,
+        epochs: Input = None,
         qo_indptr: Input = None,
         ckv: Input = None,
         kpe: Input = None,
@@ -109,7 +119,7 @@ class Ops:
     ) -> Steps[Reply]:
         """Writes rows to a cache. Returns `kv_lens`."""
         inputs = dict(ckv=ckv, kpe=kpe, k=k, v=v)
-        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
         return infer("kv_append", inputs, dict(cache=cache, layer=layer), options)
 
     @method
@@ -126,10 +136,13 @@ class Ops:
         window_left: int | None = None,
         logits_soft_cap: float | None = None,
         sinks: Input = None,
+        kv_first: Input = None,
+        kv_last: Input = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Attention over a ragged batch, with no cache. Returns `o`."""
         inputs = dict(q=q, k=k, v=v, sinks=sinks, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+        inputs.update(kv_first=kv_first, kv_last=kv_last)
         parameters = dict(sm_scale=sm_scale, causal=causal)
         parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
         return infer("prefill", inputs, parameters, options)

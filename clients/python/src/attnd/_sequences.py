@@ -7,6 +7,7 @@ write to it replaces those rows, and whatever would read them first cuts them of
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, method, to_json
 from ._routes import Fields, send_file
-from .errors import AlreadyExists, AttndError, SequenceNotFound
+from .errors import AlreadyExists, AttndError, Fenced, SequenceNotFound
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -40,6 +41,8 @@ class _Sequence:
         self.id = secrets.randbits(53) if seq_id is None else int(seq_id)
         self.lengths = [0] * cache.num_layers
         """Tokens in each layer. The next write to a layer starts there."""
+        self.epoch = 0
+        """Raised by a claim. The daemon refuses changes that carry a lower one with `Fenced`."""
         self._step = 0
         self._unconfirmed: set[int] = set()
         """The layers in which the daemon may hold more than `lengths` says."""
@@ -88,7 +91,7 @@ class _Sequence:
         return sorted(layer for layer in self._unconfirmed if fields["lengths"][layer] > self.lengths[layer])
 
     def _cut(self, length: int) -> Steps[Fields]:
-        return call_json("POST", f"{self._path}/truncate", {"length": length})
+        return call_json("POST", f"{self._path}/truncate", {"length": length, "epoch": self.epoch})
 
     def _refresh(self) -> Steps[Fields]:
         return self._adopt((yield from call_json("GET", self._path)))
@@ -97,6 +100,18 @@ class _Sequence:
     def refresh(self) -> Steps[Fields]:
         """Takes over the daemon's lengths and steps, and returns all that it says of the sequence."""
         return self._refresh()
+
+    def _resume(self, claim: bool) -> Steps[Self]:
+        fields = yield from (
+            call_json("POST", f"{self._path}/claim") if claim else call_json("GET", self._path)
+        )
+        self.epoch = self._adopt(fields).get("epoch", 0)
+        return self
+
+    @method
+    def claim(self) -> Steps[None]:
+        """Takes the sequence over as it is. Whoever wrote it before can no longer change it."""
+        yield from self._resume(claim=True)
 
     def _fork(self, length: int | None, seq_id: int | None) -> Steps[Self]:
         yield from self._reconcile()
@@ -135,7 +150,8 @@ class _Sequence:
     def import_kv(self, file: bytes | str | os.PathLike[str]) -> Steps[None]:
         """Replaces the sequence with an exported one."""
         try:
-            self._adopt((yield from send_file("PUT", f"{self._path}/kv", file, False)))
+            fields = yield from send_file("PUT", f"{self._path}/kv?epoch={self.epoch}", file, False)
+            self.epoch = self._adopt(fields)["epoch"]
         except BaseException as error:
             self._may_be_replaced |= may_have_taken_effect(error)
             raise
@@ -144,7 +160,7 @@ class _Sequence:
     def delete(self) -> Steps[None]:
         """Frees its pages, if it has any."""
         try:
-            yield from call_delete(self._path, missing_ok=True)
+            yield from call_delete(f"{self._path}?epoch={self.epoch}", missing_ok=True)
             self.lengths = [0] * len(self.lengths)
         except BaseException as error:
             if may_have_taken_effect(error):
@@ -153,7 +169,7 @@ class _Sequence:
 
 
 class Sequence(_Sequence, Blocking):
-    """One context in a `Cache`. Leaving a `with` block deletes it."""
+    """One context in a `Cache`. Leaving a `with` block deletes it, unless another has claimed it."""
 
     def _run(self, steps: Steps[T]) -> T:
         return self._cache.client._run(steps)  # type: ignore[no-any-return]
@@ -169,7 +185,8 @@ class Sequence(_Sequence, Blocking):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.delete()
+        with contextlib.suppress(Fenced):
+            self.delete()
 
 
 class AsyncSequence(_Sequence, Awaiting):
@@ -185,4 +202,5 @@ class AsyncSequence(_Sequence, Awaiting):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.delete()
+        with contextlib.suppress(Fenced):
+            await self.delete()

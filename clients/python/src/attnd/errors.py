@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class AttndError(Exception):
@@ -21,6 +21,8 @@ class AttndError(Exception):
         """The HTTP status; 0 if no reply came."""
         self.seq_ids = list(seq_ids)
         """The sequences that caused the refusal. The request can be sent again without them."""
+        self.details: dict[str, Any] = {}
+        """Every field of the daemon's reply."""
 
     def __init_subclass__(cls, code: str | None = None) -> None:
         if code is not None:
@@ -128,5 +130,5 @@ def error_from_reply(status: int, body: bytes | bytearray) -> AttndError:
         error.may_have_taken_effect = status >= 500 and status != 503
         return error
     error = AttndError._by_code.get(code, AttndError)(message, status, seq_ids)
-    error.code = code
+    error.code, error.details = code, fields
     return error

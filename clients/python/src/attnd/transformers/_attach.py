@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache as TransformersCache
 
+from .._arrays import torch_dtype
 from .._caches import Cache
 from .._client import Client
 from ..errors import OutOfPages
 from ._attention import ForwardPass
-from ._dispatch import IMPLEMENTATION, PAST_NAMES, attending_with, past_keyword
+from ._dispatch import IMPLEMENTATION, PAST_NAMES, past_keyword
 from ._past import Past
 from ._probe import Layout, probe
 from ._refusals import refuse
-from ._storage import LATENT_DIM, ROPE_DIM, Storage, open_storage
+from ._storage import LATENT_DIM, ROPE_DIM, Storage, map_storage, open_storage
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -80,8 +82,13 @@ class Attachment:
         storage: list[Storage],
         dtype: torch.dtype,
         undo: contextlib.ExitStack,
+        reason: str | None,
     ) -> None:
         self.model = model
+        self.path = "http" if reason else "mapped"
+        """With "mapped", this process computes on the daemon's memory; with "http", the daemon does."""
+        self.reason = reason
+        """Why the cache is not mapped."""
         self.caches: list[Cache] = [each.cache for each in storage]
         """One for each shape of layer that the model has."""
         self.cache = self.caches[0]
@@ -95,6 +102,10 @@ class Attachment:
         if hasattr(model, "generate"):
             self._wrap(undo, model, "generate", self._generate)
         self._undo = undo.pop_all()
+
+    def __repr__(self) -> str:
+        reason = f", reason={self.reason!r}" if self.reason else ""
+        return f"Attachment(cache={self.cache.name!r}, path={self.path!r}{reason})"
 
     @staticmethod
     def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -111,11 +122,8 @@ class Attachment:
     def _run(self, past: Past, forward: Callable[[], Any]) -> Any:
         while True:
             try:
-                forward_pass = ForwardPass(self._layout, self._storage, self._dtype, past)
-                with attending_with(forward_pass.attend):
-                    output = forward()
-                forward_pass.finish()
-                return output
+                with ForwardPass(self._layout, self._storage, self._dtype, past).running():
+                    return forward()
             except OutOfPages:
                 if not self._evict_unused_pasts():
                     raise
@@ -165,10 +173,13 @@ class Attachment:
         with past:
             return generate(*args, **kwargs)
 
-    def past(self, seq_ids: Iterable[int] = ()) -> Past:
-        """An empty context, or the one that `Past.seq_ids` named. Shorter rows are padded on the left."""
+    def past(self, seq_ids: Iterable[int] = (), claim: bool = False) -> Past:
+        """An empty context, or the one that `Past.seq_ids` named. Shorter rows are padded on the left.
+
+        claim: Shuts out the frontends that wrote it before, as a successor should after a crash.
+        """
         ids = list(seq_ids)
-        first, *others = [(cache, [cache.resume(seq_id) for seq_id in ids]) for cache in self.caches]
+        first, *others = [(cache, [cache.resume(seq_id, claim) for seq_id in ids]) for cache in self.caches]
         return Past(*first, *others, num_layers=self._num_layers)
 
     def detach(self) -> None:
@@ -186,31 +197,47 @@ def attach(
     model: Any,
     client: Client,
     *,
-    max_tokens: int = 16384,
+    max_tokens: int | None = None,
     name: str | None = None,
     dtype: torch.dtype | None = None,
     kv_dtype: Any = None,
-    page_size: int = 16,
+    page_size: int | None = None,
+    path: Literal["auto", "mapped", "http"] = "auto",
     **cache_options: Any,
 ) -> Attachment:
     """Creates a cache for the model in the daemon, and makes its layers attend there.
 
-    max_tokens: What the cache holds, over all sequences.
-    name: A cache with a name outlives the attachment, and other frontends can attach to it too.
+    max_tokens: What the cache holds, over all sequences. Default: 16,384.
+    name: A cache with a name outlives the attachment, and other frontends can attach to it too. It
+        refuses other weights than its first model's, and keeps its layout where none is asked for.
     dtype: Of the attention: torch.float16 or torch.bfloat16. Default: the model's, or FP16 for FP32.
-    kv_dtype: "FP8_E4M3" halves a grouped-query cache. Default: `dtype`.
+    kv_dtype: "FP8_E4M3" halves the cache. Default: `dtype`.
+    path: "mapped" computes here on the daemon's memory, and "http" sends each layer to the daemon.
+        "auto" maps the cache if it can.
     cache_options: For `Client.create_cache`, such as ttl_s, k_scale and v_scale.
     """
     config = model.config.get_text_config(decoder=True)
     _check_model(model, config)
-    dtype = dtype or (torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16)
+    if path not in ("auto", "mapped", "http"):
+        raise ValueError(f'path is {path!r}; use "auto", "mapped" or "http"')
+    usual = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
     with contextlib.ExitStack() as undo:
         _replace_attention(undo, model, config)
         if config._attn_implementation != IMPLEMENTATION:
             raise refuse("a model whose attention cannot be replaced")
         layout = probe(model, config.num_hidden_layers, _keep_latents(undo, model))
         cache_options.update(dtype=kv_dtype or dtype, page_size=page_size)
-        storage = open_storage(client, layout, name, max_tokens, **cache_options)
-        for each in [] if name else storage:
-            undo.callback(each.cache.delete)
-        return Attachment(model, layout, storage, dtype, undo)
+        options = {key: value for key, value in cache_options.items() if value is not None}
+        storage = open_storage(client, layout, name, max_tokens, usual, options)
+        for each in storage:
+            if not name:
+                undo.callback(each.cache.delete)
+            undo.callback(each.unmap)
+        reason = 'path is "http"' if path == "http" else map_storage(storage, layout)
+        if reason and path == "mapped":
+            raise ValueError(f"attnd cannot map the cache: {reason}")
+        stored = storage[0].cache.datatype
+        dtype = dtype or (usual if stored == "FP8_E4M3" else torch_dtype(stored))
+        attachment = Attachment(model, layout, storage, dtype, undo, reason)
+    logging.getLogger("attnd").info("%r", attachment)
+    return attachment

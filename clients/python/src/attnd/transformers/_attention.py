@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from .._caches import Cache
 from .._sequences import Sequence
+from ..mapped import Step
+from ._dispatch import attending_with
 from ._mask import Mask, check_mask
 from ._past import Past
 from ._probe import Layer, Layout
@@ -36,7 +40,7 @@ class _Requests:
         ).o
         return o
 
-    def paged_attention(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
+    def paged_attention(self, layer: int, /, *tensors: Tensor | None, **options: Any) -> Tensor:
         return self._send(self.cache.paged_attention, layer, tensors, options)
 
     def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
@@ -65,15 +69,16 @@ class _Rows:
 
 
 class ForwardPass:
-    """Its columns join the past in `finish`, so a pass that fails can be taken again."""
+    """Its columns join the past when `running` ends, so a pass that fails can be taken again."""
 
     def __init__(self, layout: Layout, storage: list[Storage], dtype: torch.dtype, past: Past) -> None:
         self._layers, self._storage, self._dtype, self._past = iter(layout.layers), storage, dtype, past
         self._config = layout.decoder.config
         self._ranges = RangeCheck()
-        self._steps: list[_Requests] = []
+        self._steps: list[_Requests | Step] = []
+        self._leases = contextlib.ExitStack()
 
-    def _begin(self, mask: Mask) -> None:
+    def _begin(self, mask: Mask, device: torch.device) -> None:
         if mask.num_old != self._past.get_seq_length():
             raise refuse("keys that the daemon does not hold; use the attachment's past() as past_key_values")
         if mask.is_plainly_causal and not getattr(self._config, "layer_types", None):
@@ -85,14 +90,21 @@ class ForwardPass:
         start_pos, counts = self._past.begin_rows(mask.real, mask.num_old), new.sum(1).tolist()
         for index, storage in enumerate(self._storage):
             sequences = [row[index] for row in self._past.rows]
-            self._steps.append(_Requests(storage.cache, sequences, counts, start_pos))
+            if mapped := storage.mapping_on(device):
+                self._steps.append(self._leases.enter_context(mapped.step(sequences, counts, start_pos)))
+            else:
+                self._steps.append(_Requests(storage.cache, sequences, counts, start_pos))
 
-    def finish(self) -> None:
-        if next(self._layers, None):
-            raise refuse("a forward pass that skips layers; attach the model again if it has changed")
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._leases, attending_with(self._attend):
+            yield
+            if next(self._layers, None):
+                raise refuse("a forward pass that skips layers; attach the model again if it has changed")
+            self._ranges.check()
         self._past.set_real(self._real)
 
-    def attend(
+    def _attend(
         self,
         module: Any,
         query: Tensor,
@@ -111,7 +123,7 @@ class ForwardPass:
         check_options(module, query, options)
         mask = check_mask(attention_mask)
         if not self._steps:
-            self._begin(mask)
+            self._begin(mask, query.device)
         scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
         if softcap:
             scores["logits_soft_cap"] = softcap
@@ -140,14 +152,17 @@ class ForwardPass:
             if storage.cache.kind == "mla":
                 k, v = k[:, 0], v[:, 0]
             rows = k, v = self._fit(k, storage.k_dim), self._fit(v, storage.v_dim)
-            if storage.scales:
+            if storage.cache.datatype == "FP8_E4M3":
                 number, (k_scale, v_scale) = (
                     getattr(layer.module, "layer_idx", layer.index),
-                    storage.scales[layer.index],
+                    storage.cache.scales[layer.index],
                 )
                 self._ranges.watch(k, ("k_scale", number, k_scale))
-                self._ranges.watch(v, ("v_scale", number, v_scale))
-        self._ranges.check()
+                self._ranges.watch(
+                    v, ("k_scale" if storage.cache.kind == "mla" else "v_scale", number, v_scale)
+                )
+        if isinstance(self._steps[layer.cache], _Requests):  # unlike a lease, a request cannot be aborted
+            self._ranges.check()
         return rows
 
     def _grouped(
@@ -168,7 +183,7 @@ class ForwardPass:
         applied to the result."""
         module: Any = layer.module
         check_absorbable(module.kv_b_proj, ckv)
-        if unknown := scores.keys() - {"sm_scale", "causal"}:
+        if unknown := scores.keys() - {"sm_scale", "causal", "sinks"}:
             raise refuse(f"{min(unknown)} in latent attention")
         storage, q, rank = self._storage[layer.cache], self._rows.take(query), ckv.shape[-1]
         weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)

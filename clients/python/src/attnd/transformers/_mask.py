@@ -101,10 +101,8 @@ class Mask:
             window_left = int((position - first).max())
             if torch.equal(first, (position - window_left).clamp(min=0)):
                 return {"causal": True, "window_left": window_left}
-        raise refuse(
-            "a mask that is neither causal nor a sliding window "
-            "(bidirectional, chunked, packed, or with padding between real tokens)"
-        )
+        kv_first, kv_last = (bound.to(self._device, torch.int32) for bound in (first, last))
+        return {"causal": bool((last <= position).all()), "kv_first": kv_first, "kv_last": kv_last}
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NotATensor

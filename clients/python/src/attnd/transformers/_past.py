@@ -13,7 +13,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from .._caches import Cache
 from .._sequences import Sequence
-from ..errors import AttndError, OutOfPages
+from ..errors import AttndError, Fenced, OutOfPages
 
 Row = list[Sequence]
 """One row of a batch: a sequence in each of the model's caches, all with the same id."""
@@ -78,7 +78,8 @@ def _fork(row: Row) -> Row:
 def _delete(rows: Iterable[Row]) -> None:
     for row in rows:
         for sequence in row:
-            sequence.delete()
+            with contextlib.suppress(Fenced):  # it is its claimant's now
+                sequence.delete()
 
 
 def _delete_quietly(rows: list[Row]) -> None:

@@ -4,49 +4,84 @@ from __future__ import annotations
 
 import contextlib
 from collections import abc
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from .. import kernels
 from .._caches import Cache
 from .._client import Client
 from .._routes import Fields
+from ..errors import AttndError, NotFound
+from ..mapped import MappedCache, fingerprint
 from ._probe import Layout, Shape
 from ._refusals import refuse
 
 LATENT_DIM, ROPE_DIM = 512, 64
-_HEAD_DIMS = (32, 64, 80, 96, 128, 256)
+_HEAD_DIMS = (32, 64, 80, 96, 128, 256, 512)
+_DEFAULT_TOKENS = 16384
+_KEPT = "page_size", "k_scale", "v_scale", "ttl_s"
 
 
-@dataclass
+def _dims(fields: Fields) -> tuple[int, int]:
+    if fields["kind"] == "mla":
+        return fields.get("latent_dim", LATENT_DIM), fields.get("rope_dim", ROPE_DIM)
+    return fields["head_dim"], fields.get("head_dim_v") or fields["head_dim"]
+
+
 class Storage:
-    cache: Cache
-    k_dim: int
-    v_dim: int
-    """Smaller rows are padded with zeros up to these."""
-    scales: list[tuple[float, float]] | None
-    """K's and V's for each layer, if the cache is FP8."""
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.k_dim, self.v_dim = _dims(cache._fields)
+        """Smaller rows are padded with zeros up to these."""
+        self.mapped: MappedCache | None = None
 
-    @staticmethod
-    def of(cache: Cache) -> Storage:
-        fields = cache.info()
-        k_dim, v_dim = (LATENT_DIM, ROPE_DIM) if cache.kind == "mla" else (fields["head_dim"],) * 2
-        if cache.datatype != "FP8_E4M3":
-            return Storage(cache, k_dim, v_dim, None)
-        k, v = (
-            torch.tensor(fields[name]).expand(cache.num_layers).tolist() for name in ("k_scale", "v_scale")
-        )
-        return Storage(cache, k_dim, v_dim, list(zip(k, v, strict=True)))
+    def mapping_on(self, device: torch.device) -> MappedCache | None:
+        """None if the daemon is to compute. A mapping that has ended, as by a restart, is made again."""
+        if self.mapped and not self.mapped.is_open:
+            self.cache.info()  # waits for the daemon as any call does
+            self.mapped = self.cache.map()
+        return self.mapped if self.mapped and self.mapped.device == device else None
+
+    def unmap(self) -> None:
+        if self.mapped:
+            self.mapped.close()
+        self.mapped = None
 
 
-def _shape_fields(shape: Shape) -> Fields:
+def map_storage(storage: list[Storage], layout: Layout) -> str | None:
+    """Maps every cache, or none and says why."""
+    devices = {weight.device for layer in layout.layers for weight in layer.module.parameters()}
+    try:
+        for each in storage:
+            each.mapped = each.cache.map()
+            if devices != {each.mapped.device}:
+                places = " and ".join(sorted(map(str, devices)))
+                raise RuntimeError(f"the model is on {places}, and the cache on {each.mapped.device}")
+            kernels.family(each.mapped.device)  # loads the library
+    except (AttndError, OSError, RuntimeError) as error:
+        for each in storage:
+            each.unmap()
+        return str(error)
+    return None
+
+
+def _shape_fields(shape: Shape, existing: Fields) -> Fields:
+    """An existing cache's rows if they hold the model's, or else the next size that has tuned kernels."""
     if shape.kind == "mla":
-        return {}
-    dim = max(shape.k_dim, shape.v_dim)
-    if dim > _HEAD_DIMS[-1]:
+        fits = existing.get("latent_dim", 0) >= shape.k_dim
+        return {"latent_dim": existing["latent_dim"]} if fits else {}
+    k_dim, v_dim = -(-shape.k_dim // 8) * 8, -(-shape.v_dim // 8) * 8
+    if max(k_dim, v_dim) > _HEAD_DIMS[-1]:
         raise refuse(f"heads of more than {_HEAD_DIMS[-1]} dimensions")
-    return {"num_kv_heads": shape.num_heads, "head_dim": min(d for d in _HEAD_DIMS if d >= dim)}
+    if existing and all(held >= needed for held, needed in zip(_dims(existing), (k_dim, v_dim), strict=True)):
+        k_dim, v_dim = _dims(existing)
+    elif k_dim == v_dim:
+        k_dim = v_dim = min(dim for dim in _HEAD_DIMS if dim >= k_dim)
+    return {
+        "num_kv_heads": shape.num_heads,
+        "head_dim": k_dim,
+        "head_dim_v": None if v_dim == k_dim else v_dim,
+    }
 
 
 def _own_scales(layout: Layout, cache: int, options: Fields) -> Fields:
@@ -62,21 +97,48 @@ def _own_scales(layout: Layout, cache: int, options: Fields) -> Fields:
     return own
 
 
+def _identity(layout: Layout) -> str:
+    config = layout.decoder.config
+    settings = [getattr(config, name, None) for name in ("rope_parameters", "sliding_window")]
+    return f"{config.model_type} {fingerprint(layout.decoder.parameters(), settings)}"
+
+
+def _existing_fields(client: Client, name: str | None) -> Fields:
+    try:
+        return client.open_cache(name)._fields if name else {}
+    except NotFound:
+        return {}
+
+
 def open_storage(
-    client: Client, layout: Layout, name: str | None, max_tokens: int, **options: Any
+    client: Client,
+    layout: Layout,
+    name: str | None,
+    max_tokens: int | None,
+    dtype: torch.dtype,
+    options: Fields,
 ) -> list[Storage]:
-    """Caches after the first are named NAME.1, NAME.2 and so on."""
+    """Caches after the first are named NAME.1, NAME.2 and so on. One that exists keeps its layout, as
+    far as `max_tokens` and `options` leave that open; `dtype` is for those that do not."""
+    if name and "metadata" not in options:
+        options["metadata"] = _identity(layout)
     storage = []
     with contextlib.ExitStack() as on_failure:
         for index, shape in enumerate(layout.shapes):
-            fields = options | _shape_fields(shape) | _own_scales(layout, index, options)
-            fields |= {
-                "name": f"{name}.{index}" if name and index else name,
-                "num_layers": layout.num_layers(index),
+            own_name = f"{name}.{index}" if name and index else name
+            existing = _existing_fields(client, own_name)
+            fields = {
+                "dtype": existing.get("datatype", dtype),
+                "page_size": 16,
+                **_shape_fields(shape, existing),
             }
-            cache = client.create_cache(shape.kind, -(-max_tokens // fields["page_size"]), **fields)
+            fields |= {key: existing[key] for key in _KEPT if key in existing}
+            fields |= options | _own_scales(layout, index, options)
+            fields |= {"name": own_name, "num_layers": layout.num_layers(index)}
+            pages = -(-(_DEFAULT_TOKENS if max_tokens is None else max_tokens) // fields["page_size"])
+            pages = existing.get("num_pages", pages) if max_tokens is None else pages
+            storage.append(Storage(client.create_cache(shape.kind, pages, **fields)))
             if not name:
-                on_failure.callback(cache.delete)
-            storage.append(Storage.of(cache))
+                on_failure.callback(storage[-1].cache.delete)
         on_failure.pop_all()
     return storage

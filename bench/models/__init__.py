@@ -1,0 +1,1 @@
+"""Whole models on the daemon's own device."""

@@ -1,0 +1,284 @@
+"""One step on a mapped cache: a lease, and the kernels that run under it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import kernels
+from .._caches import Cache, Counts, Sequences, one_for_each
+from .._sequences import _Sequence, may_have_taken_effect
+from ..errors import AttndError, Fenced, InvalidArgument
+from ._channel import Channel
+from ._pages import Integers, PageTable, runs
+from ._pools import Pools
+
+_DERIVED = "batch", "kv_indices", "positions", "slots"
+
+
+class Step:
+    """From `MappedCache.step`. Rows are packed in the order of the sequences.
+
+    `paged_attention` and `mla` plan once and serve every layer. A frontend that calls `attnd.kernels`
+    itself, as one with CUDA graphs does, takes `batch`, `kv_indices` and `slots`.
+    """
+
+    start_pos: Integers
+    counts: Integers
+    kv_lens: Integers
+    """Each sequence's length, with the new tokens."""
+
+    def __init__(self, cache: Cache, pools: Pools, channel: Channel) -> None:
+        self._cache, self._pools, self._channel = cache, pools, channel
+        self._path = f"{cache._path}/leases"
+        self._sequences: list[_Sequence] = []
+        self._lease: int | None = None
+        self._plans: dict[Any, Any] = {}
+
+    # ---- Where the tokens go ----
+
+    @property
+    def kv_starts(self) -> Integers:
+        """Where each sequence's pages begin in `kv_indices`."""
+        return self._pages.starts
+
+    @functools.cached_property
+    def batch(self) -> kernels.PagedBatch:
+        return kernels.PagedBatch(self.kv_starts, self.kv_lens, np.append(0, self.counts.cumsum()))
+
+    @functools.cached_property
+    def kv_indices(self) -> Tensor:
+        return self._upload(self._pages.indices)
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """Of each new token in its sequence."""
+        return self._upload(runs(self.start_pos, self.counts))
+
+    @functools.cached_property
+    def slots(self) -> Tensor:
+        """Of each new token, for `kernels.kv_append`."""
+        return self._upload(
+            self._pages.slots(runs(self.start_pos, self.counts), self.counts, self._cache.page_size)
+        )
+
+    def _upload(self, values: np.ndarray[Any, Any]) -> Tensor:
+        return torch.from_numpy(values).to(self._pools.device, non_blocking=True)
+
+    # ---- Kernels ----
+
+    def _layer(self, layer: int) -> tuple[Tensor, Any]:
+        if self._lease is None:
+            raise ValueError("the step has ended, and its pages may be another's by now")
+        if not 0 <= layer < self._cache.num_layers:
+            raise ValueError(
+                f"layer is {layer}; cache {self._cache.name} has layers 0 to {self._cache.num_layers - 1}"
+            )
+        first, *rest = self._pools.by_layer[layer]
+        return first, rest[0] if rest else None  # a latent cache may have no rotary part
+
+    def append(self, layer: int, k: Tensor, v: Tensor | None) -> None:
+        """Writes the new rows of one layer. In an MLA cache they are `ckv` and `kpe`."""
+        k_pool, v_pool = self._layer(layer)
+        k_scale, v_scale = self._cache.scales[layer]
+        kernels.kv_append(k, v, k_pool, v_pool, self.slots, k_scale=k_scale, v_scale=v_scale)
+
+    def paged_attention(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        causal: bool = True,
+        sinks: Tensor | None = None,
+        kv_first: Tensor | None = None,
+        kv_last: Tensor | None = None,
+        **scores: Any,
+    ) -> Tensor:
+        """Appends `k` and `v`, if given, and attends. `scores` are those of `kernels.paged_attention`."""
+        k_pool, v_pool = self._layer(layer)
+        if k is not None:
+            self.append(layer, k, v)
+        kv_ranges = kv_first is not None or kv_last is not None
+        key = q.dtype, q.shape[1], causal, kv_ranges, *scores.items()
+        if (plan := self._plans.get(key)) is None:
+            _, page_size, heads, dim = k_pool.shape
+            plan = self._plans[key] = kernels.PagedAttentionPlan(self._pools.device).plan(
+                self.batch,
+                dtype=q.dtype,
+                kv_dtype=k_pool.dtype,
+                num_q_heads=q.shape[1],
+                num_kv_heads=heads,
+                head_dim=dim,
+                head_dim_v=v_pool.shape[-1],
+                kv_ranges=kv_ranges,
+                page_size=page_size,
+                causal=causal,
+                **scores,
+            )
+        k_scale, v_scale = self._cache.scales[layer]
+        o: Tensor = plan.run(
+            q,
+            k_pool,
+            v_pool,
+            self.kv_indices,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            sinks=sinks,
+            kv_first=kv_first,
+            kv_last=kv_last,
+        )
+        return o
+
+    def mla(
+        self,
+        layer: int,
+        q_nope: Tensor,
+        q_pe: Tensor | None,
+        ckv: Tensor | None = None,
+        kpe: Tensor | None = None,
+        *,
+        sm_scale: float,
+        causal: bool = True,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Appends `ckv` and `kpe`, if given, and attends."""
+        ckv_pool, kpe_pool = self._layer(layer)
+        if ckv is not None:
+            self.append(layer, ckv, kpe)
+        key = q_nope.dtype, q_nope.shape[1], sm_scale, causal
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = kernels.MlaPlan(self._pools.device).plan(
+                self.batch,
+                dtype=q_nope.dtype,
+                kv_dtype=ckv_pool.dtype,
+                num_heads=q_nope.shape[1],
+                latent_dim=ckv_pool.shape[-1],
+                rope_dim=0 if kpe_pool is None else kpe_pool.shape[-1],
+                page_size=self._cache.page_size,
+                sm_scale=sm_scale,
+                causal=causal,
+            )
+        o: Tensor = plan.run(
+            q_nope,
+            q_pe,
+            ckv_pool,
+            kpe_pool,
+            self.kv_indices,
+            k_scale=self._cache.scales[layer][0],
+            sinks=sinks,
+        )
+        return o
+
+    # ---- The lease ----
+
+    def keep(self, counts: Counts) -> None:
+        """Commits only this many of each sequence's new tokens, such as the drafts that were accepted."""
+        kept = self._numbers("counts", counts)
+        if ((kept < 0) | (kept > self.counts)).any():
+            raise InvalidArgument(f"counts is {counts!r:.60}; keep from 0 to as many as were reserved")
+        self._lengths = self.start_pos + kept
+
+    def advance(self, counts: Counts = 1) -> None:
+        """Commits, and reserves the same sequences' next tokens, in one round trip that carries only the
+        pages that are new. If there is no room for them, the commit stands and the step has ended."""
+        self._layer(0)
+        next_counts, lengths = self._numbers("counts", counts), self._lengths
+        fields = self._request(lengths, next_counts)
+        fields["commit"] = {"lease": self._lease, **self._commit_fields()}
+        fields["known_pages"] = (lengths // self._cache.page_size).tolist()
+        self._take(self._end("POST", self._path, fields), lengths, next_counts)
+
+    def _numbers(self, name: str, values: Counts) -> Integers:
+        if isinstance(values, int):
+            return np.full(len(self._sequences), values, np.int64)
+        return np.array(one_for_each(name, values, len(self._sequences)), np.int64)
+
+    def _request(self, start_pos: Integers, counts: Integers) -> dict[str, Any]:
+        return {**self._identities, "start_pos": start_pos.tolist(), "counts": counts.tolist()}
+
+    def _begin(self, sequences: Sequences, counts: Counts, start_pos: Counts) -> None:
+        self._sequences = self._cache._own(sequences)
+        for sequence in self._sequences:
+            if sequence._may_be_replaced:
+                self._cache._run(sequence._reconcile())
+        self._identities = {"seq_ids": [sequence.id for sequence in self._sequences]}
+        if any(epochs := [sequence.epoch for sequence in self._sequences]):
+            self._identities["epochs"] = epochs
+        if start_pos is None:  # a frontend that died within a step may have left some layers longer
+            start_pos = [min(sequence.lengths) for sequence in self._sequences]
+        self.start_pos, self.counts = self._numbers("start_pos", start_pos), self._numbers("counts", counts)
+        self._pages = PageTable(len(self._sequences))
+        try:
+            lease = self._channel.ask("POST", self._path, self._request(self.start_pos, self.counts))
+        except BaseException as error:
+            if may_have_taken_effect(error):
+                self._leave_unconfirmed()
+            raise
+        self._take(lease, self.start_pos, self.counts)
+
+    def _take(self, lease: dict[str, Any], start_pos: Integers, counts: Integers) -> None:
+        self._lease = lease["lease"]
+        self.start_pos, self.counts = start_pos, counts
+        self._lengths = self.kv_lens = start_pos + counts
+        self._pages.update(lease)
+        self._plans.clear()
+        for name in _DERIVED:
+            vars(self).pop(name, None)
+        if lease["copies"]:
+            self._pools.copy_pages(lease["copies"])
+
+    def _commit_fields(self) -> dict[str, Any]:
+        return {} if self._lengths is self.kv_lens else {"lengths": self._lengths.tolist()}
+
+    def _end(self, verb: str, path: str, fields: dict[str, Any] | None) -> Any:
+        """Sends a request that ends the lease, and gives the sequences the lengths that result."""
+        try:
+            self._pools.finish_writing()
+            reply = self._channel.ask(verb, path, fields)
+        except AttndError as error:
+            if error.details.get("committed"):
+                self._settle(self._lengths)
+            elif isinstance(error, Fenced):
+                self._settle(self.start_pos)
+            raise
+        self._settle(self._lengths)
+        return reply
+
+    def _settle(self, lengths: Integers) -> None:
+        self._lease, layers = None, self._cache.num_layers
+        for sequence, count, length in zip(
+            self._sequences, self.counts.tolist(), lengths.tolist(), strict=True
+        ):
+            if count:
+                sequence.lengths = [length] * layers
+                sequence._unconfirmed.clear()
+
+    def _leave_unconfirmed(self) -> None:
+        for sequence, count, start in zip(self._sequences, self.counts, self.start_pos.tolist(), strict=True):
+            if count:
+                sequence._leave_unconfirmed(start)
+
+    def _commit(self) -> None:
+        if self._lease is not None:
+            self._end("POST", f"{self._path}/{self._lease}/commit", self._commit_fields())
+
+    def _abort(self) -> None:
+        """Does nothing after a commit. If the daemon cannot be asked, closing the connection aborts."""
+        if self._lease is None:
+            return
+        self._lengths = self.start_pos
+        try:
+            with contextlib.suppress(AttndError):
+                self._end("DELETE", f"{self._path}/{self._lease}", None)
+        finally:
+            if self._lease is not None:
+                self._lease = None
+                self._leave_unconfirmed()
+                self._channel.close("a step could not be ended")

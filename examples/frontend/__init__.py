@@ -1,0 +1,1 @@
+"""A small frontend to copy from. docs/frontends.md explains it."""

@@ -1,0 +1,93 @@
+"""Serves a Llama- or Qwen-class checkpoint greedily, with its KV in a daemon on the same device.
+
+Each line of input is a request, {"conversation": NAME, "text": TEXT, "max_new_tokens": 64}, with "tokens"
+in place of "text" if you like, or {"conversation": NAME, "end": true}. Each line of output is a reply.
+Started again with the same journal, it goes on with every conversation.
+"""
+
+import argparse
+import functools
+import json
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import attnd
+import torch
+from tokenizers import Tokenizer
+
+from .engine import Engine
+from .journal import Journal
+from .llama import Llama, read_config
+from .warm_up import warm_up
+
+
+def load(checkpoint: Path, device: str) -> Llama:
+    with ThreadPoolExecutor() as background:
+        if device != "cpu":
+            background.submit(warm_up, read_config(checkpoint), device)
+        return Llama.load(checkpoint, device)
+
+
+def handle(engine: Engine, tokenizer: Tokenizer, line: str) -> None:
+    try:
+        request = json.loads(line.removeprefix("\ufeff"))
+        name = str(request["conversation"])
+        if request.get("end"):
+            engine.end(name)
+            return
+        is_new = name not in engine.conversations
+        tokens = request.get("tokens") or tokenizer.encode(request["text"], add_special_tokens=is_new).ids
+        engine.submit(name, tokens, int(request.get("max_new_tokens", 64)))
+    except (ValueError, TypeError, KeyError) as error:
+        print(json.dumps({"error": f"{type(error).__name__}: {error}", "request": line.strip()}), flush=True)
+
+
+def serve(engine: Engine, tokenizer: Tokenizer) -> None:
+    lines: queue.Queue[str | None] = queue.Queue()
+
+    def read() -> None:
+        try:
+            for line in filter(str.strip, sys.stdin):
+                lines.put(line)
+        finally:
+            lines.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    has_input = True
+    while has_input or engine.running():
+        if has_input and not (engine.running() and lines.empty()):
+            if (line := lines.get()) is None:
+                has_input = False
+            else:
+                handle(engine, tokenizer, line)
+            continue
+        for done in engine.step():
+            tokens = done.tokens[done.reply_start :]
+            reply = {"conversation": done.name, "text": tokenizer.decode(tokens), "tokens": tokens}
+            print(json.dumps(reply), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m examples.frontend", description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a folder with config.json, tokenizer.json and weights")
+    parser.add_argument("--journal", type=Path, required=True, help="a file for the conversations' tokens")
+    parser.add_argument("--address", help="the daemon's unix:PATH; default: $ATTND_ADDRESS")
+    parser.add_argument("--cache", default="frontend", help="its name; default: %(default)s")
+    parser.add_argument("--max-tokens", type=int, default=16384, help="in the cache; default: %(default)s")
+    options = parser.parse_args()
+    log = functools.partial(print, file=sys.stderr, flush=True)
+    try:
+        with attnd.Client(options.address) as client, torch.no_grad():
+            model = load(options.checkpoint, "cpu" if client.metadata()["kernels"] == "cpu" else "cuda:0")
+            engine = Engine(model, client, options.cache, options.max_tokens, Journal(options.journal))
+            log(f"resumed {len(engine.conversations)} conversations")
+            serve(engine, Tokenizer.from_file(str(options.checkpoint / "tokenizer.json")))
+            log(f"prefilled {engine.num_prefilled} tokens")
+    except (attnd.AttndError, OSError, ValueError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+main()
