@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     int64_t num_tasks, num_parallel_tiles;
     size_t workspace_bytes;
-    double cost; /* in multiply-adds */
+    double cost, costliest_task; /* in multiply-adds */
     sequence_t sequences[];
 } schedule_t;
 
@@ -116,7 +116,10 @@ static void make_schedule(const attnd_plan_t *plan, const attnd_lengths_t *lengt
             schedule->num_parallel_tiles += tiles;
         }
         sequence->first_task = schedule->num_tasks;
-        schedule->num_tasks += sequence->parallel ? tiles * sequence->num_splits : tiles;
+        int64_t tasks_per_tile = sequence->parallel ? sequence->num_splits : 1;
+        schedule->num_tasks += tiles * tasks_per_tile;
+        schedule->costliest_task =
+            fmax(schedule->costliest_task, tile_cost(state, sequence) / (double)tasks_per_tile);
     }
 }
 
@@ -141,7 +144,9 @@ attnd_status_t cpu_attention_plan(attnd_plan_t *plan, const cpu_attention_proble
     make_schedule(plan, &lengths, schedule);
     state->schedule = schedule;
     plan_workspace_add(plan, schedule->workspace_bytes);
-    cpu_plan_slices(plan, schedule->num_tasks, schedule->cost);
+    /* Slices have equally many tasks, so the one with the costliest sets their number. */
+    cpu_plan_slices(plan, schedule->num_tasks,
+                    schedule->costliest_task * (double)schedule->num_tasks);
     return ATTND_OK;
 }
 

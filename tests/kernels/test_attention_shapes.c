@@ -288,6 +288,22 @@ TEST(one_key_with_a_huge_score_gives_its_value) {
     }
 }
 
+TEST(a_long_sequence_among_many_short_ones_spans_many_slices) {
+    enum { SHORT = 100000, LONG_ROWS = 1 << 16 };
+    int32_t *indptr = integers(SHORT + 2);
+    for (int32_t b = 0; b <= SHORT; b++)
+        indptr[b + 1] = LONG_ROWS + b;
+    attnd_prefill_problem_t problem = {
+        {ATTND_BF16, 1, 1, .head_dim = 64}, SHORT + 1, indptr, .kv_indptr = indptr};
+    attnd_device_t cpu = {.family = FAMILY_CPU, .num_units = 2};
+    attnd_plan_t *sliced;
+    CHECK_OK(attnd_plan_create(&cpu, &sliced));
+    attnd_plan_configure(sliced, &(attnd_plan_options_t){.slice_us = 20000});
+    CHECK_OK(attnd_prefill_plan(sliced, &problem));
+    CHECK(attnd_plan_info(sliced)->num_slices > SHORT / 16); /* one of its tiles outlasts a slice */
+    attnd_plan_destroy(sliced);
+}
+
 #define REFUSED(change, message)                                                                   \
     (bad = good, bad.change,                                                                       \
      CHECK_INVALID(attnd_paged_attention_plan(test_fixture->plan, &bad), message))

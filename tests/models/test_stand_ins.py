@@ -26,7 +26,8 @@ assert len(results) == 3 and kernels._plan.PLANS, "attnd was not called"
 model.float().set_attn_implementation("eager")
 for result in results.values():
     new = torch.tensor(result.generated_tokens, device="cuda")
-    logits = model(torch.tensor([result.prompt_ids + result.generated_tokens], device="cuda")).logits[0, -9:-1]
+    tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device="cuda")
+    logits = model(tokens).logits[0, -9:-1]
     assert (logits.amax(1) - logits[range(8), new]).max() < 0.2, "a token is not the best, nor nearly"
 """
 
