@@ -1,20 +1,27 @@
-"""transformers on the FlashAttention stand-ins. It offers them only where there is a GPU."""
+"""transformers on the FlashAttention stand-ins."""
 
+import os
 import subprocess
 import sys
 
 import pytest
-import torch
-from gpu import skip_without_gpu
 
 PROGRAM = """
 import sys, torch, transformers
 from attnd import kernels
 
+device = "cuda" if torch.cuda.is_available() else "cpu"
+if device == "cpu":  # where transformers would not offer FlashAttention
+    transformers.utils.import_utils.is_torch_cuda_available = lambda: True
+    from transformers.modeling_flash_attention_utils import FLASH_ATTENTION_COMPATIBILITY_MATRIX
+    for needs in FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
+        needs["supported_devices"] = [(lambda: True, "cpu")]
+        needs.pop("cuda_min_major_version", None)
+
 torch.manual_seed(0)
 sizes = dict(vocab_size=99, hidden_size=256, intermediate_size=64, num_hidden_layers=2, initializer_range=0.2)
 config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
-model = transformers.LlamaForCausalLM(config).to("cuda", torch.float16).eval()
+model = transformers.LlamaForCausalLM(config).to(device, torch.float16).eval()
 prompts = [torch.randint(3, 99, (length,)).tolist() for length in (5, 300, 41)]
 
 model.set_attn_implementation(sys.argv[1])
@@ -25,8 +32,8 @@ assert len(results) == 3 and kernels._plan.PLANS, "attnd was not called"
 
 model.float().set_attn_implementation("eager")
 for result in results.values():
-    new = torch.tensor(result.generated_tokens, device="cuda")
-    tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device="cuda")
+    new = torch.tensor(result.generated_tokens, device=device)
+    tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
     logits = model(tokens).logits[0, -9:-1]
     assert (logits.amax(1) - logits[range(8), new]).max() < 0.2, "a token is not the best, nor nearly"
 """
@@ -34,9 +41,8 @@ for result in results.values():
 
 @pytest.mark.parametrize("implementation", ["flash_attention_2", "flash_attention_3"])
 def test_generate_batch_picks_the_tokens_of_eager_attention(implementation, tmp_path):
-    if not torch.cuda.is_available():
-        skip_without_gpu("PyTorch finds no GPU", tried_to_open=torch.version.cuda is not None)
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "attnd.compat", "--replace", tmp_path / "program.py", implementation]
-    done = subprocess.run(command, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
