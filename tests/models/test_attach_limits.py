@@ -168,3 +168,23 @@ def test_a_model_changed_after_attaching_is_refused(client):
         del model.model.layers[0]
         with pytest.raises(NotImplementedError, match="did not attend here"):
             model(tokens(3))
+
+
+def test_a_gradient_through_the_values_alone_is_refused(client):
+    model = tiny_model("llama").requires_grad_(False)
+    model.model.layers[-1].self_attn.v_proj.requires_grad_()
+    with (
+        attnd.transformers.attach(model, client),
+        torch.enable_grad(),
+        pytest.raises(NotImplementedError, match="gradients"),
+    ):
+        model(tokens(3))
+
+
+def test_inference_mode_and_positional_arguments(client):
+    model, x = tiny_model("gpt2"), tokens(6)
+    want = model.transformer(x, None).last_hidden_state
+    with torch.inference_mode(), attnd.transformers.attach(model, client):
+        assert_close(model.transformer(x, None).last_hidden_state, want)
+        past = model(x[:, :4]).past_key_values
+        assert_close(model.transformer(x[:, 4:], past).last_hidden_state, want[:, 4:])

@@ -29,6 +29,7 @@ class Pools:
             layers = ([layer.detach() for layer in pool] for pool in self.by_name.values())
             self.by_layer = list(zip(*layers, strict=True))
 
+    @torch.inference_mode(False)
     def unmap(self) -> None:
         """Empties the tensors, so that the memory goes even if a caller or a traceback still has them."""
         for tensors in (self.by_name.values(), *self.by_layer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import weakref
 from collections.abc import Callable, Iterable
@@ -95,6 +96,8 @@ class Attachment:
         self._layout, self._storage, self._dtype = layout, storage, dtype
         self._num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
         self._past_keyword = past_keyword(layout.decoder)
+        names = [*inspect.signature(layout.decoder.forward).parameters, self._past_keyword]
+        self._past_position = names.index(self._past_keyword)
         self._unused_pasts: weakref.WeakSet[Past] = weakref.WeakSet()
         """Those that outputs carry unasked, and that nobody has continued yet."""
         undo.callback(self._evict_unused_pasts)
@@ -144,8 +147,7 @@ class Attachment:
             use_cache = getattr(self._layout.decoder.config, "use_cache", False)
         with contextlib.ExitStack() as stack:
             past = stack.enter_context(self.past())
-            # Arguments after the third may include the cache, as None, which a keyword would repeat.
-            if given is not None or not use_cache or len(args) > 3:
+            if given is not None or not use_cache or len(args) > self._past_position:
                 return self._run(past, lambda: forward(*args, **kwargs))
             kwargs = {name: value for name, value in kwargs.items() if name not in PAST_NAMES}
             output = self._run(past, lambda: forward(*args, **kwargs, **{self._past_keyword: past}))

@@ -120,7 +120,7 @@ class ForwardPass:
         layer = next(self._layers, None)
         if layer is None or layer.module is not module:
             raise refuse(f"a {type(module).__name__} that did not attend here when the model was attached")
-        check_options(module, query, options)
+        check_options(module, (query, key, value), options)
         mask = check_mask(attention_mask)
         if not self._steps:
             self._begin(mask, query.device)

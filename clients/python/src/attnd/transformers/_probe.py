@@ -83,7 +83,7 @@ class _Recorder(Columns):
         s_aux: torch.Tensor | None = None,
         **options: Any,
     ) -> torch.Tensor:
-        check_options(module, query, options)
+        check_options(module, (query, key, value), options)
         source = next((layer for k, v, layer in self._written if k is key and v is value), None)
         keys = {id(k) for k, _, _ in self._written} | {id(key)}
         if (

@@ -18,14 +18,14 @@ def refuse(what: str) -> NotImplementedError:
     return NotImplementedError(f"attnd cannot honour {what}")
 
 
-def check_options(module: Any, query: torch.Tensor, options: dict[str, Any]) -> None:
+def check_options(module: Any, tensors: tuple[torch.Tensor, ...], options: dict[str, Any]) -> None:
     is_causal = options.pop("is_causal", None)
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise refuse("attention that is not causal")
     for name, value in options.items():
         if name not in _HARMLESS and (isinstance(value, torch.Tensor) or value):
             raise refuse(f"the attention option {name}")
-    if query.requires_grad:
+    if any(tensor.requires_grad for tensor in tensors):
         raise refuse("gradients; run the model under torch.no_grad()")
 
 
