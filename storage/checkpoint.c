@@ -144,7 +144,7 @@ static attnd_status_t read_index(index_t *index, const char *json, size_t bytes)
         if (!mapping->file || !mapping->tensor)
             return ATTND_OUT_OF_MEMORY;
     }
-    return index->count ? ATTND_OK : INVALID("%s has an empty weight_map", index->path);
+    return ATTND_OK;
 }
 
 /* Adds the file that these sorted mappings name, and checks that it has their tensors. */
@@ -169,6 +169,8 @@ static attnd_status_t add_mapped_shard(checkpoint_t *checkpoint, const char *ind
 }
 
 static attnd_status_t add_mapped_shards(checkpoint_t *checkpoint, index_t *index) {
+    if (!index->mappings)
+        return INVALID("%s has an empty weight_map", index->path);
     mapping_t *next = index->mappings, *end = next + index->count;
     qsort(index->mappings, index->count, sizeof(mapping_t), by_file_and_tensor);
     while (next < end) {

@@ -97,9 +97,10 @@ static attnd_status_t read_choice(scan_t *scan, const parameter_spec_t *spec, in
     char text[KEY_BYTES];
     if (!scan_string(scan, text, sizeof text))
         return scan_refuse(scan, "a string", "%s", spec->name);
-    for (*choice = 0; spec->choices[*choice]; ++*choice)
-        if (strcasecmp(spec->choices[*choice], text) == 0)
-            return ATTND_OK;
+    attnd_dtype_t dtype = dtype_parse(text);
+    *choice = json_find_key(spec->choices, dtype ? attnd_dtype_name(dtype) : text);
+    if (*choice >= 0)
+        return ATTND_OK;
     set_last_error("%s is \"%s\"", spec->name, text);
     return suggest_all(spec->choices, 0);
 }

@@ -184,7 +184,7 @@ static attnd_status_t refuse_length(const request_t *r, size_t bytes, const char
 /* Random data is made one slice at a time, and other tasks run in between. */
 static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
     stream_t *stream = r->state;
-    if (!stream->tensor)
+    if (stream->filled_bytes == 0)
         TRY(tensor_create(r->api->store->memory, r->name, &stream->type, &stream->tensor));
     if (!stream->is_random || stream->bytes == 0)
         return ATTND_OK;

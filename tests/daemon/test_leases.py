@@ -234,6 +234,29 @@ def test_a_lease_outlasts_timeouts_and_expiry():
             eventually(lambda: cache.free_pages() == 16)
 
 
+@pytest.mark.parametrize("loops", [1, 2])
+@pytest.mark.parametrize(
+    "last",
+    [
+        b"GET /v2 HTTP/1.1\r\nbroken\r\n\r\n",
+        frame("GET", "/v2", headers={"Connection": "close"}),
+        frame("PUT", "/missing", headers={"Content-Length": 1 << 30}),
+    ],
+    ids=["malformed", "close", "unread body"],
+)
+def test_only_the_frontend_ends_a_connection_with_a_lease(loops, last):
+    with local_daemon("--loops", loops) as daemon:
+        cache = Cache(daemon)
+        with cache.frontend() as frontend:
+            frontend.lease(1, 0, 1)
+            frontend.link.send(last)
+            frontend.link.receive()
+            assert frontend.link.is_closed_by_daemon()
+            time.sleep(0.2)
+            assert cache.free_pages() == 15
+        eventually(lambda: cache.free_pages() == 16)
+
+
 def test_a_lease_waits_for_earlier_requests_on_its_sequences():
     with local_daemon(kind=FaultyDaemon) as daemon:
         cache = Cache(daemon, num_layers=1)
