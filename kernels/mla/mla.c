@@ -13,19 +13,6 @@ static const kernel_t *const kernels[] = {
     &mla_cpu,
 };
 
-/* Refuses what only the CPU computes. */
-static attnd_status_t check_gpu_mla(const attnd_mla_problem_t *p) {
-    if (!is_power_of_two(p->batch.page_size) || p->batch.page_size > 256)
-        return INVALID("page_size is %d; on a GPU use a power of two up to 256",
-                       p->batch.page_size);
-    const char *option = p->latent_dim != ATTND_MLA_LATENT_DIM ? "a latent_dim of 256"
-                         : p->no_rope                          ? "no_rope"
-                         : p->kv_dtype != p->dtype             ? "FP8 pools"
-                         : lengths_on_device(p->bounds)        ? "bounds"
-                                                               : NULL;
-    return option ? INVALID("no GPU kernel of mla takes %s", option) : ATTND_OK;
-}
-
 attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_t *problem,
                                     size_t size) {
     TRY(plan_begin(plan, "mla", problem));
@@ -40,8 +27,6 @@ attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_
     if (kept->latent_dim != 256 && kept->latent_dim != 512)
         return INVALID("latent_dim is %d; use 256 or 512", kept->latent_dim);
     TRY(check_paged_batch(plan, &kept->batch, kept->bounds));
-    if (device_is_gpu(plan->device))
-        TRY(check_gpu_mla(kept));
     TRY(check_range("query tokens x num_heads", mla_num_tokens(kept) * kept->num_heads, 0,
                     INT32_MAX));
     return plan_choose(plan, kernels, COUNT_OF(kernels));
@@ -72,7 +57,5 @@ attnd_status_t attnd_mla_run_sized(const attnd_plan_t *plan, const attnd_mla_ten
     TRY(READ_STRUCT(&checked, tensors, size));
     TRY(plan_read_launch(plan, "mla", &where, launch, launch_size));
     TRY(check_tensors(&plan->problem.mla, &checked));
-    if (checked.sinks && device_is_gpu(plan->device))
-        return INVALID("no GPU kernel of mla takes sinks");
     return plan->kernel->run(plan, &checked, &where);
 }

@@ -5,7 +5,9 @@
  * Warps   Eight, two for each 16 rows. A warp keeps every other 16 columns of Q and half of O in
  *         registers, so the two add their halves of S and then both take its softmax.
  * Shared  Two 36 KiB stages of K, and 16 KiB through which they trade S.
- * Sync    One barrier of the block and one of each two warps for every tile. */
+ * Sync    One barrier of the block and one of each two warps for every tile.
+ * FP8     Each thread copies 8 bytes to where their 16 belong, and widens them before the barrier.
+ * Columns that the problem lacks are skipped. */
 #include "kernels/mla/mla.h"
 #include "kernels/mla/work.cuh"
 #include "kernels/tile/mma.cuh"
@@ -14,9 +16,10 @@ namespace {
 
 constexpr int KEYS = 32, WARPS = MLA_TILE_ROWS / 16 * 2, THREADS = 32 * WARPS;
 constexpr int PANELS = (LATENT + ROPE) / 64, PANEL_BYTES = KEYS * 128;
-constexpr int Q_STEPS = (LATENT + ROPE) / 16 / 2, HALF_COLUMNS = LATENT / 2;
+constexpr int Q_STEPS = (LATENT + ROPE) / 16 / 2;
 constexpr int FIRST_SCORE_BARRIER = 1;
 static_assert(THREADS == 8 * KEYS, "eight threads copy each key");
+static_assert(WARPS == WRITING_WARPS);
 
 struct shared_t {
     char stages[2][PANELS * PANEL_BYTES];
@@ -39,17 +42,43 @@ __device__ __forceinline__ int fetch_page(const mla_params &p, const mla_item_t 
     return mine < item.key_end ? p.page_of(item.kv_start, mine) : MLA_NONE;
 }
 
+__device__ __forceinline__ bool has_panel(const mla_params &p, int panel) {
+    return panel == PANELS - 1 ? p.has_rope : panel < HALF_COLUMNS / 64 || p.latent_halves == 2;
+}
+
+/* Where this thread's chunk of its key goes, in the first panel. */
+__device__ __forceinline__ uint32_t own_chunk(char *stage) {
+    return shared_address(stage) + swizzle_128b(threadIdx.x / 8, threadIdx.x % 8, KEYS);
+}
+
 /* Missing keys become zeros. */
+template <bool FP8>
 __device__ __forceinline__ void copy_keys(const mla_params &p, char *stage, int key, int page) {
-    uint32_t row = threadIdx.x / 8, chunk = threadIdx.x % 8, slot = (key + row) & p.slot_mask;
-    uint32_t to = shared_address(stage) + swizzle_128b(row, chunk, KEYS);
-    const char *latent = p.ckv.row(max(page, 0), slot) + chunk * 16;
-    const char *rope = p.kpe.row(max(page, 0), slot) + chunk * 16;
+    constexpr int CHUNK_BYTES = FP8 ? 8 : 16;
+    uint32_t to = own_chunk(stage), slot = p.page_size.remainder(key + threadIdx.x / 8);
+    const char *latent = p.kv[0].row(max(page, 0), slot) + threadIdx.x % 8 * CHUNK_BYTES;
+    const char *rope = p.kv[1].row(max(page, 0), slot) + threadIdx.x % 8 * CHUNK_BYTES;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++)
-        cp_async_16(to + panel * PANEL_BYTES, panel < PANELS - 1 ? latent + panel * 128 : rope,
-                    page != MLA_NONE);
+    for (int panel = 0; panel < PANELS; panel++) {
+        const char *from = panel < PANELS - 1 ? latent + panel * 8 * CHUNK_BYTES : rope;
+        if (!has_panel(p, panel))
+            continue;
+        if (FP8)
+            cp_async_8(to + panel * PANEL_BYTES, from, page != MLA_NONE);
+        else
+            cp_async_16(to + panel * PANEL_BYTES, from, page != MLA_NONE);
+    }
     cp_async_commit();
+}
+
+template <typename T>
+__device__ __forceinline__ void widen_keys(const mla_params &p, char *stage) {
+#pragma unroll 3
+    for (int panel = 0; panel < PANELS; panel++) {
+        uint32_t at = own_chunk(stage) + panel * PANEL_BYTES;
+        if (has_panel(p, panel))
+            widen_in_place<T>(at);
+    }
 }
 
 /* Rows beyond the item's repeat its last, and are never written. */
@@ -59,26 +88,28 @@ __device__ __forceinline__ void load_queries(const mla_params &p, const mla_item
     for (int h = 0; h < 2; h++) {
         int row = item.first_row + min(own_row() + 8 * h, item.num_rows - 1);
         int first = warp_half() * 8 + threadIdx.x % 4;
-        auto *latent = (const uint32_t *)p.query_row(p.q_nope, row) + first;
-        auto *rope = (const uint32_t *)p.query_row(p.q_pe, row) + first;
+        auto *latent = (const uint32_t *)p.query_row(p.q[0], row) + first;
+        auto *rope = (const uint32_t *)p.query_row(p.q[1], row) + first;
 #pragma unroll
         for (int step = 0; step < Q_STEPS; step++) {
             auto *from = step < LATENT / 32 ? latent + 16 * step : rope + 16 * step - LATENT / 2;
-            q[4 * step + h] = from[0];
-            q[4 * step + h + 2] = from[4];
+            q[4 * step + h] = has_panel(p, step / 2) ? from[0] : 0;
+            q[4 * step + h + 2] = has_panel(p, step / 2) ? from[4] : 0;
         }
     }
 }
 
 template <typename T>
-__device__ __forceinline__ void multiply_keys(const char *stage, const uint32_t *q,
-                                              float (&s)[KEYS / 2]) {
+__device__ __forceinline__ void multiply_keys(const mla_params &p, const char *stage,
+                                              const uint32_t *q, float (&s)[KEYS / 2]) {
     /* Not multiply_rows, whose addresses for every other step would spill registers. */
     uint32_t lane = threadIdx.x % 32;
     uint32_t first = shared_address(stage) +
                      swizzle_128b(lane / 16 * 8 + lane % 8, 2 * warp_half() + lane / 8 % 2, KEYS);
 #pragma unroll
     for (int step = 0; step < Q_STEPS; step++) {
+        if (!has_panel(p, step / 2))
+            continue;
 #pragma unroll
         for (int key = 0; key < KEYS; key += 16) {
             uint32_t k[4];
@@ -120,23 +151,26 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         int r = own_row() + 8 * h;
-        float inverse, lse;
-        softmax.finish(h, -INFINITY, inverse, lse);
-        if (r >= item.num_rows)
+        float2 statistics;
+        float inverse =
+            p.finish(item, r, softmax, h, statistics) * (item.partial == MLA_NONE ? p.k_scale : 1);
+        if (r >= item.num_rows || warp_half() >= p.latent_halves)
             continue;
         auto *to = (uint32_t *)p.result_row(item, r) + warp_half() * (HALF_COLUMNS / 2);
 #pragma unroll
         for (int i = 2 * h; i < HALF_COLUMNS / 2; i += 4)
             to[i / 4 * 4 + threadIdx.x % 4] = pack_pair<T>(o[i] * inverse, o[i + 1] * inverse);
         if (warp_half() == 0 && threadIdx.x % 4 == 0)
-            p.write_lse(item, r, lse);
+            p.write_statistics(item, r, statistics);
     }
+    if (item.partial != MLA_NONE && p.slice->merges_early)
+        count_warp_written(p);
 }
 
-template <typename T>
+template <typename T, bool FP8>
 __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
                                          const mla_item_t &item) {
-    copy_keys(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
+    copy_keys<FP8>(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
     int next_page = fetch_page(p, item, item.key_begin + KEYS);
     uint32_t q[4 * Q_STEPS];
     load_queries(p, item, q);
@@ -144,15 +178,17 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
     float o[HALF_COLUMNS / 2] = {};
 
     for (int key = item.key_begin; key < item.key_end; key += KEYS) {
-        int stage = key / KEYS % 2;
+        int stage = (key - item.key_begin) / KEYS % 2;
         cp_async_wait<0>();
+        if (FP8)
+            widen_keys<T>(p, shared.stages[stage]);
         __syncthreads();
         bool has_rows = (int)threadIdx.x / 64 * 16 < item.num_rows;
         /* Two warps share a scheduler. One copies first and one multiplies first, which sets their
          * softmaxes apart too. */
         auto copy_next = [&] {
             if (key + KEYS < item.key_end)
-                copy_keys(p, shared.stages[stage ^ 1], key + KEYS, next_page);
+                copy_keys<FP8>(p, shared.stages[stage ^ 1], key + KEYS, next_page);
             next_page = fetch_page(p, item, key + 2 * KEYS);
         };
         bool late = has_rows && threadIdx.x >= THREADS / 2;
@@ -162,29 +198,31 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
             continue;
 
         float s[KEYS / 2] = {}, factors[2];
-        multiply_keys<T>(shared.stages[stage], q, s);
+        multiply_keys<T>(p, shared.stages[stage], q, s);
         add_other_half(shared, s);
         if (key + KEYS > unmasked_end(item))
             p.mask_scores(item, own_row(), key, s);
-        if (softmax.lags(s, p.scale) && softmax.raise_max(s, p.scale, factors))
+        if (softmax.lags(s, p.scales()) && softmax.raise_max(s, p.scales(), factors))
             scale_rows(o, factors);
-        softmax.exponentiate(s, p.scale);
+        softmax.exponentiate(s, p.scales());
         if (late)
             copy_next();
-        multiply_values<T>(shared.stages[stage], s, o);
+        if (warp_half() < p.latent_halves)
+            multiply_values<T>(shared.stages[stage], s, o);
     }
     write_output<T>(p, item, softmax, o);
     cp_async_wait<0>();
     __syncthreads();
 }
 
-template <typename T>
+template <typename T, bool FP8>
 __global__ __launch_bounds__(THREADS,
                              1) void mla_portable_kernel(const __grid_constant__ mla_params p) {
     follow_previous_kernel();
+    auto &shared = dynamic_shared<shared_t>();
     const mla_item_t *items = mla_items(p.slice);
     for (int at = blockIdx.x; at != MLA_NONE && items[at].num_rows > 0; at = items[at].next)
-        run_item<T>(p, dynamic_shared<shared_t>(), items[at]);
+        run_item<T, FP8>(p, shared, items[at]);
 }
 
 attnd_status_t plan_portable(attnd_plan_t *plan) {
@@ -193,8 +231,12 @@ attnd_status_t plan_portable(attnd_plan_t *plan) {
 
 attnd_status_t run_portable(const attnd_plan_t *plan, const void *tensors,
                             const attnd_launch_t *launch) {
-    auto kernel = plan->problem.mla.dtype == ATTND_FP16 ? mla_portable_kernel<half>
-                                                        : mla_portable_kernel<bfloat16>;
+    const attnd_mla_problem_t &problem = plan->problem.mla;
+    bool fp16 = problem.dtype == ATTND_FP16;
+    auto kernel =
+        problem.kv_dtype == ATTND_FP8_E4M3
+            ? (fp16 ? mla_portable_kernel<half, true> : mla_portable_kernel<bfloat16, true>)
+            : (fp16 ? mla_portable_kernel<half, false> : mla_portable_kernel<bfloat16, false>);
     return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
                       launch);
 }

@@ -3,13 +3,12 @@
  *
  * Tile    64 query rows x 64 keys. A block works through its list of items (plan.h).
  * Warps   0-3, the scorer: keeps Q in registers, and computes S = Q K^T and P = softmax(S).
- *         4-11, two accumulators: each keeps 256 columns of O += P V. They also load.
- * Shared  A ring of three 72 KiB stages, which carries an item's Q and then its tiles of K. P
- *         replaces a tile's rotary panel, and O leaves through the item's last stage.
+ *         4-11, two accumulators: each keeps 256 columns of O += P V. They also load, and widen
+ * FP8. Shared  A ring of three 72 KiB stages, which carries an item's Q and then its tiles of K. P
+ *         replaces a tile's rotary panel, and the block's last O leaves through its stage.
  * Sync    Copies signal full[stage], once for each half. The scorer signals scored[stage]. The
  *         accumulators are a stage's last readers, so they refill it after a barrier of their own.
  */
-#include "kernels/device/l2.h"
 #include "kernels/device/tensor_map.cuh"
 #include "kernels/mla/mla.h"
 #include "kernels/mla/sm90.cuh"
@@ -18,6 +17,7 @@ namespace {
 
 constexpr int THREADS = 3 * GROUP_THREADS, LOADER_THREADS = 2 * GROUP_THREADS;
 constexpr int SCORER_REGISTERS = 184, ACCUMULATOR_REGISTERS = 160;
+static_assert(LOADER_THREADS == 32 * WRITING_WARPS);
 constexpr int TILE_NS = 1700;
 constexpr int PANEL_STEPS = PANEL_COLUMNS / 16, LATENT_STEPS = LATENT / 16;
 constexpr int REGISTER_STEPS = LATENT_STEPS - 1; /* of Q; shared memory holds the other five */
@@ -76,7 +76,7 @@ __device__ __forceinline__ void take_queries(shared_t &shared, ring_t ring,
 
 /* S = Q K^T. If `holding`, the previous tile's P is released as this product ends. `ready` says
  * that the second half of the keys is known to have arrived. */
-template <typename T>
+template <typename T, bool WIDENED>
 __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, bool holding,
                                               bool ready, const uint32_t *q, float (&s)[KEYS / 2]) {
     mbarrier_t *previous = &shared.scored[ring.stage == 0 ? STAGES - 1 : ring.stage - 1];
@@ -86,6 +86,8 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
         if (step % (LATENT_STEPS / 2) == 0) {
             if (step > 0 && !ready)
                 mbarrier_wait(&shared.full[ring.stage][1], ring.parity);
+            if (WIDENED)
+                fence_async_shared();
             wgmma_fence();
         }
         wgmma<T, KEYS>(s, &q[4 * step], key_step(step), step > 0);
@@ -102,21 +104,32 @@ __device__ __forceinline__ void multiply_keys(shared_t &shared, ring_t ring, boo
     wgmma_pin(s);
 }
 
+/* A sink can make the last weights, once divided, too small for half. They and O are then this much
+ * larger until O is written. */
+template <typename T>
+__device__ __forceinline__ float output_gain(const mla_params &p) {
+    return is_half<T> && p.sinks ? 0x1p14f : 1;
+}
+
 /* Divides an item's last weights and factors by the row sums, so that O comes out normalised.
- * Returns the lse of the thread's first row in even lanes, and of its second in odd ones. */
-__device__ __forceinline__ float finish_softmax(const online_softmax &softmax, float (&s)[KEYS / 2],
-                                                float (&factors)[2]) {
-    float inverses[2], lse[2];
+ * Returns the statistics of the thread's first row in even lanes, and of its second in odd ones. */
+template <typename T>
+__device__ __forceinline__ float2 finish_softmax(const mla_params &p, const mla_item_t &item,
+                                                 const online_softmax &softmax,
+                                                 float (&s)[KEYS / 2], float (&factors)[2]) {
+    float inverses[2];
+    float2 statistics[2];
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        softmax.finish(h, -INFINITY, inverses[h], lse[h]);
+        inverses[h] = p.finish(item, own_row() + 8 * h, softmax, h, statistics[h]);
+        inverses[h] *= output_gain<T>(p);
         factors[h] *= inverses[h];
     }
     scale_rows(s, inverses);
-    return threadIdx.x % 2 ? lse[1] : lse[0];
+    return threadIdx.x % 2 ? statistics[1] : statistics[0];
 }
 
-template <typename T, typename Recorder>
+template <typename T, keys_by BY, typename Recorder>
 __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared, Recorder &trace) {
     ring_t ring;
     for (uint32_t slot = 0;; slot++) {
@@ -131,7 +144,7 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
          * idle. So P is held back until that tile's Q K^T ends, unless its keys are late. */
         online_softmax softmax;
         bool holding = false, ready = false;
-        float lse;
+        float2 statistics;
         do {
             mbarrier_t *previous = &shared.scored[ring.stage];
             ring.advance();
@@ -146,25 +159,25 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
 
             float s[KEYS / 2];
             trace.begin(EVENT_GEMM_QK);
-            multiply_keys<T>(shared, ring, holding, ready, q, s);
+            multiply_keys<T, BY == keys_by::fp8>(shared, ring, holding, ready, q, s);
             trace.end(EVENT_GEMM_QK);
 
             trace.begin(EVENT_SOFTMAX_UPDATE);
             if (key + KEYS > clear_end)
                 p.mask_scores(item, own_row(), key, s);
             float factors[2] = {1, 1};
-            if (softmax.lags(s, p.scale))
-                softmax.raise_max(s, p.scale, factors);
+            if (softmax.lags(s, p.scales()))
+                softmax.raise_max(s, p.scales(), factors);
             ring_t ahead = ring.next();
             bool left = mbarrier_test(&shared.full[ahead.stage][0], ahead.parity);
             bool right = mbarrier_test(&shared.full[ahead.stage][1], ahead.parity);
             named_barrier_sync(BARRIER_SCORER, GROUP_THREADS); /* all have read the rotary panel */
-            softmax.exponentiate(s, p.scale);
+            softmax.exponentiate(s, p.scales());
             ready = left && right;
             key += KEYS;
-            lse = 0;
+            statistics = {};
             if (key >= key_end)
-                lse = finish_softmax(softmax, s, factors);
+                statistics = finish_softmax<T>(p, item, softmax, s, factors);
             trace.end(EVENT_SOFTMAX_UPDATE);
 
             trace.begin(EVENT_WRITE_P_SMEM);
@@ -175,11 +188,12 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
             holding = true;
         } while (key < key_end);
 
+        /* The statistics come first, so that the accumulators publish them with the output. */
         fence_async_shared();
+        if (threadIdx.x % 4 < 2)
+            p.write_statistics(item, own_row() + threadIdx.x % 2 * 8, statistics);
         mbarrier_arrive(&shared.scored[ring.stage]);
         ring.advance();
-        if (threadIdx.x % 4 < 2)
-            p.write_lse(item, own_row() + threadIdx.x % 2 * 8, lse);
         if (item.next == MLA_NONE)
             return;
     }
@@ -212,10 +226,10 @@ __device__ __forceinline__ void multiply_values(const shared_t &shared, int at, 
 template <typename T>
 __device__ __forceinline__ void write_output(const mla_params &p, const mla_item_t &item,
                                              panel_tile<ROWS, HALF_COLUMNS> &staging, int half,
-                                             const float (&o)[HALF_COLUMNS / 2]) {
-    int first = threadIdx.x / 32 % 4 * 16, lane = threadIdx.x % 32;
-    int num_rows = item.num_rows - first;
-    if (num_rows <= 0)
+                                             int warp, const float (&o)[HALF_COLUMNS / 2]) {
+    int first = warp * WARP_ROWS, lane = threadIdx.x % 32;
+    int num_rows = uniform(item.num_rows) - first;
+    if (num_rows <= 0 || half >= p.latent_halves)
         return;
     char *lane_row = p.result_row(item, first + lane % 16) + half * HALF_COLUMNS * sizeof(T);
     store_fragment<T>(staging, o, operand_row(), operand_side());
@@ -232,23 +246,88 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
     }
 }
 
-template <typename T, bool BOXES, typename Recorder>
-__device__ __forceinline__ void run_accumulator(const mla_params &p, const pool_access &pools,
-                                                shared_t &shared, int half, int warp,
-                                                Recorder &trace) {
-    loader<BOXES> load{p, pools, shared, half, warp};
+/* The same without a stage, so that loads need not wait: each quad transposes 32 columns at a time,
+ * and stores 64 bytes. */
+template <typename T>
+__device__ __forceinline__ void write_output_directly(const mla_params &p, const mla_item_t &item,
+                                                      int half, int warp,
+                                                      const float (&o)[HALF_COLUMNS / 2]) {
+    int num_rows = uniform(item.num_rows);
+    if (num_rows <= warp * WARP_ROWS || half >= p.latent_halves)
+        return;
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        int r = own_row() + 8 * h;
+        char *to = p.result_row(item, r) + half * HALF_COLUMNS * sizeof(T) + threadIdx.x % 4 * 16;
+#pragma unroll
+        for (int column = 0; column < HALF_COLUMNS; column += 32) {
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] =
+                    pack_pair<T>(o[column / 2 + 4 * i + 2 * h], o[column / 2 + 4 * i + 2 * h + 1]);
+            quad_transpose(pairs);
+            if (r < num_rows)
+                store_global_16(to + column * sizeof(T), {pairs[0], pairs[1], pairs[2], pairs[3]});
+        }
+    }
+}
+
+/* Applies what the scorer left out of the last factors. */
+template <typename T, keys_by BY>
+__device__ __forceinline__ void scale_output(const mla_params &p, const mla_item_t &item,
+                                             float (&o)[HALF_COLUMNS / 2]) {
+    if (BY == keys_by::fp8 || output_gain<T>(p) != 1) {
+        float factor =
+            (item.partial == MLA_NONE ? p.k_scale : 1) * fast_reciprocal(output_gain<T>(p));
+        scale_rows(o, {factor, factor});
+    }
+}
+
+__device__ __forceinline__ profile_event_t write_event(const mla_item_t &item) {
+    return item.partial == MLA_NONE ? EVENT_WRITE_O : EVENT_SPLIT_K;
+}
+
+/* An item's O is written only once the stages that it freed are being filled again. The branches
+ * must be uniform for ptxas to see, or the loop's state leaves the uniform registers, and spills.
+ */
+template <typename T, keys_by BY, typename Recorder>
+__device__ __forceinline__ void run_accumulator(const mla_params &p, const mla_slice_t &slice,
+                                                const pool_access &pools, shared_t &shared,
+                                                int half, int warp, Recorder &trace) {
+    l2_policy policy = uniform(slice.evict_first) ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+    int merges_early = uniform(slice.merges_early);
+    loader<T, BY> load{p, pools, shared, half, warp, policy};
     load.fetch_next_item();
     ring_t ring;
     ring.parity = 1;
     float o[HALF_COLUMNS / 2] = {};
     int tiles_left = -STAGES + 1; /* negative while the ring first fills */
     uint32_t slot = ~0u;
+    int unwritten = false, uncounted = false; /* the item before */
     for (;;) {
         load.fill(ring, trace);
         ring.advance();
         if (tiles_left < 0) {
             tiles_left++;
             continue;
+        }
+        if (unwritten && tiles_left > 0) {
+            const mla_item_t &item = shared.items[(slot - 1) % ITEM_SLOTS];
+            trace.begin(write_event(item));
+            scale_output<T, BY>(p, item, o);
+            write_output_directly<T>(p, item, half, warp, o);
+            trace.end(write_event(item));
+#pragma unroll
+            for (float &value : o)
+                value = 0;
+            unwritten = false;
+            uncounted |= merges_early && uniform(item.partial) != MLA_NONE;
+        }
+        /* Counting takes a fence, which waits for copies too, so it comes after the last. */
+        if (uncounted && load.is_done() && tiles_left > 0 && tiles_left < STAGES) {
+            count_warp_written(p);
+            uncounted = false;
         }
         trace.begin(EVENT_WAIT_PEER);
         mbarrier_wait(&shared.scored[ring.stage], ring.parity);
@@ -279,20 +358,50 @@ __device__ __forceinline__ void run_accumulator(const mla_params &p, const pool_
             continue;
 
         const mla_item_t &item = shared.items[slot % ITEM_SLOTS];
-        profile_event_t event = item.partial == MLA_NONE ? EVENT_WRITE_O : EVENT_SPLIT_K;
-        trace.begin(event);
-        write_output<T>(p, item, shared.stages[ring.stage].latent[half], half, o);
-        trace.end(event);
-        if (item.next == MLA_NONE)
-            return;
-        named_barrier_sync(BARRIER_HALF + half, GROUP_THREADS);
-#pragma unroll
-        for (float &value : o)
-            value = 0;
+        unwritten = uniform(item.next) != MLA_NONE;
+        if (unwritten)
+            continue;
+        trace.begin(write_event(item));
+        scale_output<T, BY>(p, item, o);
+        write_output<T>(p, item, shared.stages[ring.stage].latent[half], half, warp, o);
+        trace.end(write_event(item));
+        return;
     }
 }
 
-template <typename T, bool BOXES, bool PROFILE>
+/* Finding a block's keys takes two trips to memory, one after the other. Meanwhile L2 fetches what
+ * some block will need in any case. */
+__device__ __forceinline__ void prefetch_inputs(const mla_params &p, const pool_access &pools) {
+    prefetch_l2(&mla_items(p.slice)[blockIdx.x]);
+#pragma unroll
+    for (const prefetch_span &span : pools.spans)
+        if (uint32_t first = blockIdx.x * span.block_bytes; first < span.bytes)
+            bulk_prefetch(span.data + first, min(span.block_bytes, span.bytes - first),
+                          L2_EVICT_FIRST);
+}
+
+/* While the planning kernel runs, L2 fetches the keys that the first items are likely to start on:
+ * those of the first sequences, each shared evenly among its blocks. Whole block. */
+__device__ __forceinline__ void prefetch_keys(const mla_params &p, const pool_access &pools) {
+    uint32_t b = blockIdx.x / pools.blocks_of_sequence,
+             share = blockIdx.x % pools.blocks_of_sequence;
+    if (b >= pools.batch_size)
+        return;
+    uint32_t kv_len = pools.lengths.kv_lens[b], tiles = (kv_len + KEYS - 1) / KEYS;
+    uint32_t first = share * tiles / pools.blocks_of_sequence * KEYS;
+    uint32_t end = min((share + 1) * tiles / pools.blocks_of_sequence * KEYS, kv_len);
+    uint32_t key = first + lane_id() * (THREADS / 32) + threadIdx.x / 32;
+    int32_t kv_start = lengths_kv_start(&pools.lengths, b);
+    if (key >= min(end, first + (STAGES - 1) * KEYS))
+        return;
+    uint32_t page = p.page_of(kv_start, key), slot = p.page_size.remainder(key);
+    bulk_prefetch(p.kv[0].row(page, slot), p.latent_halves * HALF_COLUMNS * pools.key_bytes,
+                  L2_EVICT_FIRST);
+    if (p.has_rope)
+        bulk_prefetch(p.kv[1].row(page, slot), ROPE * pools.key_bytes, L2_EVICT_FIRST);
+}
+
+template <typename T, keys_by BY, bool PROFILE>
 __global__ __launch_bounds__(THREADS,
                              1) void mla_sm90_kernel(const __grid_constant__ mla_params p,
                                                      const __grid_constant__ pool_access pools) {
@@ -305,12 +414,17 @@ __global__ __launch_bounds__(THREADS,
         mbarrier_init(&shared.scored[threadIdx.x], GROUP_THREADS);
         mbarrier_fence_init();
     }
-    if (BOXES && threadIdx.x == 32) {
+    if (BY == keys_by::boxes && threadIdx.x == 32) {
         tma_prefetch_map(&pools.ckv);
         tma_prefetch_map(&pools.kpe);
     }
     __syncthreads();
+    if (warp_index() == 0 && elect_one())
+        prefetch_inputs(p, pools);
+    if (pools.batch_size)
+        prefetch_keys(p, pools);
     follow_previous_kernel();
+    mla_slice_t slice = *p.slice;
     if (mla_items(p.slice)[blockIdx.x].num_rows == 0)
         return;
 
@@ -318,57 +432,78 @@ __global__ __launch_bounds__(THREADS,
     uint32_t warp = warp_index(), group = warp / GROUP_WARPS;
     if (group == 0) {
         warpgroup_grow_registers<SCORER_REGISTERS>();
-        run_scorer<T>(p, shared, trace);
+        run_scorer<T, BY>(p, shared, trace);
     } else {
         warpgroup_shrink_registers<ACCUMULATOR_REGISTERS>();
-        run_accumulator<T, BOXES>(p, pools, shared, group - 1, warp % GROUP_WARPS, trace);
+        run_accumulator<T, BY>(p, slice, pools, shared, group - 1, warp % GROUP_WARPS, trace);
     }
     trace.close();
 }
 
-struct state_t {
-    bool evict_first; /* the keys, from L2 */
-};
-
 attnd_status_t plan_sm90(attnd_plan_t *plan) {
-    const attnd_paged_batch_t &batch = plan->problem.mla.batch;
-    double keys = 0;
-    for (int32_t b = 0; b < batch.batch_size; b++)
-        keys += batch.kv_lens[b];
-    PLAN_STATE(plan, state_t)->evict_first =
-        l2_evicts_stream_first(plan->device, keys * (LATENT + ROPE) * sizeof(uint16_t));
     return mla_plan_work(plan, TILE_NS);
 }
 
-template <typename T>
-auto choose_kernel(bool boxes, bool profile) {
-    if (profile)
-        return boxes ? mla_sm90_kernel<T, true, true> : mla_sm90_kernel<T, false, true>;
-    return boxes ? mla_sm90_kernel<T, true, false> : mla_sm90_kernel<T, false, false>;
+template <typename T, bool PROFILE>
+auto choose_kernel(keys_by by) {
+    return by == keys_by::rows    ? mla_sm90_kernel<T, keys_by::rows, PROFILE>
+           : by == keys_by::boxes ? mla_sm90_kernel<T, keys_by::boxes, PROFILE>
+                                  : mla_sm90_kernel<T, keys_by::fp8, PROFILE>;
 }
 
-attnd_status_t map_pool(CUtensorMap *map, const attnd_pool_t &pool, int width, int page_size,
-                        int64_t num_pages) {
-    return tensor_map_encode(map, pool.data, 2,
-                             {{width, 1, PANEL_COLUMNS},
-                              {page_size, pool.token_stride, WARP_ROWS},
-                              {num_pages, pool.page_stride, 1}});
+template <typename T>
+auto choose_kernel(keys_by by, bool profile) {
+    return profile ? choose_kernel<T, true>(by) : choose_kernel<T, false>(by);
+}
+
+attnd_status_t map_pools(pool_access &pools, const attnd_mla_problem_t &problem,
+                         const attnd_mla_tensors_t &t) {
+    auto map = [&](CUtensorMap *to, const attnd_pool_t &pool, int width) {
+        return tensor_map_encode(to, pool.data, 2,
+                                 {{width, 1, PANEL_COLUMNS},
+                                  {problem.batch.page_size, pool.token_stride, WARP_ROWS},
+                                  {t.num_pages, pool.page_stride, 1}});
+    };
+    pools.rope_column = problem.no_rope ? ROPE : 0;
+    TRY(map(&pools.ckv, t.ckv, problem.latent_dim));
+    return map(&pools.kpe, problem.no_rope ? t.ckv : t.kpe, ROPE);
+}
+
+/* Only queries that are nearly packed, and that the first items read most of, are worth it. */
+prefetch_span span_of(const attnd_plan_t *plan, const attnd_rows_t &q, int64_t width) {
+    const attnd_mla_problem_t &problem = plan->problem.mla;
+    int64_t blocks = mla_count_blocks(plan, (const mla_slice_t *)plan->info.table);
+    int64_t tokens = mla_num_tokens(&problem), heads = problem.num_heads;
+    if (plan->info.num_slices > 1 || blocks == 0 || width == 0 ||
+        q.token_stride > 4 * width * heads)
+        return {};
+    int64_t bytes = 2 * ((tokens - 1) * q.token_stride + (heads - 1) * q.head_stride + width);
+    if (bytes > min64(tokens * heads, blocks * ROWS) * width * 3)
+        return {};
+    return {(const char *)q.data, (uint32_t)bytes,
+            (uint32_t)round_up(ceil_div(bytes, blocks), 128)};
 }
 
 attnd_status_t run_sm90(const attnd_plan_t *plan, const void *tensors,
                         const attnd_launch_t *launch) {
     auto &t = *(const attnd_mla_tensors_t *)tensors;
-    int page_size = plan->problem.mla.batch.page_size;
-    bool boxes = page_size >= WARP_ROWS && t.num_pages > 0;
-    pool_access pools = {
-        {}, {}, PLAN_STATE(plan, state_t)->evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL};
-    if (boxes) {
-        TRY(map_pool(&pools.ckv, t.ckv, LATENT, page_size, t.num_pages));
-        TRY(map_pool(&pools.kpe, t.kpe, ROPE, page_size, t.num_pages));
+    const attnd_mla_problem_t &problem = plan->problem.mla;
+    keys_by by = problem.kv_dtype == ATTND_FP8_E4M3                            ? keys_by::fp8
+                 : problem.batch.page_size % WARP_ROWS == 0 && t.num_pages > 0 ? keys_by::boxes
+                                                                               : keys_by::rows;
+    pool_access pools = {};
+    pools.spans[0] = span_of(plan, t.q_nope, problem.latent_dim);
+    pools.spans[1] = span_of(plan, t.q_pe, mla_rope_dim(&problem));
+    if (lengths_on_device(problem.bounds) && !launch->reuse_table) {
+        pools.lengths = t.lengths;
+        pools.batch_size = problem.batch.batch_size;
+        pools.blocks_of_sequence = max(plan->device->num_units / problem.batch.batch_size, 1);
+        pools.key_bytes = by == keys_by::fp8 ? 1 : 2;
     }
-    auto kernel = plan->problem.mla.dtype == ATTND_FP16
-                      ? choose_kernel<half>(boxes, launch->profile)
-                      : choose_kernel<bfloat16>(boxes, launch->profile);
+    if (by == keys_by::boxes)
+        TRY(map_pools(pools, problem, t));
+    auto kernel = problem.dtype == ATTND_FP16 ? choose_kernel<half>(by, launch->profile)
+                                              : choose_kernel<bfloat16>(by, launch->profile);
     return mla_launch(kernel, THREADS, sizeof(shared_t), plan, &t, launch, pools);
 }
 

@@ -8,7 +8,7 @@
 
 constexpr int ROWS = MLA_TILE_ROWS, KEYS = MLA_TILE_KEYS, STAGES = 3, ITEM_SLOTS = 4;
 constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = KEYS * 128;
-constexpr int HALF_COLUMNS = LATENT / 2, HALF_PANELS = HALF_COLUMNS / PANEL_COLUMNS;
+constexpr int HALF_PANELS = HALF_COLUMNS / PANEL_COLUMNS;
 static_assert(ROWS == KEYS && ROPE == PANEL_COLUMNS, "Q, P and O borrow the stages of K");
 
 /* The rotary panel counts with the second half. */
@@ -31,24 +31,39 @@ static_assert(sizeof(shared_t) <= 227 * KIB);
 
 using ring_t = ring_cursor<STAGES>;
 
+/* Memory of which each block asks L2 for a share as it starts. All are multiples of 16 bytes. */
+struct prefetch_span {
+    const char *data;
+    uint32_t bytes, block_bytes;
+};
+
 /* How the pools are read. A box is one warp's rows of one panel. */
 struct pool_access {
     CUtensorMap ckv, kpe;
-    l2_policy policy;
+    int rope_column; /* without a rotary part, one past the map's end, which reads as zeros */
+    prefetch_span spans[2]; /* q_nope and q_pe; doing so for kv_indices too costs 0.5 us */
+    /* While a planning kernel runs, and else with no sequences. */
+    attnd_lengths_t lengths;
+    uint32_t batch_size, blocks_of_sequence, key_bytes;
 };
+
+/* How keys come: by cp.async; by TMA, where pages are multiples of a warp's rows, but for a last,
+ * partial tile; or as FP8 by cp.async, to be widened in place. */
+enum class keys_by { rows, boxes, fp8 };
 
 /* The first of the rows that this warp loads, scores or accumulates. */
 __device__ __forceinline__ int warp_row() {
     return threadIdx.x / 32 % GROUP_WARPS * WARP_ROWS;
 }
 
-/* Fills one half of each stage with the block's items: Q, and then the tiles of K. With BOXES a
- * page holds at least a warp's rows, so TMA moves all but the last, partial tile.
+/* Fills one half of each stage with the block's items: Q, and then the tiles of K. Columns that the
+ * problem lacks become zeros.
  *
  * A global load returns only after the copies that its SM issued before it. So what a step needs
  * from global memory is fetched ahead of the previous step's copies. */
-template <bool BOXES>
+template <typename T, keys_by BY>
 struct loader {
+    static constexpr bool BOXES = BY == keys_by::boxes, FP8 = BY == keys_by::fp8;
     /* Eight lanes copy a row's 128 bytes of a panel, so a thread serves every fourth row. */
     static constexpr int THREAD_ROWS = WARP_ROWS / 4;
 
@@ -56,15 +71,25 @@ struct loader {
     const pool_access &pools;
     shared_t &shared;
     const int half, warp; /* within the warp group */
+    const l2_policy policy;
 
     int next = blockIdx.x, next_word; /* the coming item; lane i has its word i */
     uint32_t item_slot = 0;
-    bool has_tile = false;
-    int key, key_end, kv_start; /* of the coming tile */
-    int page;                   /* lane i has that of the warp's row i */
+    int has_tile = false, has_fp8_tile = false; /* a bool would take no uniform register */
+    int key, key_end, kv_start;                 /* of the coming tile */
+    int page;                                   /* of own_load_row */
 
     __device__ __forceinline__ static int thread_row(int i) {
         return warp_row() + threadIdx.x % 32 / 8 + 4 * i;
+    }
+
+    /* The row that this lane locates. */
+    __device__ __forceinline__ static int own_load_row() {
+        return thread_row(threadIdx.x % THREAD_ROWS);
+    }
+
+    __device__ __forceinline__ bool is_done() const {
+        return !has_tile && next == MLA_NONE;
     }
 
     __device__ __forceinline__ void fetch_next_item() {
@@ -77,39 +102,118 @@ struct loader {
     }
 
     __device__ __forceinline__ void fetch_pages() {
-        int own = key + warp_row() + threadIdx.x % WARP_ROWS;
+        int own = key + own_load_row();
         page = 0;
         if (own < key_end)
             page = p.page_of(kv_start, own);
         __syncwarp(); /* keeps the loads ahead of the copies */
     }
 
-    /* locate(rope, i) is where the thread's row i lies. Rows from `num_rows` on become zeros. */
-    template <typename Locate>
-    __device__ __forceinline__ void copy_rows(int stage, int num_rows, uint64_t policy,
-                                              Locate locate) {
-        uint32_t chunk = threadIdx.x % 8 * 16, first = thread_row(0);
-        /* The swizzle comes last: ptxas 13.0 miscompiles a copy with a policy whose shared address
-         * is a sum with a uniform term. */
-        auto address = [&](void *panel, int i) {
-            return ((shared_address(panel) + first * 128 + chunk) ^ (first % 4 * 16 + i % 2 * 64)) +
-                   i * 4 * 128;
-        };
+    /* Where the thread's row i has the bytes from `offset` on, counted from a tile's first panel.
+     * The swizzle comes last: ptxas 13.0 miscompiles a copy with a policy whose shared address is a
+     * sum with a uniform term. */
+    __device__ __forceinline__ static uint32_t address(const void *tile, uint32_t offset, int i) {
+        uint32_t first = thread_row(0);
+        return ((shared_address(tile) + first * 128 + offset) ^ (first % 4 * 16 + i % 2 * 64)) +
+               i * 4 * 128;
+    }
+
+    __device__ __forceinline__ static bool has_row(int i, int num_rows) {
+        return thread_row(0) < num_rows - 4 * i;
+    }
+
+    /* Of the eight lanes that copy the same rows, lane i has in `sources` where the latent of their
+     * row i lies, and lane 4 + i its rotary part. */
+    __device__ __forceinline__ static const char *source(const char *sources, bool rope, int i) {
+        return (const char *)__shfl_sync(ALL_LANES, (uint64_t)sources, rope * THREAD_ROWS + i, 8);
+    }
+
+    /* Rows from `num_rows` on become zeros. */
+    __device__ __forceinline__ void copy_rows(int at, const char *sources, int num_rows,
+                                              uint64_t l2) {
+        stage_t &stage = shared.stages[at];
+        uint32_t chunk = threadIdx.x % 8 * 16;
+        int latent_rows = half < p.latent_halves ? num_rows : 0;
+        const char *rows[THREAD_ROWS];
 #pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++) {
-            const char *from = locate(false, i) + (half * HALF_PANELS * 128 + chunk);
+        for (int i = 0; i < THREAD_ROWS; i++)
+            rows[i] = source(sources, false, i) + (half * HALF_PANELS * 128 + chunk);
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++)
 #pragma unroll
             for (int panel = 0; panel < HALF_PANELS; panel++)
-                cp_async_16(address(&shared.stages[stage].latent[half], i) + panel * PANEL_BYTES,
-                            from + panel * 128, (int)first < num_rows - 4 * i, policy);
-        }
+                cp_async_16(address(&stage.latent[half], chunk, i) + panel * PANEL_BYTES,
+                            rows[i] + panel * 128, has_row(i, latent_rows), l2);
         if (half) {
 #pragma unroll
             for (int i = 0; i < THREAD_ROWS; i++)
-                cp_async_16(address(&shared.stages[stage].rope, i), locate(true, i) + chunk,
-                            (int)first < num_rows - 4 * i, policy);
+                rows[i] = source(sources, true, i) + chunk;
+#pragma unroll
+            for (int i = 0; i < THREAD_ROWS; i++)
+                cp_async_16(address(&stage.rope, chunk, i), rows[i],
+                            has_row(i, p.has_rope ? num_rows : 0), l2);
         }
-        mbarrier_arrive_after_cp_async(&shared.full[stage][half]);
+        mbarrier_arrive_after_cp_async(&shared.full[at][half]);
+    }
+
+    /* Sixteen FP8 values land on one of the two chunks that they will fill. Four lanes take the
+     * even chunks of one panel and four the odd ones of the next, which avoids bank conflicts. */
+    __device__ __forceinline__ static uint32_t fp8_offset() {
+        return threadIdx.x % 4 * 32 + threadIdx.x / 4 % 2 * (PANEL_BYTES + 16);
+    }
+
+    __device__ __forceinline__ void copy_fp8_rows(int at, const char *sources, int num_rows) {
+        stage_t &stage = shared.stages[at];
+        int latent_rows = half < p.latent_halves ? num_rows : 0;
+        const char *rows[THREAD_ROWS];
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++)
+            rows[i] = source(sources, false, i) + (half * HALF_COLUMNS + threadIdx.x % 8 * 16);
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++)
+#pragma unroll
+            for (int panel = 0; panel < HALF_PANELS; panel += 2)
+                cp_async_16(address(&stage.latent[half], fp8_offset(), i) + panel * PANEL_BYTES,
+                            rows[i] + panel * PANEL_COLUMNS, has_row(i, latent_rows), policy);
+        if (half) {
+#pragma unroll
+            for (int i = 0; i < THREAD_ROWS; i++)
+                rows[i] = source(sources, true, i) + threadIdx.x % 8 * 8;
+#pragma unroll
+            for (int i = 0; i < THREAD_ROWS; i++)
+                cp_async_8(address(&stage.rope, threadIdx.x % 8 * 16, i), rows[i],
+                           has_row(i, p.has_rope ? num_rows : 0));
+        }
+    }
+
+    /* Each thread widens what it copied itself, so it waits for no other. The scorer makes the
+     * proxy fence, which here would wait for the next tile's copies. */
+    __device__ __forceinline__ void widen(int at) {
+        stage_t &stage = shared.stages[at];
+        bool is_odd = threadIdx.x / 4 % 2;
+        auto chunk = [&](int n) {
+            return address(&stage.latent[half], fp8_offset(), n / 2) + n % 2 * 2 * PANEL_BYTES;
+        };
+        uint4 ahead = load_shared_16(chunk(0));
+#pragma unroll
+        for (int n = 0; n < 2 * THREAD_ROWS; n++) {
+            uint4 bytes = is_odd ? uint4{ahead.z, ahead.w, ahead.x, ahead.y} : ahead;
+            if (n + 1 < 2 * THREAD_ROWS)
+                ahead = load_shared_16(chunk(n + 1));
+            store_shared_16(chunk(n), widen_fp8x8<T>(bytes.x, bytes.y));
+            store_shared_16(chunk(n) ^ 16, widen_fp8x8<T>(bytes.z, bytes.w));
+        }
+        if (half) {
+            uint2 rope[THREAD_ROWS];
+#pragma unroll
+            for (int i = 0; i < THREAD_ROWS; i++)
+                rope[i] = load_shared_8(address(&stage.rope, threadIdx.x % 8 * 16, i));
+#pragma unroll
+            for (int i = 0; i < THREAD_ROWS; i++)
+                store_shared_16(address(&stage.rope, threadIdx.x % 8 * 16, i),
+                                widen_fp8x8<T>(rope[i].x, rope[i].y));
+        }
+        mbarrier_arrive(&shared.full[at][half]);
     }
 
     __device__ __forceinline__ void copy_boxes(int stage, int at_page, int slot) {
@@ -121,8 +225,10 @@ struct loader {
                 int panel = half * HALF_PANELS + i;
                 char *to =
                     (char *)&shared.stages[stage] + panel * PANEL_BYTES + warp * WARP_ROWS * 128;
-                tma_load(to, i < HALF_PANELS ? &pools.ckv : &pools.kpe,
-                         {panel * PANEL_COLUMNS % LATENT, slot, at_page}, full, pools.policy);
+                tma_load(
+                    to, i < HALF_PANELS ? &pools.ckv : &pools.kpe,
+                    {i < HALF_PANELS ? panel * PANEL_COLUMNS : pools.rope_column, slot, at_page},
+                    full, policy);
             }
         }
         __syncwarp();
@@ -144,41 +250,47 @@ struct loader {
         has_tile = true;
         fetch_next_item();
         fetch_pages();
-        copy_rows(stage, num_rows, L2_EVICT_FIRST, [&](bool rope, int i) {
-            return p.query_row(rope ? p.q_pe : p.q_nope, first_row + thread_row(i));
-        });
+        copy_rows(stage,
+                  p.query_row(p.q[threadIdx.x / THREAD_ROWS % 2], first_row + own_load_row()),
+                  num_rows, L2_EVICT_FIRST);
     }
 
     __device__ __forceinline__ void load_keys(int stage) {
-        int first = key, own_pages[THREAD_ROWS];
-#pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++)
-            own_pages[i] =
-                BOXES && i ? own_pages[0]
-                           : __shfl_sync(ALL_LANES, page, BOXES ? 0 : thread_row(i) % WARP_ROWS);
+        int first = key, own_page = page;
         key += KEYS;
         has_tile = key < key_end;
         fetch_pages();
         if (BOXES && key <= key_end)
-            copy_boxes(stage, own_pages[0], (first + warp * WARP_ROWS) & p.slot_mask);
+            return copy_boxes(stage, uniform(own_page),
+                              p.page_size.remainder(first + warp * WARP_ROWS));
+        const char *sources = p.kv[threadIdx.x / THREAD_ROWS % 2].row(
+            own_page, p.page_size.remainder(first + own_load_row()));
+        if (FP8)
+            copy_fp8_rows(stage, sources, key_end - first);
         else
-            copy_rows(stage, key_end - first, pools.policy, [&](bool rope, int i) {
-                return (rope ? p.kpe : p.ckv)
-                    .row(own_pages[i], (first + thread_row(i)) & p.slot_mask);
-            });
+            copy_rows(stage, sources, key_end - first, policy);
     }
 
     /* The whole warp group calls this once its half of the stage is free. */
     template <typename Recorder>
     __device__ __forceinline__ void fill(ring_t ring, Recorder &trace) {
-        if (!has_tile && next == MLA_NONE)
-            return;
-        profile_event_t event = has_tile ? EVENT_ISSUE_LOAD_KV : EVENT_ISSUE_LOAD_Q;
-        trace.begin(event);
-        if (has_tile)
-            load_keys(ring.stage);
-        else
-            load_queries(ring.stage);
-        trace.end(event);
+        int loads_keys = has_tile;
+        if (!is_done()) {
+            profile_event_t event = has_tile ? EVENT_ISSUE_LOAD_KV : EVENT_ISSUE_LOAD_Q;
+            trace.begin(event);
+            if (has_tile)
+                load_keys(ring.stage);
+            else
+                load_queries(ring.stage);
+            trace.end(event);
+        }
+        if constexpr (FP8) { /* the stage before has had a tile's time to arrive */
+            cp_async_commit();
+            if (has_fp8_tile) {
+                cp_async_wait<1>();
+                widen(ring.stage == 0 ? STAGES - 1 : ring.stage - 1);
+            }
+            has_fp8_tile = loads_keys;
+        }
     }
 };

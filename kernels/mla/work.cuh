@@ -5,11 +5,14 @@
 #include "kernels/mla/plan.h"
 #include "kernels/profile/record.cuh"
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/tile/divider.cuh"
 #include "kernels/tile/softmax.cuh"
 
-constexpr int LATENT = ATTND_MLA_LATENT_DIM, ROPE = ATTND_MLA_ROPE_DIM;
+/* The kernels are compiled for these. A latent of 256 and a missing rotary part are run-time
+ * values. */
+constexpr int LATENT = ATTND_MLA_LATENT_DIM, ROPE = ATTND_MLA_ROPE_DIM, HALF_COLUMNS = LATENT / 2;
 
-/* Rows of 16-bit values under two indices: token and head, or page and slot. */
+/* Rows under two indices: token and head, or page and slot. */
 struct mla_view {
     char *data;
     int64_t outer_bytes, inner_bytes;
@@ -20,56 +23,87 @@ struct mla_view {
 };
 
 struct mla_params {
-    const mla_slice_t *slice;
+    mla_slice_t *slice;
     const int32_t *kv_indices;
-    mla_view q_nope, q_pe, ckv, kpe, o;
+    mla_view q[2], kv[2], o; /* the latent, and then the rotary part */
     float *lse;
+    const float *sinks;
     mla_partial_t *partials;
-    float scale; /* turns a product into a power of two */
-    uint32_t num_heads;
-    uint32_t heads_reciprocal, heads_shift; /* see token_of */
-    uint32_t page_shift, slot_mask;
-    bool causal;
+    float scale;   /* turns a product into a power of two */
+    float k_scale; /* which `scale` includes */
+    divider heads, page_size;
+    int latent_halves; /* of HALF_COLUMNS each */
+    bool has_rope, causal;
     profile_buffer profile;
 
-    /* row / num_heads, for rows below 2^31. */
-    __device__ uint32_t token_of(uint32_t row) const {
-        return (__umulhi(row, heads_reciprocal) + row) >> heads_shift;
+    __device__ row_scales scales() const {
+        return {scale, scale};
     }
 
     __device__ char *query_row(const mla_view &view, uint32_t row) const {
-        uint32_t token = token_of(row);
-        return view.row(token, row - token * num_heads);
+        return view.row(heads.quotient(row), heads.remainder(row));
     }
 
     __device__ int32_t page_of(int32_t kv_start, int key) const {
-        return kv_indices[(uint32_t)kv_start + ((uint32_t)key >> page_shift)];
+        return kv_indices[(uint32_t)kv_start + page_size.quotient(key)];
     }
 
     /* `scores` holds the item's rows r and r + 8, against the keys from `key` on. */
     template <int N>
     __device__ void mask_scores(const mla_item_t &item, int r, int key, float (&scores)[N]) const {
         auto end = [&](int row) {
-            int later = causal ? token_of(item.first_row + row) - token_of(item.first_row) : 0;
+            int later =
+                causal ? heads.quotient(item.first_row + row) - heads.quotient(item.first_row) : 0;
             return max(min(item.key_end, item.last_visible + later + 1), 0) - key;
         };
         mask_scores_from(scores, {end(r), end(r + 8)});
+    }
+
+    __device__ float sink_of(uint32_t row) const {
+        return sinks ? sinks[heads.remainder(row)] : -INFINITY;
+    }
+
+    /* Whole warp. Ends the softmax of the thread's row h, which is the item's row r. Returns the
+     * factor of its output, but for k_scale, and gives what write_statistics takes. */
+    __device__ float finish(const mla_item_t &item, int r, const online_softmax &softmax, int h,
+                            float2 &statistics) const {
+        bool is_final = item.partial == MLA_NONE;
+        float sum = quad_sum(softmax.sum[h]), factor, row_lse;
+        finish_row(true_max(softmax.max[h], scale), sum,
+                   is_final ? sink_of(item.first_row + r) : -INFINITY, factor, row_lse);
+        statistics = {is_final ? row_lse : softmax.max[h], sum};
+        return factor;
+    }
+
+    __device__ void write_statistics(const mla_item_t &item, int r, float2 statistics) const {
+        if (r >= item.num_rows)
+            return;
+        if (item.partial != MLA_NONE)
+            *(float2 *)partials[item.partial].top_and_sum[r] = statistics;
+        else if (lse)
+            lse[item.first_row + r] = statistics.x;
     }
 
     __device__ char *result_row(const mla_item_t &item, int r) const {
         return item.partial == MLA_NONE ? query_row(o, item.first_row + r)
                                         : (char *)partials[item.partial].o[r];
     }
-
-    __device__ void write_lse(const mla_item_t &item, int r, float value) const {
-        if (r >= item.num_rows)
-            return;
-        if (item.partial != MLA_NONE)
-            partials[item.partial].lse[r] = value;
-        else if (lse)
-            lse[item.first_row + r] = value;
-    }
 };
+
+/* Widens the eight FP8 values at the start of a chunk of shared memory to fill it. */
+template <typename T>
+__device__ __forceinline__ void widen_in_place(uint32_t chunk) {
+    uint2 bytes = load_shared_8(chunk);
+    store_shared_16(chunk, widen_fp8x8<T>(bytes.x, bytes.y));
+}
+
+constexpr int WRITING_WARPS = 8; /* of each item */
+
+/* For an early merge: each of the WRITING_WARPS, some time after its part of a partial result. */
+__device__ __forceinline__ void count_warp_written(const mla_params &p) {
+    __syncwarp();
+    count_releasing_if(lane_id() == 0, &p.slice->warps_written);
+}
 
 /* Every row of the item sees the keys before this one. */
 __device__ __forceinline__ int unmasked_end(const mla_item_t &item) {
@@ -80,7 +114,11 @@ __device__ __forceinline__ int unmasked_end(const mla_item_t &item) {
 mla_params mla_make_params(const attnd_plan_t *plan, const attnd_mla_tensors_t &tensors,
                            const attnd_launch_t &launch);
 
-/* `slice` is the host's copy of p.slice. Launches nothing where there can be nothing to merge. */
+/* Fills launch.table from lengths on the device. */
+attnd_status_t mla_launch_planner(const attnd_plan_t *plan, const attnd_lengths_t &lengths,
+                                  const attnd_launch_t &launch);
+
+/* `slice` is the host's copy of p.slice. */
 attnd_status_t mla_launch_merge(const attnd_plan_t *plan, const mla_slice_t &slice,
                                 const mla_params &p, void *stream);
 
@@ -89,21 +127,29 @@ template <typename... Extras>
 attnd_status_t mla_launch(void (*kernel)(mla_params, Extras...), int threads, size_t shared_bytes,
                           const attnd_plan_t *plan, const attnd_mla_tensors_t *tensors,
                           const attnd_launch_t *launch, const Extras &...extras) {
+    const attnd_mla_problem_t &problem = plan->problem.mla;
+    bool on_device = lengths_on_device(problem.bounds);
+    if (on_device && !launch->reuse_table)
+        TRY(mla_launch_planner(plan, tensors->lengths, *launch));
     mla_params p = mla_make_params(plan, *tensors, *launch);
     auto *slice = (const mla_slice_t *)plan->info.table;
     for (int i = 1; i <= plan->info.num_slices; i++, slice = mla_next_slice(slice)) {
-        if ((launch->slice && launch->slice != i) || slice->num_blocks == 0)
+        int blocks = mla_count_blocks(plan, slice);
+        if ((launch->slice && launch->slice != i) || blocks == 0)
             continue;
         size_t offset = (const char *)slice - (const char *)plan->info.table;
-        p.slice = (const mla_slice_t *)((char *)launch->table + offset);
-        launch_shape shape = {dim3(slice->num_blocks), threads, shared_bytes};
+        p.slice = (mla_slice_t *)((char *)launch->table + offset);
+        launch_shape shape = {dim3(blocks), threads, shared_bytes};
         shape.dependent = plan->device->compute_capability >= 90;
         /* Blocks of a cluster are neighbours, and so share their keys in the same half of L2. */
-        if (plan->kernel->family == FAMILY_SM90 && slice->group_blocks % 2 == 0 &&
-            slice->num_blocks % 2 == 0)
+        bool shares_keys = on_device ? (int64_t)problem.bounds.max_rows * problem.num_heads >
+                                           (int64_t)problem.batch.batch_size * MLA_TILE_ROWS
+                                     : slice->group_blocks % 2 == 0;
+        if (plan->kernel->family == FAMILY_SM90 && shares_keys && blocks % 2 == 0)
             shape.cluster = 2;
         TRY(cuda_launch(kernel, shape, launch->stream, p, extras...));
-        TRY(mla_launch_merge(plan, *slice, p, launch->stream));
+        if (slice->num_merges > 0 || mla_table_may_change(plan))
+            TRY(mla_launch_merge(plan, *slice, p, launch->stream));
     }
     return ATTND_OK;
 }

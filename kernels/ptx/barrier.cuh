@@ -69,6 +69,22 @@ __device__ __forceinline__ bool arrives_last(uint32_t *counter, uint32_t arrival
     return before == arrivals - 1;
 }
 
+/* Counts one at a counter in global memory where `counts`, without a branch. A thread that sees the
+ * sum through load_acquiring also sees what came before. */
+__device__ __forceinline__ void count_releasing_if(bool counts, uint32_t *counter) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p red.release.gpu.global.add.u32 [%0], 1; }" ::"l"(
+            counter),
+        "r"((uint32_t)counts)
+        : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_acquiring(const uint32_t *counter) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
 /* ---- mbarriers: 8 aligned bytes of shared memory. A phase ends when all its arrivals have come
  * and all the bytes that it expects have landed. Arrivals release and waits acquire. ---- */
 

@@ -96,6 +96,15 @@ __device__ __forceinline__ uint4 load_shared_16(uint32_t from) {
     return value;
 }
 
+__device__ __forceinline__ uint2 load_shared_8(uint32_t from) {
+    uint2 value;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "r"(from)
+                 : "memory");
+    return value;
+}
+
 __device__ __forceinline__ void store_shared_16(uint32_t to, uint4 value) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(value.x), "r"(value.y),
                  "r"(value.z), "r"(value.w)

@@ -43,6 +43,13 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
         return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
 
+template <typename T>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    using pair_t = std::conditional_t<is_half<T>, half2, __nv_bfloat162>;
+    pair_t product = __hmul2(reinterpret_cast<pair_t &>(a), reinterpret_cast<pair_t &>(b));
+    return reinterpret_cast<uint32_t &>(product);
+}
+
 /* ---- FP8 E4M3 ---- */
 
 /* Rounds to nearest even and saturates. */
@@ -68,8 +75,14 @@ __device__ __forceinline__ uint32_t widen_fp8x2(uint32_t bytes) {
         return pair;
     } else {
         float2 values = unpack_pair<half>(pair);
-        return pack_pair<T>(values.x, values.y);
+        return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
     }
+}
+
+template <typename T>
+__device__ __forceinline__ uint4 widen_fp8x8(uint32_t first, uint32_t second) {
+    return {widen_fp8x2<T>(first), widen_fp8x2<T>(first >> 16), widen_fp8x2<T>(second),
+            widen_fp8x2<T>(second >> 16)};
 }
 
 /* ---- Transcendentals, flushing subnormals to zero ---- */

@@ -7,6 +7,8 @@
 
 #include "kernels/ptx/math.cuh"
 
+#include <initializer_list>
+
 constexpr int WARP_ROWS = 16;
 
 __device__ constexpr int fragment_row(int i) {
@@ -39,4 +41,18 @@ __device__ __forceinline__ void pack_operand(uint32_t *a, const float *fragment,
 #pragma unroll
     for (int i = 0; i < 4; i++)
         a[i] = pack_pair<T>(fragment[8 * step + 2 * i], fragment[8 * step + 2 * i + 1]);
+}
+
+/* Whole warp. Lane l of a quad gives its pair i to lane i, and takes that lane's pair l. */
+__device__ __forceinline__ void quad_transpose(uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2) {
+        bool upper = threadIdx.x & bit;
+#pragma unroll
+        for (int low : {0, 3 - bit}) {
+            uint32_t taken = __shfl_xor_sync(ALL_LANES, upper ? pairs[low] : pairs[low + bit], bit);
+            pairs[low] = upper ? taken : pairs[low];
+            pairs[low + bit] = upper ? pairs[low + bit] : taken;
+        }
+    }
 }

@@ -13,6 +13,8 @@ struct partial {
     float values[N] = {};
     float top = -FLT_MAX, sum = 0;
 
+    static constexpr bool DIVIDED = false;
+
     __device__ __forceinline__ float value(int i) const {
         return values[i];
     }
@@ -33,7 +35,8 @@ struct partial {
         float weight = fast_exp2(split.top - top);
 #pragma unroll
         for (int i = 0; i < N; i++)
-            values[i] = fmaf(weight, split.value(i), values[i]);
+            values[i] =
+                fmaf(Split::DIVIDED ? weight * split.sum : weight, split.value(i), values[i]);
         sum = fmaf(weight, split.sum, sum);
     }
 
@@ -57,13 +60,18 @@ struct partial {
         }
     }
 
-    /* Whole warp. Adds the result of the lane whose number differs in `bit`. */
-    __device__ __forceinline__ void add_lane(int bit) {
-        raise(fmaxf(top, __shfl_xor_sync(ALL_LANES, top, bit)));
-        sum += __shfl_xor_sync(ALL_LANES, sum, bit);
+    /* Whole warp. Adds the results of the lanes whose numbers differ from `lowest_bit` up. */
+    __device__ __forceinline__ void add_lanes(int lowest_bit) {
+        float highest = top;
+        for (int bit = lowest_bit; bit < 32; bit *= 2)
+            highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, bit));
+        raise(highest);
+        for (int bit = lowest_bit; bit < 32; bit *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, bit);
 #pragma unroll
-        for (float &x : values)
-            x += __shfl_xor_sync(ALL_LANES, x, bit);
+            for (float &x : values)
+                x += __shfl_xor_sync(ALL_LANES, x, bit);
+        }
     }
 
     /* Values i and i + 1 of the result, rounded. */
@@ -74,12 +82,12 @@ struct partial {
 };
 
 /* Eight columns of a partial result that was divided by its sum and rounded to T, which halves its
- * bytes. Its top is then its lse in base 2. */
+ * bytes. With a sum of 1, its top is its lse in base 2. */
 template <typename T>
 struct rounded_partial {
-    static constexpr float sum = 1;
+    static constexpr bool DIVIDED = true;
     uint4 pairs = {};
-    float top = -INFINITY;
+    float top = -INFINITY, sum = 1;
 
     __device__ __forceinline__ float value(int i) const {
         const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};

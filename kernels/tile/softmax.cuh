@@ -5,7 +5,7 @@
  *     pack_fragment                                       the A operand of P V
  *
  * A kernel that is short of issue slots calls update's three parts itself, and skips raise_max
- * unless lags, may_lag or the sums of try_weights say that the weights could overflow. */
+ * unless lags, may_lag or are_large say that the weights could overflow. */
 #pragma once
 
 #include "kernels/tile/fragment.cuh"
@@ -90,6 +90,47 @@ __device__ __forceinline__ void find_tops(float (&tops)[2], const float (&scores
     tops[1] = fmaxf(maxima[2], maxima[3]);
 }
 
+/* ---- Huge scores ----
+ *
+ * A weight is 2^fma(score, scale, -max), where max is a rounded product. Beyond HUGE_SCORE the
+ * error of that rounding would overflow a weight, or flush it. There a row takes the next power of
+ * two for its scale, which makes the product exact. Neighbouring floats are then so far apart that
+ * the sharper softmax changes nothing that their own rounding does not. */
+
+constexpr float HUGE_SCORE = 0x1p26f;
+
+__device__ __forceinline__ float next_power_of_two(float x) {
+    return __int_as_float((__float_as_int(x) + 0x7FFFFF) & 0x7F800000);
+}
+
+/* The scales of a thread's two rows. A plain float does for kernels that meet no huge scores. */
+struct row_scales {
+    float of[2];
+};
+
+/* The scale of a row whose scaled maximum is `max`. */
+__device__ __forceinline__ float scale_at(const row_scales &scales, int row, float max) {
+    return fabsf(max) > HUGE_SCORE ? next_power_of_two(scales.of[row]) : scales.of[row];
+}
+
+__device__ __forceinline__ float scale_at(float scale, int, float) {
+    return scale;
+}
+
+/* A row's score as its maximum would hold it. */
+template <typename Scale>
+__device__ __forceinline__ float scaled_score(const Scale &scale, int row, float score) {
+    return score * scale_at(scale, row, score * scale_at(scale, row, 0));
+}
+
+/* Undoes the sharper scale in a maximum, before finish_row. `scale` may be off by a power of two.
+ */
+__device__ __forceinline__ float true_max(float max, float scale) {
+    return fabsf(max) > HUGE_SCORE ? max * __fdividef(scale, next_power_of_two(scale)) : max;
+}
+
+/* ---- The softmax ---- */
+
 /* online_softmax::finish, given a row's maximum and its whole sum. */
 __device__ __forceinline__ void finish_row(float max, float sum, float sink, float &factor,
                                            float &lse) {
@@ -109,12 +150,12 @@ struct online_softmax {
     float sum[2] = {0, 0};               /* of this thread's columns */
 
     /* Whole warp. What raise_max would return, without its shuffles. */
-    template <int N>
-    __device__ __forceinline__ bool lags(const float (&scores)[N], float scale) const {
+    template <int N, typename Scale>
+    __device__ __forceinline__ bool lags(const float (&scores)[N], const Scale &scale) const {
         float tops[2];
         find_tops(tops, scores);
-        return __any_sync(ALL_LANES, (tops[0] * scale > max[0] + MAX_LAG) |
-                                         (tops[1] * scale > max[1] + MAX_LAG));
+        return __any_sync(ALL_LANES, (tops[0] * scale_at(scale, 0, max[0]) > max[0] + MAX_LAG) |
+                                         (tops[1] * scale_at(scale, 1, max[1]) > max[1] + MAX_LAG));
     }
 
     /* Whole warp. True wherever `lags` is, at half the cost: as integers, three floats compare in
@@ -134,17 +175,18 @@ struct online_softmax {
     }
 
     /* Whole warp. If it returns true, the output so far must be multiplied by `factors`. A row's
-     * bits never depend on the other rows. */
-    template <int N>
-    __device__ __forceinline__ bool raise_max(const float (&scores)[N], float scale,
-                                              float (&factors)[2]) {
+     * bits never depend on the other rows. Only the rows that `may` are raised. */
+    template <int N, typename Scale>
+    __device__ __forceinline__ bool raise_max(const float (&scores)[N], const Scale &scale,
+                                              float (&factors)[2],
+                                              const bool (&may)[2] = {true, true}) {
         float tops[2];
         find_tops(tops, scores);
         bool raised = false;
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            float top = quad_max(tops[row]) * scale;
-            bool raises = top > max[row] + MAX_LAG;
+            float top = scaled_score(scale, row, quad_max(tops[row]));
+            bool raises = may[row] && top > max[row] + MAX_LAG;
             top = raises ? top : max[row];
             factors[row] = fast_exp2(max[row] - top);
             sum[row] *= factors[row];
@@ -154,20 +196,25 @@ struct online_softmax {
         return __any_sync(ALL_LANES, raised);
     }
 
+    template <typename Scale>
+    __device__ __forceinline__ float weight(float score, int row, const Scale &scale) const {
+        return fast_exp2(fmaf(score, scale_at(scale, row, max[row]), -max[row]));
+    }
+
     /* Turns scores into weights, and adds them to the sums. */
-    template <int N>
-    __device__ __forceinline__ void exponentiate(float (&scores)[N], float scale) {
+    template <int N, typename Scale>
+    __device__ __forceinline__ void exponentiate(float (&scores)[N], const Scale &scale) {
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            scores[i] = fast_exp2(fmaf(scores[i], scale, -max[fragment_row(i)]));
+            scores[i] = weight(scores[i], fragment_row(i), scale);
             sum[fragment_row(i)] += scores[i];
         }
     }
 
     /* Whole warp. One step: turns scores into weights, and rescales the output to match. */
-    template <int N, int OUTPUT>
+    template <int N, int OUTPUT, typename Scale>
     __device__ __forceinline__ void update(float (&scores)[N], float (&output)[OUTPUT],
-                                           float scale) {
+                                           const Scale &scale) {
         float factors[2];
         if (raise_max(scores, scale, factors))
             scale_rows(output, factors);
@@ -177,16 +224,63 @@ struct online_softmax {
     /* Exponentiates the scores from First up to End, packed as by pack_fragment. It leaves the
      * scores and the sums as they are: `added` is what the sums would gain from score 0 on. So a
      * step can try the old maximum first, and call raise_max only if the weights turn out large. */
-    template <typename T, int First, int End, int N>
+    template <typename T, int First, int End, int N, typename Scale>
     __device__ __forceinline__ void try_weights(uint32_t (&weights)[N / 2], float (&added)[2],
-                                                const float (&scores)[N], float scale) const {
+                                                const float (&scores)[N],
+                                                const Scale &scale) const {
 #pragma unroll
         for (int i = First; i < End; i += 2) {
             int row = fragment_row(i);
-            float first = fast_exp2(fmaf(scores[i], scale, -max[row]));
-            float second = fast_exp2(fmaf(scores[i + 1], scale, -max[row]));
+            float first = weight(scores[i], row, scale);
+            float second = weight(scores[i + 1], row, scale);
             weights[i / 2] = pack_pair<T>(first, second);
             added[row] = i < 4 ? first + second : added[row] + (first + second);
+        }
+    }
+
+    /* Of the sums that try_weights gives. Up to the second, the weights are still exact in T. */
+    template <typename T>
+    static constexpr float LARGE_WEIGHTS = is_half<T> ? 0x1p10f : 0x1p30f;
+    template <typename T>
+    static constexpr float OVERFLOWN_WEIGHTS = is_half<T> ? 0x1p15f : 0x1p100f;
+
+    /* Whole warp. Whether the weights that try_weights gave need lower_weights. */
+    template <typename T>
+    static __device__ __forceinline__ bool are_large(const float (&added)[2]) {
+        return __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > LARGE_WEIGHTS<T>);
+    }
+
+    /* Whole warp. Raises the maximum of each row whose weights are large; the output so far must
+     * then be multiplied by `factors`. Weights that are still exact are only scaled by a power of
+     * two, so scores that rise steadily cost little. The others are computed again. */
+    template <typename T, int N, typename Scale>
+    __device__ __forceinline__ void lower_weights(uint32_t (&weights)[N / 2], float (&added)[2],
+                                                  const float (&scores)[N], const Scale &scale,
+                                                  float (&factors)[2]) {
+        constexpr float MOST_SHIFTED = 0x1p12f; /* a larger maximum would round what is added */
+        int shifts[2];
+        bool again[2];
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            float top = quad_max(added[row]);
+            bool large = top > LARGE_WEIGHTS<T>;
+            again[row] = large && (top > OVERFLOWN_WEIGHTS<T> || fabsf(max[row]) > MOST_SHIFTED);
+            shifts[row] = large && !again[row] ? (__float_as_int(top) >> 23) - 127 : 0;
+            factors[row] = 1;
+        }
+        if (__any_sync(ALL_LANES, again[0] | again[1])) {
+            raise_max(scores, scale, factors, again);
+            try_weights<T, 0, N>(weights, added, scores, scale);
+        }
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            float factor = __int_as_float((127 - shifts[row]) << 23);
+            max[row] += (float)shifts[row];
+            sum[row] *= factor, added[row] *= factor, factors[row] *= factor;
+            uint32_t both = pack_pair<T>(factor, factor);
+#pragma unroll
+            for (int i = row; i < N / 2; i += 2)
+                weights[i] = multiply_pairs<T>(weights[i], both);
         }
     }
 

@@ -65,6 +65,35 @@ TEST(lengths_on_the_device_match_the_reference) {
     check_random_cases(true);
 }
 
+static void fill(buffer_t *buffer, int64_t first, int64_t count, float value) {
+    CHECK_OK(buffer_fetch(buffer));
+    for (int64_t i = first; i < first + count; i++)
+        dtype_store(buffer->dtype, buffer->host, i, value);
+    CHECK_OK(buffer_push(buffer));
+}
+
+TEST(one_key_with_a_huge_score_gives_its_value) {
+    static const float values[] = {30000, 35700, 133120, 174080};
+    for (int i = 0; i < 12; i++) {
+        int32_t q_len = 1, kv_len = (int32_t[]){1, 130, 3000}[i / 4];
+        mla_case_t c = {.problem = {.dtype = i & 2 ? ATTND_BF16 : ATTND_FP16,
+                                    .num_heads = 16,
+                                    .sm_scale = 0.072f,
+                                    .batch = {1, 16, .kv_lens = &kv_len}},
+                        .q_lens = &q_len};
+        test_case("%g among %d keys", values[i % 4], kv_len);
+        CHECK_OK(mla_case_make(test_fixture, &c));
+        fill(&c.q[0], 0, c.q[0].count, values[i % 4]);
+        fill(&c.kv[0], page_table_slot(&c.table, 0, test_between(0, kv_len - 1)) * MLA_KEY_DIM,
+             MLA_KEY_DIM, values[i % 4]);
+        CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+        CHECK_OK(fixture_load_plan(test_fixture));
+        CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch));
+        CHECK_OK(mla_case_check(&c, 1, 5));
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
 TEST(a_latent_of_another_size_is_refused) {
     mla_case_t c = random_case(true);
     c.problem.latent_dim = 128;
