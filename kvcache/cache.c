@@ -95,7 +95,11 @@ static attnd_status_t move_in_page(const cache_t *cache, transfer_t *transfer,
                                    const cache_part_t *part, char *paged, char *packed,
                                    int32_t count, bool writes) {
     size_t bytes = part->row_bytes, stride = part->stride;
-    (void)cache;
+    if (transfer->ring && cache->num_mappings > 0)
+        return writes ? device_copy_rows(paged, stride, packed, bytes, bytes, (size_t)count,
+                                         transfer->stream)
+                      : device_copy_rows(packed, bytes, paged, stride, bytes, (size_t)count,
+                                         transfer->stream);
     for (int32_t i = 0; i < count; i++, paged += stride, packed += bytes)
         TRY(transfer_gather(transfer, writes ? paged : packed, writes ? packed : paged, bytes));
     return ATTND_OK;

@@ -3,6 +3,7 @@
 
 #include "core/alloc.h"
 #include "kernels/device/backend.h"
+#include "kernels/device/driver.cuh"
 
 #include <cuda.h>
 #include <pthread.h>
@@ -45,6 +46,18 @@ attnd_status_t cuda_allow_shared(const void *kernel, size_t bytes) {
     return cuda_status(error, "reserving shared memory");
 }
 
+void *cuda_driver_function(const char *name) {
+    void *function = nullptr;
+    cudaDriverEntryPointQueryResult found;
+#if CUDART_VERSION >= 12050
+    cudaError_t error =
+        cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found);
+#else
+    cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &found);
+#endif
+    return error == cudaSuccess && found == cudaDriverEntryPointSuccess ? function : nullptr;
+}
+
 namespace {
 
 void close_gpu(attnd_device_t *) {
@@ -80,16 +93,8 @@ attnd_status_t pin(void *block, size_t bytes) {
 
 // The runtime cannot tell an allocation's size; the driver can.
 cudaError_t allocation_bytes(void *block, size_t *bytes) {
-    void *entry = nullptr;
-    cudaDriverEntryPointQueryResult found;
-#if CUDART_VERSION >= 12050
-    cudaError_t error = cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &entry, 12000,
-                                                         cudaEnableDefault, &found);
-#else
-    cudaError_t error =
-        cudaGetDriverEntryPoint("cuMemGetAddressRange", &entry, cudaEnableDefault, &found);
-#endif
-    if (error != cudaSuccess || found != cudaDriverEntryPointSuccess)
+    void *entry = cuda_driver_function("cuMemGetAddressRange");
+    if (!entry)
         return cudaErrorNotSupported;
     CUdeviceptr base;
     auto address_range = (CUresult(*)(CUdeviceptr *, size_t *, CUdeviceptr))entry;

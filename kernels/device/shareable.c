@@ -9,8 +9,11 @@
 #include <unistd.h>
 
 sharing_t device_sharing(const attnd_device_t *device) {
+#if ATTND_HAVE_CUDA
     if (device_is_gpu(device))
-        return (sharing_t){0};
+        return cuda_sharing(device->ordinal);
+#endif
+    (void)device;
     return (sharing_t){(size_t)sysconf(_SC_PAGESIZE), "cpu"};
 }
 
@@ -35,12 +38,29 @@ attnd_status_t device_alloc_shareable(const attnd_device_t *device, size_t bytes
                                       int *fd) {
     if (!mem_may_allocate())
         return FAIL(ATTND_OUT_OF_MEMORY, "there is no memory for %zu more bytes", bytes);
+#if ATTND_HAVE_CUDA
+    if (device_is_gpu(device))
+        return cuda_alloc_shareable(device->ordinal, bytes, memory, fd);
+#endif
     (void)device;
     return alloc_memfd(bytes, memory, fd);
 }
 
 void device_free_shareable(const attnd_device_t *device, void *memory, size_t bytes, int fd) {
+#if ATTND_HAVE_CUDA
+    if (device_is_gpu(device))
+        cuda_free_shareable(memory, bytes);
+#endif
     if (!device_is_gpu(device))
         munmap(memory, bytes);
     close(fd);
 }
+
+#if !ATTND_HAVE_CUDA
+attnd_status_t device_copy_rows(void *to, size_t to_stride, const void *from, size_t from_stride,
+                                size_t row_bytes, size_t count, void *stream) {
+    (void)to, (void)to_stride, (void)from, (void)from_stride, (void)row_bytes, (void)count,
+        (void)stream;
+    return FAIL(ATTND_DEVICE_ERROR, "this build has no CUDA kernels");
+}
+#endif

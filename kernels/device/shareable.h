@@ -19,4 +19,14 @@ attnd_status_t device_alloc_shareable(const attnd_device_t *device, size_t bytes
                                       int *fd);
 void device_free_shareable(const attnd_device_t *device, void *memory, size_t bytes, int fd);
 
+/* Copies `count` strided rows between a GPU and pinned memory with a copy engine. Unlike a kernel,
+ * that takes no time from another process on the GPU. */
+attnd_status_t device_copy_rows(void *to, size_t to_stride, const void *from, size_t from_stride,
+                                size_t row_bytes, size_t count, void *stream);
+
+/* The CUDA side of the first three. */
+sharing_t cuda_sharing(int ordinal);
+attnd_status_t cuda_alloc_shareable(int ordinal, size_t bytes, void **memory, int *fd);
+void cuda_free_shareable(void *memory, size_t bytes);
+
 END_C

@@ -1,24 +1,11 @@
 #include "kernels/device/tensor_map.cuh"
 
+#include "kernels/device/driver.cuh"
+
 #include <cassert>
 #include <cudaTypedefs.h>
 
 constexpr size_t MAX_RANK = 5;
-
-static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-    const char *name = "cuTensorMapEncodeTiled";
-    void *function = nullptr;
-    cudaDriverEntryPointQueryResult found;
-#if CUDART_VERSION >= 12050
-    cudaError_t error =
-        cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found);
-#else
-    cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &found);
-#endif
-    if (error != cudaSuccess || found != cudaDriverEntryPointSuccess)
-        return nullptr;
-    return (PFN_cuTensorMapEncodeTiled_v12000)function;
-}
 
 static CUtensorMapDataType raw_type(int element_bytes) {
     return element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
@@ -36,7 +23,8 @@ static CUtensorMapSwizzle swizzle_mode(int bytes) {
 attnd_status_t tensor_map_encode(CUtensorMap *map, const void *data, int element_bytes,
                                  std::initializer_list<tensor_axis> axes, int swizzle_bytes,
                                  CUtensorMapL2promotion promotion) {
-    static const auto encode = find_encoder();
+    static const auto encode =
+        (PFN_cuTensorMapEncodeTiled_v12000)cuda_driver_function("cuTensorMapEncodeTiled");
     if (!encode)
         return FAIL(ATTND_DEVICE_ERROR,
                     "the driver has no tensor maps; use one for CUDA 12 or later");
