@@ -13,15 +13,18 @@ static attnd_status_t check(call_t *call) {
 
 static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
     const job_t *job = batch->jobs[0];
+    int64_t total = (int64_t)SIZE(job, TOKENS) * SIZE(job, HEADS), first;
+    int64_t count = batch_slice_rows(batch, launch, total, &first);
     attnd_merge_states_t merge = {
         .dtype = *(const attnd_dtype_t *)job->settings,
         .num_parts = SIZE(job, PARTS),
-        .num_rows = (int64_t)SIZE(job, TOKENS) * SIZE(job, HEADS),
+        .num_rows = count,
         .head_dim = SIZE(job, HEAD_DIM),
-        .o_parts = batch->data[O_PARTS],
-        .lse_parts = batch->data[LSE_PARTS],
-        .o = batch->data[O],
-        .lse = batch->data[LSE],
+        .o_parts = (uint16_t *)batch->data[O_PARTS] + first * SIZE(job, HEAD_DIM),
+        .lse_parts = (float *)batch->data[LSE_PARTS] + first,
+        .o = (uint16_t *)batch->data[O] + first * SIZE(job, HEAD_DIM),
+        .lse = (float *)batch->data[LSE] + first,
+        .part_rows = total,
     };
     batch->kernel = device_is_gpu(batch->device) ? "portable_merge_states" : "cpu_merge_states";
     return attnd_merge_states(batch->device, &merge, launch->stream);
@@ -38,6 +41,6 @@ const op_t op_merge_states = {
     },
     .settings_bytes = sizeof(attnd_dtype_t),
     .check = check,
-    .runner = {.run = run},
+    .runner = {.run = run, .slices_by_rows = true},
 };
 /* clang-format on */

@@ -9,7 +9,7 @@
 enum { TASK_ROWS = 256, CHUNK = 512 };
 
 static float part_lse(const attnd_merge_states_t *m, int64_t part, int64_t row) {
-    float lse = m->lse_parts[part * m->num_rows + row];
+    float lse = m->lse_parts[part * m->part_rows + row];
     return isinf(lse) ? -INFINITY : lse;
 }
 
@@ -26,7 +26,7 @@ static void merge_row(const attnd_merge_states_t *m, int64_t row, const simd_t *
             float lse = part_lse(m, part, row);
             if (lse == -INFINITY)
                 continue;
-            const uint16_t *o = (const uint16_t *)m->o_parts + part * m->num_rows * m->head_dim;
+            const uint16_t *o = (const uint16_t *)m->o_parts + part * m->part_rows * m->head_dim;
             float weight = expf(lse - max);
             simd->widen(values, m->dtype, o + at, 1, count);
             simd->blend(total, 1, values, weight, count);

@@ -19,16 +19,16 @@ __global__ void __launch_bounds__(THREADS) merge_parts(const attnd_merge_states_
 
     float largest = -INFINITY;
     for (int part = 0; part < m.num_parts; part++) {
-        float lse = m.lse_parts[part * m.num_rows + row];
+        float lse = m.lse_parts[part * m.part_rows + row];
         largest = isinf(lse) ? largest : fmaxf(largest, lse);
     }
 
     partial<CHUNK> merged = {.top = 0}; /* relative to `largest`, which is subtracted exactly */
 #pragma unroll 4
     for (int part = 0; part < m.num_parts; part++) {
-        float lse = m.lse_parts[part * m.num_rows + row];
+        float lse = m.lse_parts[part * m.part_rows + row];
         uint4 values =
-            load_global_16((const T *)m.o_parts + part * m.num_rows * m.head_dim + element);
+            load_global_16((const T *)m.o_parts + part * m.part_rows * m.head_dim + element);
         if (!isinf(lse))
             merged.add(rounded_partial<T>{values, (lse - largest) * LOG2_E});
     }

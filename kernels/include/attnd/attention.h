@@ -160,7 +160,8 @@ typedef struct attnd_merge_states {
     const void *o_parts;
     const float *lse_parts;
     void *o;
-    float *lse; /* optional */
+    float *lse;        /* optional */
+    int64_t part_rows; /* from the start of one part to that of the next; default num_rows */
 } attnd_merge_states_t;
 
 ATTND_DIRECT_FUNCTION(attnd_merge_states, attnd_merge_states_t);

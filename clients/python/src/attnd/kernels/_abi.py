@@ -172,6 +172,7 @@ MergeStates = _struct(
     lse_parts=c_void_p,
     o=c_void_p,
     lse=c_void_p,
+    part_rows=c_int64,
 )
 
 FmhaProblem = _struct(
