@@ -92,3 +92,18 @@ def test_a_mapped_model_goes_on_after_its_daemon_restarts(device, tmp_path):
         with attnd.launch(*flags, binary=BINARY) as restarted, remote:
             assert relative_error(model(x[:, 20:], past_key_values=past).logits, want[:, 20:]) < 5e-3
             assert requests_for_attention(restarted) == 0
+
+
+@pytest.mark.parametrize("max_tokens", [112, 4096])
+def test_generate_leases_ahead_as_far_as_the_cache_allows(daemon, device, max_tokens):
+    model, x = tiny_model("llama").to(device), TOKENS.to(device)
+    options = {
+        "max_new_tokens": 83,
+        "eos_token_id": None,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    with attnd.transformers.attach(model, daemon, max_tokens=max_tokens, path="mapped") as remote:
+        got = model.generate(x, **options)
+        assert remote.cache.resume(*got.past_key_values.seq_ids).length == 112
+    assert relative_error(torch.cat(got.logits), model(got.sequences).logits[0, 29:-1]) < 5e-3

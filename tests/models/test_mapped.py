@@ -120,6 +120,23 @@ def test_advance_commits_and_leases_until_the_cache_is_full(mapped):
         context.assert_held_by_the_daemon()
 
 
+def test_tokens_leased_ahead_are_committed_when_they_run_out(mapped):
+    contexts = contexts_of(mapped, 2, 7)
+    sequences, committed = [context.sequence for context in contexts], []
+    with mapped.step(sequences, ahead=3) as step:
+        compute(step, contexts)
+        for _ in range(5):
+            step.advance()
+            compute(step, contexts)
+            committed.append(mapped.cache.resume(sequences[0].id).length)
+    assert committed == [2, 2, 2, 6, 6] and mapped.cache.info()["free_pages"] == 64 - 2 - 4
+    with pytest.raises(ZeroDivisionError), mapped.step(sequences, ahead=3) as step:
+        step.advance(2)
+        raise ZeroDivisionError
+    for context in contexts:
+        context.assert_held_by_the_daemon()
+
+
 def test_an_exception_aborts_the_step(mapped):
     contexts = (context,) = contexts_of(mapped, 6)
     with pytest.raises(KeyboardInterrupt), mapped.step(context.sequence, 20, start_pos=5) as step:

@@ -39,8 +39,8 @@ class _Sequence:
     def __init__(self, cache: _Cache, seq_id: int | None = None) -> None:
         self._cache = cache
         self.id = secrets.randbits(53) if seq_id is None else int(seq_id)
-        self.lengths = [0] * cache.num_layers
-        """Tokens in each layer. The next write to a layer starts there."""
+        self._lengths: int | list[int] = 0
+        """One number if it is every layer's, which a step can then set without making a list."""
         self.epoch = 0
         """Raised by a claim. The daemon refuses changes that carry a lower one with `Fenced`."""
         self._step = 0
@@ -53,9 +53,24 @@ class _Sequence:
         return f"{type(self).__name__}(id={self.id}, length={self.length})"
 
     @property
+    def lengths(self) -> list[int]:
+        """Tokens in each layer. The next write to a layer starts there."""
+        if isinstance(self._lengths, int):
+            self._lengths = [self._lengths] * self._cache.num_layers
+        return self._lengths
+
+    @lengths.setter
+    def lengths(self, lengths: list[int]) -> None:
+        self._lengths = lengths
+
+    @property
     def length(self) -> int:
         """Tokens in the longest layer."""
-        return max(self.lengths)
+        return self._lengths if isinstance(self._lengths, int) else max(self._lengths)
+
+    @property
+    def _shortest(self) -> int:
+        return self._lengths if isinstance(self._lengths, int) else min(self._lengths)
 
     @property
     def _path(self) -> str:

@@ -59,16 +59,21 @@ class MappedCache:
         return self._channel.is_open
 
     @contextlib.contextmanager
-    def step(self, sequences: Sequences, counts: Counts = 1, start_pos: Counts = None) -> Iterator[Step]:
+    def step(
+        self, sequences: Sequences, counts: Counts = 1, start_pos: Counts = None, ahead: int = 0
+    ) -> Iterator[Step]:
         """Reserves `counts` more tokens of each sequence, at its end or at `start_pos`.
 
         The block must write all of them in every layer, on the current stream. When it ends, that stream
         is waited for and the tokens join their sequences. An exception leaves the sequences at `start_pos`.
+
+        ahead: Reserves this many tokens more, through which `advance` moves without a word to the daemon.
+            Until it has to ask again, they are not committed.
         """
         self._channel.acquire()
         step = Step(self.cache, self._pools, self._channel)
         try:
-            step._begin(sequences, counts, start_pos)
+            step._begin(sequences, counts, start_pos, ahead)
             yield step
             step._commit()
         finally:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,6 @@ from ..errors import AttndError, Fenced, InvalidArgument
 from ._channel import Channel
 from ._pages import Integers, PageTable, runs
 from ._pools import Pools
-
-_DERIVED = "batch", "kv_indices", "positions", "slots"
 
 
 class Step:
@@ -39,6 +39,8 @@ class Step:
         self._sequences: list[_Sequence] = []
         self._lease: int | None = None
         self._plans: dict[Any, Any] = {}
+        self._spare_plans: dict[Any, Any] = {}
+        """Those of before `advance`, which cost less to plan again than to make."""
 
     # ---- Where the tokens go ----
 
@@ -109,7 +111,8 @@ class Step:
         key = q.dtype, q.shape[1], causal, kv_ranges, *scores.items()
         if (plan := self._plans.get(key)) is None:
             _, page_size, heads, dim = k_pool.shape
-            plan = self._plans[key] = kernels.PagedAttentionPlan(self._pools.device).plan(
+            plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
+            self._plans[key] = plan.plan(
                 self.batch,
                 dtype=q.dtype,
                 kv_dtype=k_pool.dtype,
@@ -154,7 +157,8 @@ class Step:
             self.append(layer, ckv, kpe)
         key = q_nope.dtype, q_nope.shape[1], sm_scale, causal
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = kernels.MlaPlan(self._pools.device).plan(
+            plan = self._spare_plans.get(key) or kernels.MlaPlan(self._pools.device)
+            self._plans[key] = plan.plan(
                 self.batch,
                 dtype=q_nope.dtype,
                 kv_dtype=ckv_pool.dtype,
@@ -186,25 +190,40 @@ class Step:
         self._lengths = self.start_pos + kept
 
     def advance(self, counts: Counts = 1) -> None:
-        """Commits, and reserves the same sequences' next tokens, in one round trip that carries only the
-        pages that are new. If there is no room for them, the commit stands and the step has ended."""
+        """Goes on to the same sequences' next tokens.
+
+        Unless they were reserved `ahead`, this commits and reserves in one round trip, which carries only
+        the pages that are new. If there is no room for them, the commit stands and the step has ended.
+        """
         self._layer(0)
-        next_counts, lengths = self._numbers("counts", counts), self._lengths
-        fields = self._request(lengths, next_counts)
+        new, lengths = self._numbers("counts", counts), self._lengths
+        if self._ahead and (new >= 0).all() and (lengths + new <= self._leased_to).all():
+            self._move(lengths, new)
+            return
+        fields = self._request(lengths, new)
         fields["commit"] = {"lease": self._lease, **self._commit_fields()}
         fields["known_pages"] = (lengths // self._cache.page_size).tolist()
-        self._take(self._end("POST", self._path, fields), lengths, next_counts)
+        self._take(self._end("POST", self._path, fields), lengths, new)
 
-    def _numbers(self, name: str, values: Counts) -> Integers:
+    def _numbers(self, name: str, values: Any) -> Integers:
         if isinstance(values, int):
             return np.full(len(self._sequences), values, np.int64)
         return np.array(one_for_each(name, values, len(self._sequences)), np.int64)
 
-    def _request(self, start_pos: Integers, counts: Integers) -> dict[str, Any]:
-        return {**self._identities, "start_pos": start_pos.tolist(), "counts": counts.tolist()}
+    def _with_ahead(self, counts: Integers) -> Integers:
+        return counts + self._ahead * (counts > 0) if self._ahead else counts
 
-    def _begin(self, sequences: Sequences, counts: Counts, start_pos: Counts) -> None:
-        self._sequences = self._cache._own(sequences)
+    def _request(self, start_pos: Integers, counts: Integers) -> dict[str, Any]:
+        return {
+            **self._identities,
+            "start_pos": start_pos.tolist(),
+            "counts": self._with_ahead(counts).tolist(),
+        }
+
+    def _begin(self, sequences: Sequences, counts: Counts, start_pos: Counts, ahead: int) -> None:
+        if ahead < 0:
+            raise InvalidArgument(f"ahead is {ahead}; use 0 or more")
+        self._sequences, self._ahead = self._cache._own(sequences), ahead
         for sequence in self._sequences:
             if sequence._may_be_replaced:
                 self._cache._run(sequence._reconcile())
@@ -212,30 +231,37 @@ class Step:
         if any(epochs := [sequence.epoch for sequence in self._sequences]):
             self._identities["epochs"] = epochs
         if start_pos is None:  # a frontend that died within a step may have left some layers longer
-            start_pos = [min(sequence.lengths) for sequence in self._sequences]
-        self.start_pos, self.counts = self._numbers("start_pos", start_pos), self._numbers("counts", counts)
-        self._pages = PageTable(len(self._sequences))
+            start_pos = [sequence._shortest for sequence in self._sequences]
+        starts, new = self._numbers("start_pos", start_pos), self._numbers("counts", counts)
+        self._pages, self._leased_from, self._leased_to = PageTable(len(starts)), starts, starts + new
         try:
-            lease = self._channel.ask("POST", self._path, self._request(self.start_pos, self.counts))
+            lease = self._channel.ask("POST", self._path, self._request(starts, new))
         except BaseException as error:
             if may_have_taken_effect(error):
                 self._leave_unconfirmed()
             raise
-        self._take(lease, self.start_pos, self.counts)
+        self._take(lease, starts, new)
+        for sequence, _ in self._written(starts):  # the lease has cut off whatever was in doubt
+            sequence._unconfirmed.clear()
 
     def _take(self, lease: dict[str, Any], start_pos: Integers, counts: Integers) -> None:
         self._lease = lease["lease"]
-        self.start_pos, self.counts = start_pos, counts
-        self._lengths = self.kv_lens = start_pos + counts
+        self._leased_from, self._leased_to = start_pos, start_pos + self._with_ahead(counts)
         self._pages.update(lease)
-        self._plans.clear()
-        for name in _DERIVED:
-            vars(self).pop(name, None)
+        vars(self).pop("kv_indices", None)
+        self._move(start_pos, counts)
         if lease["copies"]:
             self._pools.copy_pages(lease["copies"])
 
+    def _move(self, start_pos: Integers, counts: Integers) -> None:
+        self.start_pos, self.counts = start_pos, counts
+        self._lengths = self.kv_lens = start_pos + counts
+        self._spare_plans, self._plans = self._plans, {}
+        for name in ("batch", "positions", "slots"):
+            vars(self).pop(name, None)
+
     def _commit_fields(self) -> dict[str, Any]:
-        return {} if self._lengths is self.kv_lens else {"lengths": self._lengths.tolist()}
+        return {"lengths": self._lengths.tolist()} if self._ahead or self._lengths is not self.kv_lens else {}
 
     def _end(self, verb: str, path: str, fields: dict[str, Any] | None) -> Any:
         """Sends a request that ends the lease, and gives the sequences the lengths that result."""
@@ -246,24 +272,24 @@ class Step:
             if error.details.get("committed"):
                 self._settle(self._lengths)
             elif isinstance(error, Fenced):
-                self._settle(self.start_pos)
+                self._settle(self._leased_from)
             raise
         self._settle(self._lengths)
         return reply
 
+    def _written(self, lengths: Integers) -> Iterator[tuple[_Sequence, int]]:
+        """The sequences that the lease does not only read, each with its entry of `lengths`."""
+        is_written = (self._leased_to > self._leased_from).tolist()
+        return itertools.compress(zip(self._sequences, lengths.tolist(), strict=True), is_written)
+
     def _settle(self, lengths: Integers) -> None:
-        self._lease, layers = None, self._cache.num_layers
-        for sequence, count, length in zip(
-            self._sequences, self.counts.tolist(), lengths.tolist(), strict=True
-        ):
-            if count:
-                sequence.lengths = [length] * layers
-                sequence._unconfirmed.clear()
+        self._lease = None
+        for sequence, length in self._written(lengths):
+            sequence._lengths = length
 
     def _leave_unconfirmed(self) -> None:
-        for sequence, count, start in zip(self._sequences, self.counts, self.start_pos.tolist(), strict=True):
-            if count:
-                sequence._leave_unconfirmed(start)
+        for sequence, start in self._written(self._leased_from):
+            sequence._leave_unconfirmed(start)
 
     def _commit(self) -> None:
         if self._lease is not None:
@@ -273,7 +299,7 @@ class Step:
         """Does nothing after a commit. If the daemon cannot be asked, closing the connection aborts."""
         if self._lease is None:
             return
-        self._lengths = self.start_pos
+        self._lengths = self._leased_from
         try:
             with contextlib.suppress(AttndError):
                 self._end("DELETE", f"{self._path}/{self._lease}", None)

@@ -28,6 +28,7 @@ from ._storage import LATENT_DIM, ROPE_DIM, Storage, map_storage, open_storage
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_TOKENS_AHEAD = 32
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -125,8 +126,7 @@ class Attachment:
     def _run(self, past: Past, forward: Callable[[], Any]) -> Any:
         while True:
             try:
-                with ForwardPass(self._layout, self._storage, self._dtype, past).running():
-                    return forward()
+                return ForwardPass(self._layout, self._storage, self._dtype, past).run(forward)
             except OutOfPages:
                 if not self._evict_unused_pasts():
                     raise
@@ -169,11 +169,16 @@ class Attachment:
             raise refuse("cache_implementation: the KV is in the daemon")
         past = self.past()
         kwargs.update({keyword: past, "cache_implementation": None})
-        if kwargs.get("return_dict_in_generate", settings.return_dict_in_generate):
-            past.delete_when_collected()  # the result carries it
-            return generate(*args, **kwargs)
-        with past:
-            return generate(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(past)
+            past.steps.ahead = _TOKENS_AHEAD  # nobody else knows these sequences, so their commits can wait
+            result = generate(*args, **kwargs)
+            past.steps.ahead = 0
+            past.steps.commit()
+            if kwargs.get("return_dict_in_generate", settings.return_dict_in_generate):
+                past.delete_when_collected()  # the result carries it
+                stack.pop_all()
+            return result
 
     def past(self, seq_ids: Iterable[int] = (), claim: bool = False) -> Past:
         """An empty context, or the one that `Past.seq_ids` named. Shorter rows are padded on the left.

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._caches import Cache
-from .._sequences import Sequence
 from ..mapped import Step
 from ._dispatch import attending_with
 from ._mask import Mask, check_mask
@@ -19,43 +15,19 @@ from ._past import Past
 from ._probe import Layer, Layout
 from ._ranges import RangeCheck
 from ._refusals import check_absorbable, check_options, refuse
+from ._steps import Requests
 from ._storage import Storage
-
-
-@dataclass
-class _Requests:
-    """A step whose layers are computed by the daemon, with one request each."""
-
-    cache: Cache
-    sequences: list[Sequence]
-    counts: list[int]
-    start_pos: list[int]
-
-    def _send(
-        self, op: Any, layer: int, tensors: tuple[Tensor | None, ...], options: dict[str, Any]
-    ) -> Tensor:
-        start_pos = None if tensors[-1] is None else self.start_pos
-        o: Tensor = op(
-            self.sequences, *tensors, layer=layer, counts=self.counts, start_pos=start_pos, **options
-        ).o
-        return o
-
-    def paged_attention(self, layer: int, /, *tensors: Tensor | None, **options: Any) -> Tensor:
-        return self._send(self.cache.paged_attention, layer, tensors, options)
-
-    def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
-        return self._send(self.cache.mla, layer, tensors, options)
 
 
 class _Rows:
     """Moves the real tokens between [batch, heads, columns, dim] and attnd's [tokens, heads, dim]."""
 
     def __init__(self, real: Tensor) -> None:
-        self._shape = real.shape
+        self._shape, self._is_wide = real.shape, real.shape[1] > 1
         self._places = None if real.all() else real.flatten().nonzero()[:, 0]
 
     def take(self, states: Tensor) -> Tensor:
-        rows = states.squeeze(2) if self._shape[1] == 1 else states.transpose(1, 2).flatten(0, 1)
+        rows = states.transpose(1, 2).flatten(0, 1) if self._is_wide else states.squeeze(2)
         if self._places is None:
             return rows.contiguous()
         self._places = self._places.to(rows.device)
@@ -65,18 +37,17 @@ class _Rows:
         """[batch, columns, heads, dim], as layers expect it."""
         if self._places is not None:
             rows = rows.new_zeros(self._shape.numel(), *rows.shape[1:]).index_copy_(0, self._places, rows)
-        return rows.contiguous().view(*self._shape, *rows.shape[1:])
+        return (torch.unflatten(rows, 0, self._shape) if self._is_wide else rows.unsqueeze(1)).contiguous()
 
 
 class ForwardPass:
-    """Its columns join the past when `running` ends, so a pass that fails can be taken again."""
+    """Its columns join the past when `run` ends, so a pass that fails can be taken again."""
 
     def __init__(self, layout: Layout, storage: list[Storage], dtype: torch.dtype, past: Past) -> None:
         self._layers, self._storage, self._dtype, self._past = iter(layout.layers), storage, dtype, past
         self._config = layout.decoder.config
         self._ranges = RangeCheck()
-        self._steps: list[_Requests | Step] = []
-        self._leases = contextlib.ExitStack()
+        self._steps: list[Requests | Step] = []
 
     def _begin(self, mask: Mask, device: torch.device) -> None:
         if mask.num_old != self._past.get_seq_length():
@@ -88,21 +59,27 @@ class ForwardPass:
         self._real, new = mask.real, mask.real[:, mask.num_old :]
         self._rows = _Rows(new)
         start_pos, counts = self._past.begin_rows(mask.real, mask.num_old), new.sum(1).tolist()
-        for index, storage in enumerate(self._storage):
-            sequences = [row[index] for row in self._past.rows]
-            if mapped := storage.mapping_on(device):
-                self._steps.append(self._leases.enter_context(mapped.step(sequences, counts, start_pos)))
-            else:
-                self._steps.append(_Requests(storage.cache, sequences, counts, start_pos))
+        places = [
+            (storage.cache, storage.mapping_on(device), [row[index] for row in self._past.rows])
+            for index, storage in enumerate(self._storage)
+        ]
+        self._steps = self._past.steps.begin(places, counts, start_pos)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self._leases, attending_with(self._attend):
-            yield
+    def run(self, forward: Callable[[], Any]) -> Any:
+        steps = self._past.steps
+        try:
+            with attending_with(self._attend):
+                output = forward()
             if next(self._layers, None):
                 raise refuse("a forward pass that skips layers; attach the model again if it has changed")
             self._ranges.check()
+        except BaseException as error:
+            steps.abort(error)
+            raise
+        if not steps.ahead:
+            steps.commit()
         self._past.set_real(self._real)
+        return output
 
     def _attend(
         self,
@@ -161,7 +138,7 @@ class ForwardPass:
                 self._ranges.watch(
                     v, ("k_scale" if storage.cache.kind == "mla" else "v_scale", number, v_scale)
                 )
-        if isinstance(self._steps[layer.cache], _Requests):  # unlike a lease, a request cannot be aborted
+        if isinstance(self._steps[layer.cache], Requests):  # unlike a lease, a request cannot be aborted
             self._ranges.check()
         return rows
 

@@ -14,6 +14,7 @@ from transformers.cache_utils import CacheLayerMixin
 from .._caches import Cache
 from .._sequences import Sequence
 from ..errors import AttndError, Fenced, OutOfPages
+from ._steps import Steps
 
 Row = list[Sequence]
 """One row of a batch: a sequence in each of the model's caches, all with the same id."""
@@ -103,6 +104,7 @@ class Past(Columns):
         self.cache = cache
         self.caches = [cache, *(other for other, _ in others)]
         self.rows = [list(row) for row in zip(sequences, *(more for _, more in others), strict=True)]
+        self.steps = Steps()
         self._was_evicted = False
         # A frontend that died within a step has written some layers and not others.
         lengths = torch.tensor([min(min(s.lengths) for s in row) for row in self.rows], dtype=torch.long)
@@ -135,6 +137,10 @@ class Past(Columns):
                 "raise max_tokens, or pass the attachment's past(), which is never freed unasked"
             )
 
+    def _require_committed(self) -> None:
+        self._require_held()
+        self.steps.commit()
+
     def begin_rows(self, real: torch.Tensor, num_old: int) -> list[int]:
         """Checks a step's padding against what is stored, and returns each sequence's position."""
         self._require_held()
@@ -153,7 +159,7 @@ class Past(Columns):
 
     def fork(self) -> Past:
         """A second context that shares this one's pages until either is written."""
-        self._require_held()
+        self._require_committed()
         fork = Past(self.cache, (), *((cache, ()) for cache in self.caches[1:]), num_layers=len(self))
         fork.rows += map(_fork, self.rows)
         fork.set_real(self.real)
@@ -178,7 +184,7 @@ class Past(Columns):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -n columns, or keeps the first n."""
-        self._require_held()
+        self._require_committed()
         self.set_real(self.real[:, : tokens_to_remove or None])
         for row, length in zip(self.rows, self.real.sum(1).tolist(), strict=True):
             for sequence in row:
@@ -187,7 +193,7 @@ class Past(Columns):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """A row that is chosen again is forked, and one that is not chosen is deleted."""
-        self._require_held()
+        self._require_committed()
         chosen = torch.arange(len(self.rows))[indices.cpu()]
         unused = dict(enumerate(self.rows))
         self.rows[:] = [unused.pop(i) if i in unused else _fork(self.rows[i]) for i in chosen.tolist()]

@@ -1,0 +1,79 @@
+"""A past's step in each of its caches: under a lease where the cache is mapped, and else as requests."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import Tensor
+
+from .._caches import Cache
+from .._sequences import Sequence
+from ..errors import OutOfPages
+from ..mapped import MappedCache, Step
+
+
+@dataclass
+class Requests:
+    """A step whose layers are computed by the daemon, with one request each."""
+
+    cache: Cache
+    sequences: list[Sequence]
+    counts: list[int]
+    start_pos: list[int]
+
+    def _send(
+        self, op: Any, layer: int, tensors: tuple[Tensor | None, ...], options: dict[str, Any]
+    ) -> Tensor:
+        start_pos = None if tensors[-1] is None else self.start_pos
+        o: Tensor = op(
+            self.sequences, *tensors, layer=layer, counts=self.counts, start_pos=start_pos, **options
+        ).o
+        return o
+
+    def paged_attention(self, layer: int, /, *tensors: Tensor | None, **options: Any) -> Tensor:
+        return self._send(self.cache.paged_attention, layer, tensors, options)
+
+    def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
+        return self._send(self.cache.mla, layer, tensors, options)
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.ahead = 0
+        """Tokens to lease in advance. If any, the leases stay open from one forward pass to the next."""
+        self._open: list[Requests | Step] = []
+        self._leases = contextlib.ExitStack()
+
+    def begin(
+        self,
+        places: list[tuple[Cache, MappedCache | None, list[Sequence]]],
+        counts: list[int],
+        start_pos: list[int],
+    ) -> list[Requests | Step]:
+        with contextlib.suppress(OutOfPages):
+            if self._open and all(isinstance(step, Step) for step in self._open):
+                for step in self._open:
+                    cast(Step, step).advance(counts)
+                return self._open
+        self.commit()
+        for cache, mapped, sequences in places:
+            if mapped is None:
+                self._open.append(Requests(cache, sequences, counts, start_pos))
+                continue
+            try:
+                step = self._leases.enter_context(mapped.step(sequences, counts, start_pos, self.ahead))
+            except OutOfPages:
+                self.ahead = 0
+                step = self._leases.enter_context(mapped.step(sequences, counts, start_pos))
+            self._open.append(step)
+        return self._open
+
+    def commit(self) -> None:
+        self._open = []
+        self._leases.close()
+
+    def abort(self, error: BaseException) -> None:
+        self._open = []
+        self._leases.__exit__(type(error), error, error.__traceback__)
