@@ -36,18 +36,3 @@ attnd_status_t check_kv_ranges(bool planned, const int32_t *kv_first, const int3
     TRY(check_pointer("kv_first", kv_first, sizeof *kv_first, true));
     return check_pointer("kv_last", kv_last, sizeof *kv_last, true);
 }
-
-attnd_status_t check_gpu_attention(const attnd_attention_t *a, int32_t page_size,
-                                   attnd_bounds_t bounds, bool kv_ranges) {
-    int32_t dim = a->head_dim, dim_v = a->head_dim_v;
-    bool square = dim == 32 || dim == 64 || dim == 80 || dim == 96 || dim == 128 || dim == 256;
-    if (!(dim == dim_v ? square : !page_size && dim == 192 && dim_v == 128))
-        return INVALID("head_dim is %d and head_dim_v is %d; on a GPU use 32, 64, 80, 96, 128 or "
-                       "256 for both, or in prefill 192 and 128",
-                       dim, dim_v);
-    if (page_size && (!is_power_of_two(page_size) || page_size > 256))
-        return INVALID("page_size is %d; on a GPU use a power of two up to 256", page_size);
-    if (kv_ranges || lengths_on_device(bounds))
-        return INVALID("no GPU kernel takes %s", kv_ranges ? "kv_first or kv_last" : "bounds");
-    return ATTND_OK;
-}

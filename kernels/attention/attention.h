@@ -15,10 +15,6 @@ attnd_status_t check_attention(attnd_attention_t *attention);
 /* `planned` is the problem's kv_ranges. */
 attnd_status_t check_kv_ranges(bool planned, const int32_t *kv_first, const int32_t *kv_last);
 
-/* Refuses what only the CPU computes. `page_size` is 0 for dense KV. */
-attnd_status_t check_gpu_attention(const attnd_attention_t *attention, int32_t page_size,
-                                   attnd_bounds_t bounds, bool kv_ranges);
-
 /* The query at `position` sees the keys from keys_begin up to keys_end, which may be none. */
 HOST_DEVICE int32_t keys_begin(const attnd_attention_t *attention, int32_t position) {
     return attention->window && position >= attention->window ? position - attention->window + 1

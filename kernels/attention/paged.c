@@ -1,120 +1,31 @@
 /* Paged attention's public functions: checks, defaults and the choice of kernel. */
 #include "kernels/attention/cpu.h"
-#include "kernels/attention/decode.h"
-#include "kernels/attention/tiles.h"
+#include "kernels/attention/gpu.h"
 #include "kernels/common/check.h"
 
-#include <math.h>
 #include <string.h>
-
-/* ---- On a GPU, sequences with few query rows are decoded, and the others cut into tiles. ---- */
 
 #if ATTND_HAVE_CUDA
 
-/* Decode reads KV once for every 16 rows, and a tile once for 128. Costs count the keys that one
- * SM takes through one warp's rows; a key of a tile takes about twice as long. */
-enum {
-    ALWAYS_DECODE_ROWS = 32,
-    FIXED_DECODE_ROWS = 64, /* where the choice may not depend on the batch */
-    TILE_ROWS = 128,
-    TILE_KEY_COST = 2,
-    START_COST = 128, /* of an item or a tile */
-};
-
-typedef struct {
-    decode_plan_t decode;
-    tile_plan_t tiles; /* no kernel: no sequence needs it */
-} gpu_plan_t;
-
-static int32_t group_of(const attnd_attention_t *attention) {
-    return attention->num_q_heads / attention->num_kv_heads;
-}
-
-static int32_t tokens_in(const attnd_attention_t *attention, int32_t rows) {
-    return rows > group_of(attention) ? rows / group_of(attention) : 1;
-}
-
-/* If sequences of up to `max_q_len` tokens are decoded. Tiles do not split their keys, so a few
- * long ones leave most SMs idle. */
-static double estimate_cost(const attnd_plan_t *plan, int32_t max_q_len) {
-    const attnd_attention_t *attention = &plan->problem.paged.attention;
-    const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
-    double decoded = 0, tiled = 0, longest_tile = 0;
-    for (int32_t b = 0; b < batch->batch_size; b++) {
-        int32_t q_len = paged_q_len(batch, b), kv_len = batch->kv_lens[b];
-        int64_t rows = (int64_t)q_len * group_of(attention);
-        double keys = kv_len - keys_begin(attention, kv_len - q_len) + START_COST;
-        if (q_len <= max_q_len) {
-            decoded += keys * (double)ceil_div(rows, DECODE_WARP_ROWS);
-        } else {
-            tiled += keys * (double)ceil_div(rows, TILE_ROWS);
-            longest_tile = keys > longest_tile ? keys : longest_tile;
-        }
-    }
-    double heads_per_unit = (double)attention->num_kv_heads / plan->device->num_units;
-    return decoded * heads_per_unit + TILE_KEY_COST * fmax(tiled * heads_per_unit, longest_tile);
-}
-
-/* The most query tokens of a sequence that is decoded, given the most of any. */
-static int32_t choose_max_q_len(const attnd_plan_t *plan, int32_t longest) {
-    const attnd_attention_t *attention = &plan->problem.paged.attention;
-    if (plan->options.replayable || plan->options.batch_invariant)
-        return tokens_in(attention, FIXED_DECODE_ROWS);
-    int32_t best = tokens_in(attention, ALWAYS_DECODE_ROWS);
-    if (longest <= best)
-        return best;
-    double least = estimate_cost(plan, best);
-    for (int32_t rows = 2 * ALWAYS_DECODE_ROWS; rows <= 8 * TILE_ROWS; rows *= 2) {
-        double cost = estimate_cost(plan, tokens_in(attention, rows));
-        if (cost < least)
-            least = cost, best = tokens_in(attention, rows);
-    }
-    return best;
-}
-
-static attnd_status_t plan_tiles(attnd_plan_t *plan, int32_t min_q_len, tile_plan_t *tiles) {
-    const attnd_paged_attention_problem_t *problem = &plan->problem.paged;
-    tile_batch_t batch = {
-        .attention = problem->attention,
-        .kv_dtype = problem->kv_dtype,
-        .page_size = problem->batch.page_size,
-        .batch_size = problem->batch.batch_size,
-        .qo_indptr = problem->batch.qo_indptr,
-        .kv_starts = problem->batch.kv_starts,
-        .kv_lens = problem->batch.kv_lens,
-        .min_q_len = min_q_len,
-    };
-    TRY(tiles_plan(plan, &batch, tiles));
-    plan->info.num_slices = tiles->num_slices;
-    return ATTND_OK;
-}
-
-/* What a replay finds by a fixed offset comes first in the table, and what may grow comes last. */
 static attnd_status_t plan_gpu(attnd_plan_t *plan) {
-    gpu_plan_t *gpu = PLAN_STATE(plan, gpu_plan_t);
-    const attnd_paged_batch_t *batch = &plan->problem.paged.batch;
     const attnd_paged_attention_problem_t *p = &plan->problem.paged;
-    TRY(check_gpu_attention(&p->attention, batch->page_size, p->bounds, p->kv_ranges));
-    int32_t longest = 0;
-    for (int32_t b = 0; b < batch->batch_size; b++)
-        longest = (int32_t)max64(longest, paged_q_len(batch, b));
-    int32_t max_q_len = choose_max_q_len(plan, longest);
-    TRY(decode_reserve(plan, max_q_len, &gpu->decode));
-    if (longest > max_q_len || plan->options.replayable)
-        TRY(plan_tiles(plan, max_q_len + 1, &gpu->tiles));
-    if (longest > max_q_len)
-        plan->info.kernel = gpu->tiles.kernel->name;
-    return decode_plan(plan, max_q_len, &gpu->decode);
+    gpu_problem_t problem = {
+        .attention = p->attention,
+        .kv_dtype = p->kv_dtype,
+        .page_size = p->batch.page_size,
+        .batch_size = p->batch.batch_size,
+        .lengths = lengths_of_batch(&p->batch),
+        .bounds = p->bounds,
+        /* With ranges, rows see different parts of a prefix. */
+        .prefixes = p->kv_ranges ? NULL : p->shared_prefix,
+        .finds_prefixes = !p->kv_ranges && p->find_shared_prefix,
+    };
+    return gpu_attention_plan(plan, &problem);
 }
 
 static attnd_status_t run_gpu(const attnd_plan_t *plan, const void *tensors,
                               const attnd_launch_t *launch) {
-    const gpu_plan_t *gpu = PLAN_STATE(plan, const gpu_plan_t);
     const attnd_paged_attention_tensors_t *t = tensors;
-    if (gpu->decode.num_block_groups > 0 && launch->slice <= 1)
-        TRY(decode_launch(plan, &gpu->decode, t, launch));
-    if (!gpu->tiles.kernel)
-        return ATTND_OK;
     tile_tensors_t tiled = {
         .q = t->q,
         .o = t->o,
@@ -123,14 +34,16 @@ static attnd_status_t run_gpu(const attnd_plan_t *plan, const void *tensors,
         .kv_indices = t->kv_indices,
         .k_scale = t->k_scale,
         .v_scale = t->v_scale,
+        .kv_first = t->kv_first,
+        .kv_last = t->kv_last,
         .sinks = t->sinks,
         .lse = t->lse,
     };
-    return tiles_run(plan, &gpu->tiles, &tiled, launch);
+    return gpu_attention_run(plan, &tiled, &t->lengths, launch);
 }
 
 static const kernel_t paged_attention_gpu = {
-    .name = "portable_decode", .family = FAMILY_PORTABLE, .plan = plan_gpu, .run = run_gpu};
+    .family = FAMILY_PORTABLE, .plan = plan_gpu, .run = run_gpu};
 
 #endif
 

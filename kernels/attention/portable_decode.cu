@@ -1,41 +1,68 @@
-/* Paged decode: o = softmax(q K^T) V for the items of decode.h, at the speed of memory.
+/* Decode: o = softmax(q K^T) V for the tiles of tiles.h that have few rows, at the speed of memory.
  *
- * Warps   8, or 4 for heads of 256. Each takes one KV head, up to 16 rows, and every n-th tile of
- *         the item's keys, n being the number of warps left for that head and those rows.
- * Tile    16 or 32 keys. Queries, scores and sums stay in registers; sums are FP32.
- * Shared  A ring of three tiles for each warp, holding K and V alternately: 96 KiB in all.
- * Sync    None between warps while they stream. At the end of an item each warp leaves its rows in
- *         its own ring, and the block merges them.
+ * Tile    16 rows, by 16 or 32 keys a step. Queries, scores and sums stay in registers.
+ * Warps   8 stay on each SM. From one to all of a block's share a tile, as the planner says, and
+ *         each of those has all its rows and every n-th step. They take tiles from a counter.
+ * Shared  For each warp, a ring of three buffers that hold K and V alternately: 96 KiB a block.
+ * Sync    None between warps while they stream. At the end of a tile each warp leaves its rows in
+ *         its own ring, and the tile's warps merge them.
  * FP8     is widened to FP16 in registers, whatever the type of the queries. */
-#include "kernels/attention/decode_merge.cuh"
+#include "kernels/attention/gpu.h"
+#include "kernels/attention/tiles.cuh"
+#include "kernels/device/cuda.cuh"
 #include "kernels/tile/mma.cuh"
 #include "kernels/tile/rows.cuh"
 
 namespace {
 
+using fp8 = __nv_fp8_e4m3;
+
+constexpr int SM_WARPS = 8, SLOTS = 3, PLANNING_KEYS = 16;
+
+/* Smaller heads than D are padded with zeros. */
+template <typename KV, int D>
+struct decode_shape {
+    static constexpr bool FP8 = sizeof(KV) == 1;
+    static constexpr int DIM = D, KEYS = D == 64 || FP8 ? 32 : 16, WARPS = D == 256 ? 4 : 8;
+    static constexpr int RING_BYTES = SLOTS * (D == 256 ? 8192 : 4096), ROW_FLOATS = D + 4;
+    using element = KV;
+    using operand = std::conditional_t<FP8, half, KV>;
+    using tile = shared_tile<KEYS, D * sizeof(KV)>;
+    static_assert(SLOTS * tile::BYTES <= RING_BYTES);
+    static_assert(WARP_ROWS * ROW_FLOATS * sizeof(float) <= RING_BYTES);
+};
+
 /* ---- Streaming keys and values ---- */
 
-/* A warp's tiles. Lane l looks up the page of each tile's key l, two tiles before its copy. */
+/* A warp's steps. Lane l looks up the page of each step's key l, two steps before its copy. */
 template <typename S>
 struct kv_stream {
-    const decode_params &p;
+    const gathering_params &p;
     const int32_t *indices;
     int kv_head, key_end;
     uint64_t policy;
 
     __device__ int page_of(int first_key) const {
         int key = first_key + lane_id() % S::KEYS;
-        return key < key_end ? __ldg(indices + (key >> p.page_shift)) : 0;
+        return key < key_end ? indices[p.pages.page(key)] : 0;
     }
 
-    __device__ void copy(uint32_t slot, const pool_view &pool, int first_key, int page) const {
-        if (first_key < key_end) {
-            uint32_t token = (first_key + lane_id() % S::KEYS) & ((1 << p.page_shift) - 1);
-            gather_rows<S::KEYS>(typename S::tile{slot}, 0, pool.row(page, token, kv_head),
-                                 key_end - first_key, p.head_dim * sizeof(typename S::element) / 16,
-                                 policy);
-        }
+    __device__ void copy(uint32_t slot, const pool_view &pool, int dim, int first_key,
+                         int page) const {
+        if (first_key < key_end)
+            gather_rows<S::KEYS>(
+                typename S::tile{slot}, 0,
+                pool.row(page, p.pages.token(first_key + lane_id() % S::KEYS), kv_head),
+                key_end - first_key, dim * sizeof(typename S::element) / 16, policy);
         cp_async_commit();
+    }
+
+    __device__ void copy_k(uint32_t slot, int first_key, int page) const {
+        copy(slot, p.k, p.args.attention.head_dim, first_key, page);
+    }
+
+    __device__ void copy_v(uint32_t slot, int first_key, int page) const {
+        copy(slot, p.v, p.args.attention.head_dim_v, first_key, page);
     }
 };
 
@@ -45,55 +72,44 @@ template <typename S>
 struct query_rows {
     uint32_t a[S::DIM / 16][1][4];
     float unit[2]; /* what 1 in `a` stands for */
-    int first_key[2], key_end[2];
+    int begins[2], ends[2];
 };
-
-/* Moves BF16 queries into FP16's range, which loses nothing that matters, and returns the power
- * of two that undoes it. */
-template <typename S>
-__device__ __forceinline__ float narrow_queries(query_rows<S> &q, int r) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < S::DIM / 8; i++) {
-        float2 pair = unpack_pair<bfloat16>(q.a[i / 2][0][r + i % 2 * 2]);
-        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    }
-    int exponent = max(__float_as_int(quad_max(largest)) >> 23, 64) - 14;
-    float factor = __int_as_float((254 - exponent) << 23);
-#pragma unroll
-    for (int i = 0; i < S::DIM / 8; i++) {
-        uint32_t &bits = q.a[i / 2][0][r + i % 2 * 2];
-        float2 pair = unpack_pair<bfloat16>(bits);
-        bits = pack_pair<half>(pair.x * factor, pair.y * factor);
-    }
-    return __int_as_float(exponent << 23);
-}
 
 /* ldmatrix hands a lane four neighbouring FP8 values where it would two pairs eight apart, so for
  * FP8 the queries' columns are permuted to match. */
 template <typename S>
-__device__ __forceinline__ void load_queries(query_rows<S> &q, const decode_params &p,
-                                             const decode_item_t &item, int kv_head,
-                                             int first_row) {
+__device__ __forceinline__ void load_queries(query_rows<S> &q, const tile_args_t &args,
+                                             const tile_t &tile) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        int row = first_row + lane_id() / 4 + 8 * r;
-        uint32_t token = (uint32_t)(item.first_row + row) / p.group;
-        int head = kv_head * p.group + item.first_row + row - token * p.group;
-        const uint32_t *pairs = (const uint32_t *)((const uint16_t *)p.q.data +
-                                                   (item.first_token + token) * p.q.token_stride +
-                                                   head * p.q.head_stride);
-        int num_steps = row < item.num_rows ? p.head_dim / 16 : 0;
+        tile_row row(args, tile, lane_id() / 4 + 8 * r);
+        const uint32_t *pairs =
+            (const uint32_t *)row.q(args, tile) + lane_id() % 4 * (S::FP8 ? 2 : 1);
+        int dim = row.exists ? args.attention.head_dim : 0;
 #pragma unroll
         for (int step = 0; step < S::DIM / 16; step++) {
-            const uint32_t *from = pairs + 8 * step + lane_id() % 4 * (S::FP8 ? 2 : 1);
-            q.a[step][0][r] = step < num_steps ? __ldg(from) : 0;
-            q.a[step][0][r + 2] = step < num_steps ? __ldg(from + (S::FP8 ? 1 : 4)) : 0;
+            q.a[step][0][r] = 16 * step < dim ? pairs[8 * step] : 0;
+            q.a[step][0][r + 2] = 16 * step + 8 < dim ? pairs[8 * step + (S::FP8 ? 1 : 4)] : 0;
         }
-        int end = item.position + token + 1;
         q.unit[r] = 1;
-        q.first_key[r] = p.window && end > p.window ? end - p.window : 0;
-        q.key_end[r] = p.causal ? min(end, item.key_end) : item.key_end;
+        visible_keys(args, tile, row.token, q.begins[r], q.ends[r]);
+    }
+}
+
+template <typename S>
+__device__ __forceinline__ void narrow_queries(query_rows<S> &q) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        float largest = 0;
+#pragma unroll
+        for (auto &a : q.a)
+            largest = largest_of_pair(largest_of_pair(largest, a[0][r]), a[0][r + 2]);
+        q.unit[r] = narrowing_unit(largest);
+#pragma unroll
+        for (auto &a : q.a) {
+            a[0][r] = narrow_pair(a[0][r], q.unit[r]);
+            a[0][r + 2] = narrow_pair(a[0][r + 2], q.unit[r]);
+        }
     }
 }
 
@@ -118,20 +134,20 @@ __device__ __forceinline__ void score_keys(float (&s)[1][S::KEYS / 2], const que
     }
 }
 
-/* Turns the scores of the tile at `key` into weights, and keeps o in step with them. */
+/* Turns the scores of the step at `key` into weights, and keeps o in step with them. */
 template <typename S>
 __device__ __forceinline__ void weigh_keys(float (&s)[S::KEYS / 2], float (&o)[S::DIM / 2],
-                                           online_softmax &softmax, const decode_params &p,
+                                           online_softmax &softmax, const gathering_params &p,
                                            const query_rows<S> &q, int key) {
     if constexpr (S::FP8)
         scale_rows(s, q.unit);
     if (p.scales.capped())
         cap_scores(s, p.scales.before_cap);
-    if (key < q.first_key[1])
-        mask_scores_before(s, {q.first_key[0] - key, q.first_key[1] - key});
-    if (key + S::KEYS > q.key_end[0])
-        mask_scores_from(s, {q.key_end[0] - key, q.key_end[1] - key});
-    softmax.update(s, o, p.scales.to_base_2);
+    if (key < max(q.begins[0], q.begins[1]))
+        mask_scores_before(s, {q.begins[0] - key, q.begins[1] - key});
+    if (key + S::KEYS > min(q.ends[0], q.ends[1]))
+        mask_scores_from(s, {q.ends[0] - key, q.ends[1] - key});
+    softmax.update(s, o, row_scales{p.scales.to_base_2, p.scales.to_base_2});
 }
 
 /* Transposing FP8 as pairs gives a lane two keys of two columns. So of each 16 columns, the even
@@ -160,17 +176,17 @@ __device__ __forceinline__ void add_fp8_values(float (&o)[1][S::DIM / 2],
     }
 }
 
-/* Writes the first `num_rows` rows in the form of partial results. */
+/* Leaves the first `num_rows` rows in shared memory as partial results. */
 template <typename S>
-__device__ __forceinline__ void write_partials(float *to, const float (&o)[1][S::DIM / 2],
-                                               const online_softmax &softmax, int num_rows) {
+__device__ __forceinline__ void leave_rows(float *to, const float (&o)[1][S::DIM / 2],
+                                           const online_softmax &softmax, int num_rows) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         float sum = quad_sum(softmax.sum[r]);
         int row = lane_id() / 4 + 8 * r, quarter = lane_id() % 4;
         if (row >= num_rows)
             continue;
-        float *values = to + row * S::PARTIAL_FLOATS;
+        float *values = to + row * S::ROW_FLOATS;
 #pragma unroll
         for (int n = 0; n < S::DIM / 8; n += 2) {
             const float *x = &o[0][4 * n + 2 * r], *y = x + 4;
@@ -187,118 +203,115 @@ __device__ __forceinline__ void write_partials(float *to, const float (&o)[1][S:
 }
 
 template <typename S>
-__device__ __forceinline__ void attend(const decode_params &p, const decode_item_t &item,
-                                       roles roles, int warp, char *ring) {
-    int kv_head = first_kv_head(p) + roles.head(warp), first_row = roles.first_row(warp);
-    if (first_row >= item.num_rows)
-        return;
-    int key = item.key_begin + roles.way(warp) * S::KEYS;
-    int stride = (S::WARPS >> roles.way_shift) * S::KEYS;
-    kv_stream<S> stream = {p, p.kv_indices + item.kv_start, kv_head, item.key_end,
-                           p.evict_first ? l2_evict_first() : l2_evict_normal()};
+__device__ __forceinline__ void attend(const gathering_params &p, const tile_t &tile, int warp,
+                                       int warps, char *ring) {
+    const int stride = warps * S::KEYS;
+    const tile_args_t &args = p.args;
+    int key = tile.key_begin + warp * S::KEYS;
+    kv_stream<S> stream = {
+        p, args.tensors.kv_indices + tile.kv_start, kv_head_of(args.attention, tile), tile.key_end,
+        args.table.counts->evict_first[DECODE_KERNEL] ? l2_evict_first() : l2_evict_normal()};
     int pages[3] = {stream.page_of(key), stream.page_of(key + stride),
                     stream.page_of(key + 2 * stride)};
     query_rows<S> q;
-    load_queries(q, p, item, kv_head, first_row);
+    load_queries(q, args, tile);
 
     uint32_t k_slot = shared_address(ring), v_slot = k_slot + S::tile::BYTES;
     uint32_t next_slot = v_slot + S::tile::BYTES;
-    stream.copy(k_slot, p.k, key, pages[0]);
-    stream.copy(v_slot, p.v, key, pages[0]);
-    stream.copy(next_slot, p.k, key + stride, pages[1]);
-    if (S::FP8 && p.bf16) {
-        q.unit[0] = narrow_queries(q, 0);
-        q.unit[1] = narrow_queries(q, 1);
-    }
+    stream.copy_k(k_slot, key, pages[0]);
+    stream.copy_v(v_slot, key, pages[0]);
+    stream.copy_k(next_slot, key + stride, pages[1]);
+    if (S::FP8 && args.attention.dtype == ATTND_BF16)
+        narrow_queries(q);
 
     float o[1][S::DIM / 2] = {};
     online_softmax softmax;
-    for (; key < item.key_end; key += stride) {
+    for (; key < tile.key_end; key += stride) {
         int later_page = stream.page_of(key + 3 * stride);
         float s[1][S::KEYS / 2] = {};
-        cp_async_wait<S::SLOTS - 1>();
+        cp_async_wait<SLOTS - 1>();
         __syncwarp();
         score_keys<S>(s, q, {k_slot});
         __syncwarp();
-        stream.copy(k_slot, p.v, key + stride, pages[1]);
+        stream.copy_v(k_slot, key + stride, pages[1]);
 
         weigh_keys(s[0], o[0], softmax, p, q, key);
 
-        cp_async_wait<S::SLOTS - 1>();
+        cp_async_wait<SLOTS - 1>();
         __syncwarp();
         if constexpr (S::FP8)
             add_fp8_values<S>(o, s, {v_slot});
         else
             add_values<typename S::operand>(o, s, typename S::tile{v_slot});
         __syncwarp();
-        stream.copy(v_slot, p.k, key + 2 * stride, pages[2]);
+        stream.copy_k(v_slot, key + 2 * stride, pages[2]);
 
         uint32_t refilled = v_slot;
         v_slot = k_slot, k_slot = next_slot, next_slot = refilled;
         pages[1] = pages[2], pages[2] = later_page;
     }
-    write_partials<S>((float *)ring, o, softmax, item.num_rows - first_row);
+    leave_rows<S>((float *)ring, o, softmax, tile.num_tokens * args.shape.heads);
 }
 
-/* ---- The kernel ---- */
+/* ---- The block ---- */
 
-__device__ __forceinline__ decode_item_t load_item(const uint4 *from) {
-    static_assert(sizeof(decode_item_t) == 3 * sizeof(uint4));
-    uint4 words[3] = {__ldcg(from), __ldcg(from + 1), __ldcg(from + 2)};
-    decode_item_t item;
-    memcpy(&item, words, sizeof item);
-    return item;
-}
-
-/* Asks L2 for the warp's first tile while the stream's previous kernel is still ending. That kernel
- * may yet write the table or the indices, so what they hold now is only a guess, kept in bounds. */
+/* The tile's `warps` warps call. Each thread takes four columns of a row at a time. */
 template <typename S>
-__device__ __forceinline__ void prefetch_first_tile(const decode_params &p, uint32_t link,
-                                                    int warp) {
-    decode_item_t guess = load_item(p.table + link);
-    roles roles(p, min(guess.num_rows, S::WARPS * DECODE_WARP_ROWS));
-    uint32_t key = guess.key_begin + roles.way(warp) * S::KEYS + lane_id() % S::KEYS;
-    uint32_t index = guess.kv_start + (key >> p.page_shift);
-    if (key >= guess.key_end || index >= p.num_indices)
-        return;
-    uint32_t page = __ldcg(p.kv_indices + index), token = key & ((1 << p.page_shift) - 1);
-    if (page >= p.num_pages)
-        return;
-    uint32_t kv_head = first_kv_head(p) + roles.head(warp);
-    int row_bytes = p.head_dim * sizeof(typename S::element);
-    for (int at = lane_id() / S::KEYS * 64; at < row_bytes; at += 32 / S::KEYS * 64) {
-        prefetch_l2(p.k.row(page, token, kv_head) + at);
-        prefetch_l2(p.v.row(page, token, kv_head) + at);
+__device__ __forceinline__ void merge_warps(const gathering_params &p, const tile_t &tile,
+                                            int warps, const char *rings) {
+    constexpr int ROW_THREADS = S::DIM / 4;
+    const tile_args_t &args = p.args;
+    int count = tile.num_tokens * args.shape.heads * ROW_THREADS;
+    for (int i = threadIdx.x & (32 * warps - 1); i < count; i += 32 * warps) {
+        int r = i / ROW_THREADS, column = i % ROW_THREADS * 4;
+        tile_row row(args, tile, r);
+        if (!row.exists || column >= args.attention.head_dim_v)
+            continue;
+        partial<4> merged;
+        merged.add_splits<4>(warps, [&](int warp) {
+            const float *from = (const float *)(rings + warp * S::RING_BYTES) + r * S::ROW_FLOATS;
+            float4 x = *(const float4 *)(from + column);
+            return partial<4>{{x.x, x.y, x.z, x.w}, from[S::DIM], from[S::DIM + 1]};
+        });
+        float factor =
+            row.finish(args, tile, merged.top, merged.sum, p.scales.to_base_2, column == 0);
+        const float *x = merged.values;
+        if (tile.slot == NO_SLOT)
+            write_values(args, row.o(args, tile) + column, merged, factor);
+        else
+            *(float4 *)(row.partial(args, tile) + column) = {x[0], x[1], x[2], x[3]};
     }
 }
 
+/* A block starts with neighbouring tiles, which are the heads of one token's keys. Every tile leads
+ * to one ticket, so the last of them wraps the counter back to 0. */
 template <typename S>
-__global__ void __launch_bounds__(S::THREADS, 1)
-    paged_decode(const __grid_constant__ decode_params p) {
+__global__ void __launch_bounds__(32 * S::WARPS, SM_WARPS / S::WARPS)
+    paged_decode(const __grid_constant__ gathering_params p) {
     extern __shared__ __align__(1024) char rings[];
-    int warp = warp_index();
-    uint32_t link = blockIdx.y * (sizeof(decode_item_t) / 16);
-#if __CUDA_ARCH__ >= 900
-    allow_next_kernel();
-    prefetch_first_tile<S>(p, link, warp);
-    wait_for_previous_kernel();
-#endif
-    for (;;) {
-        decode_item_t item = load_item(p.table + link);
-        if (item.num_rows == 0)
-            return;
-        link = item.next;
-        if (link)
-            prefetch_l2(p.table + link + 1);
-        roles roles(p, item.num_rows);
-        attend<S>(p, item, roles, warp, rings + warp * S::RING_BYTES);
-        __syncthreads();
-        merge_warps<S>(p, item, roles, rings);
-        if (item.num_splits > 1)
-            merge_splits<S>(p, item);
-        if (link == 0)
-            return;
-        __syncthreads();
+    __shared__ uint32_t tickets[S::WARPS];
+    follow_previous_kernel();
+    prefetch_table(p.args.table);
+    tile_counts_t *counts = p.args.table.counts;
+    tile_range range(p.args, DECODE_KERNEL);
+    int warps = min(counts->decode_warps, S::WARPS), shift = __ffs(warps) - 1;
+    int warp = warp_index(), own = warp >> shift, way = warp & (warps - 1);
+    uint32_t at_once = min(gridDim.x * (S::WARPS >> shift), range.count);
+    uint32_t index = blockIdx.x * at_once / gridDim.x + own;
+    if (index >= (blockIdx.x + 1) * at_once / gridDim.x)
+        return;
+    while (index < range.count) {
+        tile_t tile = find_tile(p.args, range.first + index);
+        attend<S>(p, tile, way, warps, rings + warp * S::RING_BYTES);
+        uint32_t ticket = range.count;
+        if (range.count > at_once && way == 0 && lane_id() == 0)
+            ticket = atomicInc(&counts->tickets[DECODE_KERNEL], range.count - 1);
+        named_barrier_sync(1 + own, 32 * warps);
+        merge_warps<S>(p, tile, warps, rings + own * warps * S::RING_BYTES);
+        if (way == 0 && lane_id() == 0)
+            tickets[own] = ticket;
+        named_barrier_sync(1 + own, 32 * warps);
+        index = at_once + tickets[own];
     }
 }
 
@@ -307,15 +320,15 @@ __global__ void __launch_bounds__(S::THREADS, 1)
 struct variant {
     attnd_dtype_t kv_dtype;
     int dim;
-    void (*kernel)(decode_params);
-    int threads;
+    void (*kernel)(gathering_params);
+    int warps;
     size_t shared_bytes;
 };
 
 template <typename KV, int D>
 constexpr variant variant_of(attnd_dtype_t kv_dtype) {
     using S = decode_shape<KV, D>;
-    return {kv_dtype, D, paged_decode<S>, S::THREADS, S::WARPS * S::RING_BYTES};
+    return {kv_dtype, D, paged_decode<S>, S::WARPS, S::WARPS * S::RING_BYTES};
 }
 
 const variant variants[] = {
@@ -326,43 +339,49 @@ const variant variants[] = {
     variant_of<fp8, 256>(ATTND_FP8_E4M3),
 };
 
+const variant *find_variant(const attnd_attention_t &attention, attnd_dtype_t kv_dtype) {
+    for (const variant &v : variants)
+        if (v.kv_dtype == kv_dtype && v.dim >= max(attention.head_dim, attention.head_dim_v))
+            return &v;
+    return nullptr;
+}
+
+bool covers(const gpu_problem_t *problem) {
+    return problem->page_size && has_whole_chunks(problem) &&
+           find_variant(problem->attention, problem->kv_dtype);
+}
+
+tile_design_t design(const attnd_device_t *device, const gpu_problem_t *problem) {
+    const variant *v = find_variant(problem->attention, problem->kv_dtype);
+    return {
+        .group_rows = WARP_ROWS,
+        .groups = 1,
+        .keys = PLANNING_KEYS,
+        .columns = v->dim,
+        .workers = resident_blocks(device, v->shared_bytes, SM_WARPS / v->warps) * v->warps /
+                   DECODE_WORKER_WARPS,
+        .step_us = (problem->kv_dtype == ATTND_FP8_E4M3 ? 0.15f : 0.3f) * (float)v->dim / 128,
+        .tile_us = 2.5f,
+        .clusters = false,
+        .streams = true,
+    };
+}
+
+attnd_status_t launch_tiles(const attnd_device_t *device, const tile_args_t *args, int32_t workers,
+                            const attnd_launch_t *launch) {
+    const variant *v = find_variant(args->attention, args->kv_dtype);
+    int blocks = min(workers * DECODE_WORKER_WARPS / v->warps, args->end_tile - args->first_tile);
+    launch_shape shape = {dim3(blocks), 32 * v->warps, v->shared_bytes, 1,
+                          device->compute_capability >= 90};
+    return cuda_launch(v->kernel, shape, launch->stream, gathering_params(*args));
+}
+
 } // namespace
 
-attnd_status_t decode_launch(const attnd_plan_t *plan, const decode_plan_t *decode,
-                             const attnd_paged_attention_tensors_t *t,
-                             const attnd_launch_t *launch) {
-    const attnd_paged_attention_problem_t &problem = plan->problem.paged;
-    const attnd_attention_t &a = problem.attention;
-    int element_bytes = problem.kv_dtype == ATTND_FP8_E4M3 ? 1 : 2;
-    decode_params p = {
-        .table = (uint4 *)((char *)launch->table + decode->table_offset),
-        .partials = (float *)((char *)launch->workspace + decode->workspace_offset),
-        .q = t->q,
-        .o = t->o,
-        .k = {t->k, element_bytes},
-        .v = {t->v, element_bytes},
-        .kv_indices = t->kv_indices,
-        .num_indices = decode->num_indices,
-        .num_pages = (uint32_t)t->num_pages,
-        .sinks = t->sinks,
-        .lse = t->lse,
-        .num_kv_heads = a.num_kv_heads,
-        .group = a.num_q_heads / a.num_kv_heads,
-        .head_dim = a.head_dim,
-        .head_shift = __builtin_ctz(decode->heads_per_block),
-        .page_shift = __builtin_ctz(problem.batch.page_size),
-        .window = a.window,
-        .causal = a.causal,
-        .bf16 = a.dtype == ATTND_BF16,
-        .evict_first = decode->evict_first,
-        .scales = {a, t->k_scale},
-        .v_scale = t->v_scale,
-    };
-    const variant *v = variants;
-    while (v->kv_dtype != problem.kv_dtype || v->dim != decode_dim(a.head_dim))
-        v++;
-    dim3 grid(a.num_kv_heads / decode->heads_per_block, decode->num_block_groups);
-    bool dependent = plan->device->compute_capability >= 90;
-    return cuda_launch(v->kernel, {grid, v->threads, v->shared_bytes, 1, dependent}, launch->stream,
-                       p);
-}
+const tile_kernel_t portable_decode = {
+    .name = "portable_decode",
+    .family = FAMILY_PORTABLE,
+    .covers = covers,
+    .design = design,
+    .launch = launch_tiles,
+};

@@ -1,33 +1,28 @@
 /* Ragged prefill's public functions: checks, defaults and the choice of kernel. */
 #include "kernels/attention/cpu.h"
-#include "kernels/attention/tiles.h"
+#include "kernels/attention/gpu.h"
 #include "kernels/common/check.h"
 
-/* ---- On a GPU, every sequence goes to the tile kernels. ---- */
+#if ATTND_HAVE_CUDA
 
-static attnd_status_t plan_tiles(attnd_plan_t *plan) {
-    const attnd_prefill_problem_t *problem = &plan->problem.prefill;
-    TRY(check_gpu_attention(&problem->attention, 0, problem->bounds, problem->kv_ranges));
-    tile_batch_t batch = {
-        .attention = problem->attention,
-        .kv_dtype = problem->attention.dtype,
-        .batch_size = problem->batch_size,
-        .qo_indptr = problem->qo_indptr,
-        .kv_starts = problem->kv_indptr,
+static attnd_status_t plan_gpu(attnd_plan_t *plan) {
+    const attnd_prefill_problem_t *p = &plan->problem.prefill;
+    gpu_problem_t problem = {
+        .attention = p->attention,
+        .kv_dtype = p->attention.dtype,
+        .batch_size = p->batch_size,
+        .lengths = {.qo_indptr = p->qo_indptr, .kv_starts = p->kv_indptr},
+        .bounds = p->bounds,
     };
-    tile_plan_t *tiles = PLAN_STATE(plan, tile_plan_t);
-    TRY(tiles_plan(plan, &batch, tiles));
-    plan->info.kernel = tiles->kernel->name;
-    plan->info.num_slices = tiles->num_slices;
-    return ATTND_OK;
+    return gpu_attention_plan(plan, &problem);
 }
 
 static attnd_pool_t as_one_page(attnd_rows_t rows) {
     return (attnd_pool_t){rows.data, rows.token_stride, rows.token_stride, rows.head_stride};
 }
 
-static attnd_status_t run_tiles(const attnd_plan_t *plan, const void *tensors,
-                                const attnd_launch_t *launch) {
+static attnd_status_t run_gpu(const attnd_plan_t *plan, const void *tensors,
+                              const attnd_launch_t *launch) {
     const attnd_prefill_tensors_t *dense = tensors;
     tile_tensors_t tiled = {
         .q = dense->q,
@@ -36,17 +31,22 @@ static attnd_status_t run_tiles(const attnd_plan_t *plan, const void *tensors,
         .v = as_one_page(dense->v),
         .k_scale = 1,
         .v_scale = 1,
+        .kv_first = dense->kv_first,
+        .kv_last = dense->kv_last,
         .sinks = dense->sinks,
         .lse = dense->lse,
     };
-    return tiles_run(plan, PLAN_STATE(plan, const tile_plan_t), &tiled, launch);
+    return gpu_attention_run(plan, &tiled, &dense->lengths, launch);
 }
 
-static const kernel_t prefill_gpu = {
-    .family = FAMILY_PORTABLE, .plan = plan_tiles, .run = run_tiles};
+static const kernel_t prefill_gpu = {.family = FAMILY_PORTABLE, .plan = plan_gpu, .run = run_gpu};
+
+#endif
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_CUDA
     &prefill_gpu,
+#endif
     &prefill_cpu,
 };
 

@@ -9,7 +9,7 @@
  *     group 1                                 softmax(j)
  *
  * The softmax takes nearly all the time that this leaves, so most steps look for no maximum. They
- * weigh their scores against the old one, and do it again in the rare case that this overflows. */
+ * weigh their scores against the old one, and lower the weights if they turn out large. */
 #pragma once
 
 #include "kernels/attention/sm90_prefill.cuh"
@@ -17,12 +17,15 @@
 
 namespace prefill {
 
-enum { BARRIER_PING_PONG = 1 }; /* and one more for each group */
+enum {
+    BARRIER_PING_PONG = 1,
+    BARRIER_QUERIES = BARRIER_PING_PONG + GROUPS
+}; /* one for each group */
 
 template <typename T, typename C, typename Trace>
 struct group_worker {
     /* P V finishes these first keys early, so that the softmax can overwrite their weights. */
-    static constexpr int EARLY_KEYS = 48, SCORES = C::KEYS / 2;
+    static constexpr int EARLY_KEYS = C::KEYS > 48 ? 48 : 16, SCORES = C::KEYS / 2;
 
     const params &p;
     shared_storage<C> &shared;
@@ -34,8 +37,9 @@ struct group_worker {
     uint32_t weights[SCORES / 2];
     float output[C::DIM_V / 2];
     online_softmax softmax;
-    float added[2];  /* the sums of `weights`, which the softmax does not have yet */
-    bool has_output; /* false until a tile's first P V */
+    float unit[2] = {1, 1}; /* what 1 in a row of Q stands for */
+    float added[2];         /* the sums of `weights`, which the softmax does not have yet */
+    bool has_output;        /* false until a tile's first P V */
 
     ring_cursor<C::K_STAGES> k_at; /* of the next Q K */
     ring_cursor<C::V_STAGES> v_at; /* of the next P V */
@@ -63,6 +67,10 @@ struct group_worker {
             last_step();
         } else {
             while (take_queries()) {
+                if (uniform(shared.tiles[n % TILE_SLOTS].num_tokens) <= first_token()) {
+                    idle_steps();
+                    continue;
+                }
                 first_step();
                 middle_steps();
                 last_step();
@@ -98,12 +106,12 @@ struct group_worker {
                 too_large = middle_step<false>();
             }
             if (too_large)
-                weigh_again();
+                lower_weights();
         }
         n++;
     }
 
-    /* Returns whether the weights are too large to keep. */
+    /* Returns whether the weights are too large to keep as they are. */
     template <bool Plain>
     __device__ __forceinline__ bool middle_step() {
         multiply_both();
@@ -119,7 +127,7 @@ struct group_worker {
         finish_pv();
         weigh<EARLY_KEYS / 2, SCORES>();
         trace.end(EVENT_SOFTMAX_UPDATE);
-        return softmax.overflows<T>(added);
+        return softmax.are_large<T>(added);
     }
 
     __device__ __forceinline__ void last_step() {
@@ -130,6 +138,24 @@ struct group_worker {
         close_tile(factors);
         finish_pv();
         write_output(factors);
+        release_rows();
+    }
+
+    /* A group with no rows in the tile leaves the tensor cores and shared memory to the other. */
+    __device__ __forceinline__ void idle_steps() {
+        int num_steps = uniform(shared.tiles[n++ % TILE_SLOTS].num_steps);
+        for (int step = 0; step <= num_steps; step++) {
+            acquire_tensor_cores();
+            yield_tensor_cores();
+            if (step < num_steps) {
+                shared.k_ring.wait_full(k_at);
+                release_k();
+            }
+            if (step > 0) {
+                shared.v_ring.wait_full(v_at);
+                release_v();
+            }
+        }
         release_rows();
     }
 
@@ -150,9 +176,18 @@ struct group_worker {
 
     /* ---- The softmax ---- */
 
+    __device__ __forceinline__ row_scales scales() const {
+        float scale = p.scales.to_base_2;
+        return C::FP8 && !p.scales.capped() ? row_scales{scale * unit[0], scale * unit[1]}
+                                            : row_scales{scale, scale};
+    }
+
     __device__ __forceinline__ void prepare_scores() {
-        if (p.cap_factor != 0)
-            cap_scores(scores, p.cap_factor);
+        if (p.scales.capped()) {
+            if constexpr (C::FP8)
+                scale_rows(scores, unit);
+            cap_scores(scores, p.scales.before_cap);
+        }
         mask_scores_outside(scores, {begins[0] - key, begins[1] - key},
                             {ends[0] - key, ends[1] - key});
     }
@@ -164,22 +199,21 @@ struct group_worker {
         softmax = {};
         /* Unused rows hold stale data, which must not trigger the overflow test. */
         for (int row = 0; row < 2; row++)
-            if (token_in_group(row) >= p.group_tokens)
+            if (!row_of(shared.tiles[n % TILE_SLOTS], row).exists)
                 softmax.max[row] = INFINITY;
-        softmax.raise_max(scores, p.scale, factors);
+        softmax.raise_max(scores, scales(), factors);
         has_output = false;
     }
 
     template <int First, int End>
     __device__ __forceinline__ void weigh() {
-        softmax.try_weights<T, First, End>(weights, added, scores, p.scale);
+        softmax.try_weights<T, First, End>(weights, added, scores, scales());
     }
 
-    __device__ __forceinline__ void weigh_again() {
+    __device__ __forceinline__ void lower_weights() {
         trace.begin(EVENT_RESCALE_O);
         float factors[2];
-        softmax.raise_max(scores, p.scale, factors);
-        weigh<0, SCORES>();
+        softmax.lower_weights<T>(weights, added, scores, scales(), factors);
         scale_rows(output, factors);
         trace.end(EVENT_RESCALE_O);
     }
@@ -203,6 +237,17 @@ struct group_worker {
         return row_in_group(row) * p.inverse_heads >> 16;
     }
 
+    __device__ __forceinline__ tile_row row_of(const tile_t &tile, int row) const {
+        int token = token_in_group(row);
+        return {p.args, tile, token < p.group_tokens ? first_token() + token : tile.num_tokens,
+                row_in_group(row) - token * p.args.shape.heads};
+    }
+
+    /* With FP8 KV, the products are in FP16 whatever the type of Q and O. */
+    __device__ __forceinline__ bool converts_rows() const {
+        return C::FP8 && p.args.attention.dtype == ATTND_BF16;
+    }
+
     /* The row that this lane names to ldmatrix and stmatrix. */
     __device__ __forceinline__ int operand_row() const {
         return 16 * warp + lane_id() % 16;
@@ -217,69 +262,97 @@ struct group_worker {
             mbarrier_wait(&shared.rows_full[group], n % 2);
         if constexpr (C::Q_IN_REGISTERS)
             shared.rows[group].read(q, operand_row());
+        if (converts_rows() && exists)
+            narrow_queries();
         trace.end(EVENT_WAIT_Q);
         return exists;
     }
 
+    __device__ __forceinline__ void narrow_queries() {
+        float largest[2] = {};
+        for_each_query(
+            [&](uint32_t &pair, int row) { largest[row] = largest_of_pair(largest[row], pair); });
+        unit[0] = narrowing_unit(largest[0]), unit[1] = narrowing_unit(largest[1]);
+        for_each_query([&](uint32_t &pair, int row) { pair = narrow_pair(pair, unit[row]); });
+        if constexpr (!C::Q_IN_REGISTERS) {
+            fence_async_shared();
+            named_barrier_sync(BARRIER_QUERIES + group, GROUP_THREADS);
+        }
+    }
+
+    /* Calls visit(pair, row) on this thread's share of Q, which it may change. */
+    template <typename Visit>
+    __device__ __forceinline__ void for_each_query(Visit visit) {
+        if constexpr (C::Q_IN_REGISTERS) {
+#pragma unroll
+            for (int i = 0; i < C::DIM / 4; i++)
+                visit(q[i], i % 2);
+        } else {
+#pragma unroll 4
+            for (int step = 0; step < C::DIM / 16; step++) {
+                uint32_t pairs[4],
+                    at = shared.rows[group].fragment_at(operand_row(), lane_id() / 16, step);
+                ldmatrix_x4(pairs, at);
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    visit(pairs[i], i % 2);
+                stmatrix_x4(at, pairs);
+            }
+        }
+    }
+
     __device__ __forceinline__ void open_tile() {
         const tile_t &tile = shared.tiles[n % TILE_SLOTS];
-        const attnd_attention_t &attention = p.args.attention;
         last_key = uniform(tile.first_step) * C::KEYS;
         key = last_key + (uniform(tile.num_steps) - 1) * C::KEYS;
 #pragma unroll
-        for (int row = 0; row < 2; row++) {
-            int position = tile.position + first_token() + token_in_group(row);
-            begins[row] = keys_begin(&attention, position);
-            ends[row] = keys_end(&attention, position, tile.kv_len);
-        }
-        plain_begin = p.cap_factor != 0 ? INT_MAX : __shfl_sync(ALL_LANES, begins[1], 31);
-        plain_end = uniform(ends[0]) - C::KEYS;
+        for (int row = 0; row < 2; row++)
+            visible_keys(p.args, tile, first_token() + token_in_group(row), begins[row], ends[row]);
+        plain_begin =
+            p.scales.capped() ? INT_MAX : __reduce_max_sync(ALL_LANES, max(begins[0], begins[1]));
+        plain_end = __reduce_min_sync(ALL_LANES, min(ends[0], ends[1])) - C::KEYS;
     }
 
-    __device__ __forceinline__ int head_of(const tile_t &tile, int row) const {
-        return tile.head + row_in_group(row) - token_in_group(row) * p.args.shape.heads;
-    }
-
-    /* Ends the softmax of tile n - 1, and writes its lse. */
+    /* Ends the softmax of tile n - 1. Even lanes finish their first row, and odd ones the other. */
     __device__ __forceinline__ void close_tile(float (&factors)[2]) {
         const tile_t &tile = shared.tiles[(n - 1) % TILE_SLOTS];
-        float sinks[2] = {-INFINITY, -INFINITY}, lse[2];
-        if (const float *all = p.args.tensors.sinks) {
-            sinks[0] = all[head_of(tile, 0)];
-            sinks[1] = all[head_of(tile, 1)];
-        }
         keep_weights();
-        softmax.finish(0, sinks[0], factors[0], lse[0]);
-        softmax.finish(1, sinks[1], factors[1], lse[1]);
-        if (p.args.tensors.lse)
-            write_lse(tile, lse);
+        float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
+        int row = lane_id() % 2;
+        float factor = row_of(tile, row).finish(p.args, tile, row ? softmax.max[1] : softmax.max[0],
+                                                row ? sums[1] : sums[0], p.scales.to_base_2,
+                                                lane_id() % 4 < 2);
+        float other = __shfl_xor_sync(ALL_LANES, factor, 1);
+        factors[0] = row ? other : factor, factors[1] = row ? factor : other;
     }
 
     __device__ __forceinline__ void write_output(const float (&factors)[2]) {
+        const tile_t &tile = shared.tiles[(n - 1) % TILE_SLOTS];
         trace.begin(EVENT_WRITE_O);
+        if (uniform(tile.slot) != NO_SLOT) {
+            row_of(tile, 0).write_partial(p.args, tile, output, 0);
+            row_of(tile, 1).write_partial(p.args, tile, output, 1);
+        } else if (converts_rows()) {
+            stage_output<bfloat16>(factors);
+        } else {
+            stage_output<T>(factors);
+        }
+        trace.end(EVENT_WRITE_O);
+    }
+
+    template <typename Out>
+    __device__ __forceinline__ void stage_output(const float (&factors)[2]) {
 #pragma unroll
         for (int column = 0; column < C::DIM_V; column += 16) {
             uint32_t pairs[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const float *two = &output[column / 2 + 2 * i];
-                pairs[i] = pack_pair<T>(two[0] * factors[i % 2], two[1] * factors[i % 2]);
+                pairs[i] = pack_pair<Out>(two[0] * factors[i % 2], two[1] * factors[i % 2]);
             }
             stmatrix_x4(shared.rows[group].fragment_at(operand_row(), lane_id() / 16, column / 16),
                         pairs);
         }
-        trace.end(EVENT_WRITE_O);
-    }
-
-    /* The first two lanes of each quad write a row each. */
-    __device__ __forceinline__ void write_lse(const tile_t &tile, const float (&lse)[2]) {
-        int row = lane_id() % 4, token = token_in_group(row);
-        int64_t at =
-            (int64_t)(tile.q_start + first_token() + token) * p.args.attention.num_q_heads +
-            head_of(tile, row);
-        if (row < 2 && token < min(p.group_tokens, tile.num_tokens - first_token()))
-            p.args.tensors.lse[at] = row ? lse[1] : lse[0];
-        __syncwarp();
     }
 
     __device__ __forceinline__ void release_rows() {
@@ -336,13 +409,24 @@ struct group_worker {
             wgmma_pin(weights);
             wgmma_fence();
         }
-        issue_ab<T>(output, weights, shared.v[v_at.stage], has_output, 0, EARLY_KEYS);
+        add_values(has_output, 0, EARLY_KEYS);
         if (!Alone) {
             wgmma_commit();
             wgmma_fence();
         }
-        issue_ab<T>(output, weights, shared.v[v_at.stage], true, EARLY_KEYS);
+        add_values(true, EARLY_KEYS, C::KEYS);
         wgmma_commit();
+    }
+
+    /* No instruction may have more registers than a thread starts with, which with FP8's four warp
+     * groups are too few for 256 columns. */
+    __device__ __forceinline__ void add_values(bool accumulate, int first_key, int end_key) {
+        constexpr int COLUMNS = C::FP8 && C::DIM_V > 128 ? 128 : C::DIM_V;
+        auto *blocks = (const panel_tile<C::KEYS, COLUMNS> *)&shared.v[v_at.stage];
+#pragma unroll
+        for (int i = 0; i < C::DIM_V / COLUMNS; i++)
+            issue_ab<T>((float(&)[COLUMNS / 2]) output[i * COLUMNS / 2], weights, blocks[i],
+                        accumulate, first_key, end_key);
     }
 
     template <int Pending>
@@ -350,14 +434,22 @@ struct group_worker {
         wgmma_wait<Pending>();
         wgmma_pin(scores);
         trace.end(EVENT_GEMM_QK);
-        shared.k_ring.release_to(k_at, 0, lane_id() == 0);
-        k_at.advance();
+        release_k();
     }
 
     __device__ __forceinline__ void finish_pv() {
         wgmma_wait<0>();
         wgmma_pin(output);
         trace.end(EVENT_GEMM_PV);
+        release_v();
+    }
+
+    __device__ __forceinline__ void release_k() {
+        shared.k_ring.release_to(k_at, 0, lane_id() == 0);
+        k_at.advance();
+    }
+
+    __device__ __forceinline__ void release_v() {
         shared.v_ring.release_to(v_at, p.blocks - 1, lane_id() == 0);
         v_at.advance();
     }

@@ -3,17 +3,21 @@
 
 #include "kernels/attention/sm90_prefill_compute.cuh"
 #include "kernels/attention/sm90_prefill_load.cuh"
+#include "kernels/attention/sm90_prefill_rows.cuh"
+#include "kernels/attention/sm90_prefill_widen.cuh"
 
 namespace prefill {
 
-constexpr int LOAD_REGISTERS = 40, WORKER_REGISTERS = 232;
-
 template <typename C>
 __device__ __forceinline__ void init_barriers(const params &p, shared_storage<C> &shared) {
-    int fillers = p.copy_rows >= MIN_TMA_ROWS ? 1 : 32,
-        readers = p.blocks * GROUPS * GROUP_THREADS / 32;
-    shared.k_ring.init(fillers, readers);
-    shared.v_ring.init(fillers, readers);
+    int loaders = p.copy_rows >= MIN_TMA_ROWS ? 1 : 32, readers = p.blocks * GROUPS * GROUP_WARPS;
+    shared.k_ring.init(C::FP8 ? WIDENING_WARPS : loaders, readers);
+    shared.v_ring.init(C::FP8 ? WIDENING_WARPS : loaders, readers);
+    for (int i = 0; C::FP8 && i < C::K_STAGES; i++)
+        mbarrier_init(&shared.k_landed[i], loaders);
+    for (int i = 0; C::FP8 && i < C::V_STAGES; i++)
+        mbarrier_init(&shared.v_landed[i], loaders);
+    mbarrier_init(&shared.tile_wanted, 1);
     for (int i = 0; i < TILE_SLOTS; i++)
         mbarrier_init(&shared.tile_full[i], 1);
     for (int i = 0; i < GROUPS; i++) {
@@ -24,27 +28,34 @@ __device__ __forceinline__ void init_barriers(const params &p, shared_storage<C>
 }
 
 template <typename T, typename C, bool Profile>
-__global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ params p) {
+__global__ __launch_bounds__(C::THREADS, 1) void kernel(const __grid_constant__ params p) {
+    constexpr int OTHER_REGISTERS = C::FP8 ? 32 : 40, WORKER_REGISTERS = C::FP8 ? 224 : 232;
     auto &shared = dynamic_shared<shared_storage<C>>();
     int warp = warp_index();
     if (threadIdx.x == 0)
         init_barriers(p, shared);
     if (warp == 1 && lane_id() < 4)
         tma_prefetch_map(&p.q + lane_id());
+    follow_previous_kernel();
+    prefetch_table(p.args.table);
     cluster_sync();
 
     recorder<Profile> trace(p.profile);
     if (warp < 4) {
-        warpgroup_shrink_registers<LOAD_REGISTERS>();
+        warpgroup_shrink_registers<OTHER_REGISTERS>();
+        recorder<false> untraced(p.profile);
         if (warp == 0 && cluster_rank() == 0)
-            claim_tiles_and_load_k(p, shared, trace);
+            load_k_or_v<false>(p, shared, trace);
         else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
-            load_v(p, shared);
-        else if (warp >= 2 && elect_one())
+            load_k_or_v<true>(p, shared, untraced);
+        else if (warp >= 2)
             load_q_and_store_o(p, shared, warp - 2);
-    } else {
+    } else if (!C::FP8 || warp < 12) {
         warpgroup_grow_registers<WORKER_REGISTERS>();
         group_worker<T, C, recorder<Profile>>(p, shared, trace, warp - 4).run();
+    } else if constexpr (C::FP8) {
+        warpgroup_shrink_registers<OTHER_REGISTERS>();
+        widen_k_or_v(shared, warp - 12);
     }
     trace.close();
     /* A block's barriers must outlive the other block's last arrival. */
@@ -52,11 +63,15 @@ __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ par
         cluster_sync();
 }
 
-template <typename T, bool Profile>
-entry entry_for(int head_dim) {
-    return with_config(head_dim, [](auto config) {
+/* Heads wider than 256 have no build that records events. */
+template <typename KV, bool Profile>
+entry entry_for(const attnd_attention_t &attention) {
+    constexpr bool FP8 = sizeof(KV) == 1;
+    return with_config<FP8>(attention, [](auto config) {
         using C = decltype(config);
-        return entry{kernel<T, C, Profile>, sizeof(shared_storage<C>)};
+        constexpr bool RECORDS = Profile && C::DIM <= 256;
+        return entry{kernel<std::conditional_t<FP8, half, KV>, C, RECORDS>, C::THREADS,
+                     sizeof(shared_storage<C>)};
     });
 }
 

@@ -1,110 +1,177 @@
-/* Attention for sequences with many query rows, over dense or paged KV, cut into tiles.
+/* The work of prefill and paged attention on a GPU, cut into tiles.
  *
- * A tile is some neighbouring tokens of one sequence, in `heads` neighbouring query heads that
- * share a KV head. Its row r is token r / heads of head r % heads. One worker (a block or cluster)
- * runs a tile through all its keys, so there is nothing to merge, and no sequence's bits depend on
- * its batch.
+ * A segment is some query tokens against a range of keys: a sequence against its own keys, or the
+ * tokens of several sequences against the prefix that they share. A tile is some of a segment's
+ * tokens, in `heads` neighbouring query heads of one KV head, against one split of its keys. Its
+ * row r is token r / heads of head r % heads.
  *
- * Tiles are numbered in the order in which they should start, and the table holds one entry for
- * each sequence, from which tile_find works out the rest:
+ * A tile that has all of its rows' keys writes o and lse. Any other writes partial results to the
+ * workspace, and a merge kernel follows. A slot there holds one token's, for all heads.
  *
- *   sequences   those with the longest tiles first, so that the launch ends on short ones
- *   sections    as many of a sequence's heads as have their KV in L2 together
+ * Tiles are numbered in the order in which they should start. The table holds one entry for each
+ * segment, from which a kernel works out the rest:
+ *
+ *   kernels     the prefill kernel's tiles, then the decode kernel's
+ *   segments    those with the longest tiles first, so that the launch ends on short ones
+ *   sections    as many of a segment's heads as have their KV in L2 together
  *   tokens      the last first, since under a causal mask they see the most keys
- *   heads */
+ *   splits, heads, and blocks of V's columns */
 #pragma once
 
 #include "kernels/attention/attention.h"
 
 BEGIN_C
 
+enum { PREFILL_KERNEL, DECODE_KERNEL, NUM_KERNELS };
+enum { NO_SLOT = -1 };
+enum { DECODE_WORKER_WARPS = 4 }; /* to a tile, as the planner reckons */
+
+/* A partial result is a row's values, its maximum and its sum (see tile/merge.cuh). It is written
+ * in whole 32-byte sectors, or L2 would have to fetch the rest of them from memory. */
+HOST_DEVICE int32_t partial_floats(const attnd_attention_t *attention) {
+    return attention->head_dim_v + 8;
+}
+
 /* ---- The table ---- */
 
 typedef struct {
-    int32_t first_tile;
-    int32_t section_heads; /* query heads, a multiple of the tile's */
-    int32_t q_start, q_len;
-    int32_t kv_start; /* a row of dense KV, or a place in kv_indices */
+    int32_t q_start, q_len; /* of a shared prefix, q_start is a place in `prefix_tokens` */
+    int32_t kv_start;       /* a row of dense KV, or a place in kv_indices */
+    int32_t first_key;      /* the keys before it are a shared prefix; a multiple of a step */
     int32_t kv_len;
-} tile_sequence_t;
+    int32_t splits;
+    int32_t slot; /* of its first token in its first split; they run [split][token] */
+    int32_t is_prefix;
+} segment_t;
 
-/* Followed by its sequences. */
+/* Where one sequence's partial results lie. */
 typedef struct {
-    int32_t num_tiles, num_sequences;
-    uint32_t tickets; /* for a persistent kernel to hand out tiles; 0 between runs */
+    int32_t q_start, q_len;
+    int32_t slot, splits;
+    int32_t prefix_slot, prefix_splits, prefix_q_len;
     int32_t unused;
+} merge_t;
+
+typedef struct {
+    int32_t tile_ends[NUM_KERNELS];
+    int32_t evict_first[NUM_KERNELS]; /* KV should leave the rest of L2 alone */
+    int32_t num_merged;               /* tokens */
+    int32_t decode_warps;             /* that share one of the decode kernel's tiles */
+    uint32_t tickets[NUM_KERNELS];    /* for handing out tiles; 0 between runs */
+} tile_counts_t;
+
+typedef struct {
+    tile_counts_t *counts;
+    int32_t num_segments;  /* unused ones included */
+    int32_t num_merges;    /* one for each sequence, or none */
+    int32_t *first_tiles;  /* of each segment; INT32_MAX if it is unused */
+    int32_t *first_merged; /* the merged tokens before each sequence */
+    segment_t *segments;
+    merge_t *merges;
+    int32_t *prefix_tokens; /* rows of q */
 } tile_table_t;
 
+/* ---- Tiles ---- */
+
 typedef struct {
-    int32_t tokens, heads; /* of a tile */
+    int32_t tokens, heads;
     int32_t keys;          /* of one step through them */
+    int32_t columns;       /* of V */
+    int32_t head_blocks;   /* the tiles that cover a token's heads, */
+    int32_t column_blocks; /* and a row's columns */
+    int32_t l2_keys;       /* of one KV head, that L2 keeps for other tiles */
 } tile_shape_t;
 
 typedef struct {
-    int32_t q_start;    /* the first token's row in q, o and lse */
+    int32_t q_start;    /* the first token's row in q, o and lse, or its place in prefix_tokens */
     int32_t num_tokens; /* at least 1 */
-    int32_t head;       /* the first query head */
+    int32_t head;       /* the first query head; with one KV head, the last tile may have fewer */
+    int32_t column;     /* the first of V */
     int32_t position;   /* of the first token; below 0 where queries outnumber keys */
-    int32_t kv_start, kv_len;
-    /* Step s covers shape.keys keys from s * shape.keys on. These are the steps with a key that
-     * some row sees; if there is none, they are step 0 alone. */
+    int32_t kv_start;
+    int32_t key_begin, key_end; /* no row sees a key outside these */
+    /* Step s covers shape.keys keys from s * shape.keys on. A tile with no keys has step 0. */
     int32_t first_step, num_steps;
+    int32_t slot; /* of the first token */
+    int32_t is_prefix;
 } tile_t;
 
-/* The tile of `sequence` that starts at its token `token`. */
+HOST_DEVICE int32_t min32(int32_t a, int32_t b) {
+    return a < b ? a : b;
+}
+
+HOST_DEVICE int32_t max32(int32_t a, int32_t b) {
+    return a > b ? a : b;
+}
+
+/* The blocks of `size` that cover `count`. A GPU is slow to divide wider numbers. */
+HOST_DEVICE int32_t blocks_of(int32_t count, int32_t size) {
+    return (int32_t)(((uint32_t)count + (uint32_t)size - 1) / (uint32_t)size);
+}
+
+HOST_DEVICE int32_t tiles_of(const segment_t *segment, const tile_shape_t *shape) {
+    return blocks_of(segment->q_len, shape->tokens) * shape->head_blocks * shape->column_blocks;
+}
+
+/* The tokens of `segment` from its token `token` on, against all the keys that they see. */
 HOST_DEVICE tile_t tile_at(const attnd_attention_t *attention, const tile_shape_t *shape,
-                           const tile_sequence_t *sequence, int32_t token, int32_t head) {
+                           const segment_t *segment, int32_t token) {
     tile_t tile;
-    tile.q_start = sequence->q_start + token;
-    tile.num_tokens =
-        sequence->q_len - token < shape->tokens ? sequence->q_len - token : shape->tokens;
-    tile.head = head;
-    tile.position = token - sequence->q_len + sequence->kv_len;
-    tile.kv_start = sequence->kv_start;
-    tile.kv_len = sequence->kv_len;
-    int32_t end = keys_end(attention, tile.position + tile.num_tokens - 1, tile.kv_len);
-    tile.first_step = keys_begin(attention, tile.position) / shape->keys;
-    tile.num_steps = end ? (end - 1) / shape->keys + 1 - tile.first_step : 1;
+    tile.q_start = segment->q_start + token;
+    tile.num_tokens = min32(segment->q_len - token, shape->tokens);
+    tile.head = tile.column = tile.first_step = tile.num_steps = 0;
+    tile.position = segment->kv_len + (segment->is_prefix ? 0 : token - segment->q_len);
+    tile.kv_start = segment->kv_start;
+    tile.key_begin = max32(keys_begin(attention, tile.position), segment->first_key);
+    tile.key_end = keys_end(attention, tile.position + tile.num_tokens - 1, segment->kv_len);
+    tile.slot = segment->slot == NO_SLOT ? NO_SLOT : segment->slot + token;
+    tile.is_prefix = segment->is_prefix;
     return tile;
 }
 
-/* Tile number `index`. The search starts from sequence `*cursor`, which may be 0 or what an
- * earlier tile left there. */
-HOST_DEVICE tile_t tile_find(const attnd_attention_t *attention, const tile_shape_t *shape,
-                             const tile_table_t *table, int32_t index, int32_t *cursor) {
-    const tile_sequence_t *sequences = (const tile_sequence_t *)(table + 1);
-    int32_t at = *cursor, last = table->num_sequences - 1;
-    for (int32_t leap = 1, rising = 1; leap > 0; leap = rising ? leap * 2 : leap / 2) {
-        if (leap <= last - at && sequences[at + leap].first_tile <= index)
-            at += leap;
-        else
-            rising = 0;
+/* Leaves the tile one of `splits` even shares of its steps. */
+HOST_DEVICE void tile_keep_split(tile_t *tile, const tile_shape_t *shape, int32_t split,
+                                 int32_t splits) {
+    int32_t first = (int32_t)((uint32_t)tile->key_begin / (uint32_t)shape->keys);
+    int32_t steps =
+        tile->key_begin < tile->key_end ? blocks_of(tile->key_end, shape->keys) - first : 0;
+    if (splits > 1) {
+        int32_t each = (int32_t)((uint32_t)steps / (uint32_t)splits),
+                longer = steps - each * splits;
+        first += split * each + min32(split, longer);
+        steps = each + (split < longer);
     }
-    *cursor = at;
-
-    tile_sequence_t sequence = sequences[at];
-    uint32_t rank = (uint32_t)(index - sequence.first_tile), heads = (uint32_t)shape->heads;
-    uint32_t depth = (uint32_t)(sequence.q_len - 1) / (uint32_t)shape->tokens + 1;
-    uint32_t width = (uint32_t)sequence.section_heads / heads;
-    uint32_t section = rank / (depth * width), first = section * width;
-    uint32_t remaining = (uint32_t)attention->num_q_heads / heads - first;
-    rank -= first * depth;
-    width = remaining < width ? remaining : width;
-    return tile_at(attention, shape, &sequence, (int32_t)(depth - 1 - rank / width) * shape->tokens,
-                   (int32_t)((first + rank % width) * heads));
+    tile->key_begin = steps ? max32(tile->key_begin, first * shape->keys) : 0;
+    tile->key_end = steps ? min32(tile->key_end, (first + steps) * shape->keys) : 0;
+    tile->first_step = steps ? first : 0;
+    tile->num_steps = max32(steps, 1);
 }
 
-/* ---- For ops ---- */
+/* The segment's tile number `rank`, but for tile_keep_split with `*split`. */
+HOST_DEVICE tile_t tile_of_rank(const attnd_attention_t *attention, const tile_shape_t *shape,
+                                const segment_t *segment, uint32_t rank, int32_t *split) {
+    uint32_t kv_heads = (uint32_t)attention->num_kv_heads, splits = (uint32_t)segment->splits;
+    uint32_t depth = (uint32_t)blocks_of(segment->q_len, shape->tokens);
+    uint32_t first = 0, width = (uint32_t)(shape->head_blocks * shape->column_blocks);
+    if (depth > 1) {
+        uint32_t fitting = (uint32_t)shape->l2_keys / (uint32_t)max32(segment->kv_len, 1);
+        int32_t sections = blocks_of((int32_t)kv_heads, max32((int32_t)fitting, 1));
+        uint32_t section = (uint32_t)blocks_of((int32_t)kv_heads, sections) * (width / kv_heads);
+        first = rank / (depth * splits * section) * section;
+        rank -= first * depth * splits;
+        width = (uint32_t)min32((int32_t)(width - first), (int32_t)section);
+    }
+    uint32_t across = first + rank % width, down = rank / width;
+    tile_t tile =
+        tile_at(attention, shape, segment, (int32_t)(depth - 1 - down / splits) * shape->tokens);
+    tile.head = (int32_t)(across / (uint32_t)shape->column_blocks) * shape->heads;
+    tile.column = (int32_t)(across % (uint32_t)shape->column_blocks) * shape->columns;
+    *split = (int32_t)(down % splits);
+    tile.slot += *split * segment->q_len;
+    return tile;
+}
 
-typedef struct {
-    attnd_attention_t attention; /* checked; tokens x heads is at most INT32_MAX */
-    attnd_dtype_t kv_dtype;
-    int32_t page_size; /* 0 for dense KV */
-    int32_t batch_size;
-    const int32_t *qo_indptr, *kv_starts;
-    const int32_t *kv_lens; /* NULL: kv_starts is an indptr */
-    int32_t min_q_len;      /* shorter sequences are left to the caller */
-} tile_batch_t;
+/* ---- For kernels ---- */
 
 /* Checked, with every stride filled in. Dense KV is one page, with no kv_indices. */
 typedef struct {
@@ -112,66 +179,21 @@ typedef struct {
     attnd_pool_t k, v;
     const int32_t *kv_indices;
     float k_scale, v_scale; /* 1 unless the pools are FP8 */
+    const int32_t *kv_first, *kv_last;
     const float *sinks;
     float *lse;
 } tile_tensors_t;
 
+/* A kernel runs those of its own tiles that lie from first_tile up to end_tile. */
 typedef struct {
-    const struct tile_kernel *kernel;
     attnd_attention_t attention;
     attnd_dtype_t kv_dtype;
-    int32_t page_size;
-    tile_shape_t shape;
-    int32_t num_tiles; /* INT32_MAX under `replayable` */
-    int32_t num_slices;
-    size_t table_offset, slices_offset;
-} tile_plan_t;
-
-/* Picks the GPU's kernel and appends to the plan's table, by a size that under `replayable`
- * depends on batch_size alone. Uses the plan's scratch 0. Leaves plan->info.kernel and
- * plan->info.num_slices to the caller. */
-attnd_status_t tiles_plan(attnd_plan_t *plan, const tile_batch_t *batch, tile_plan_t *tiles);
-
-/* Runs slice launch->slice, which is at most tiles->num_slices. */
-attnd_status_t tiles_run(const attnd_plan_t *plan, const tile_plan_t *tiles,
-                         const tile_tensors_t *tensors, const attnd_launch_t *launch);
-
-/* ---- For kernels ---- */
-
-/* A kernel's argument. It runs the tiles from first_tile up to end_tile or the table's num_tiles,
- * whichever is less. Under `replayable` end_tile is INT32_MAX, so its blocks must loop. */
-typedef struct {
-    attnd_attention_t attention;
-    tile_shape_t shape;
     int32_t page_size; /* 0 for dense KV */
-    int32_t first_tile, end_tile;
-    tile_table_t *table;
+    tile_shape_t shape;
+    int32_t first_tile, end_tile; /* end_tile is INT32_MAX if only the table knows */
+    tile_table_t table;
+    float *partials;
     tile_tensors_t tensors;
 } tile_args_t;
-
-typedef struct tile_kernel {
-    const char *name;
-    family_t family;
-    bool (*covers)(const tile_batch_t *batch); /* NULL: every batch */
-    /* Under `replayable` the shape may depend on the batch's scalars alone. */
-    tile_shape_t (*shape)(const attnd_plan_t *plan, const tile_batch_t *batch);
-    /* For sizing slices: the tile rows that one SM holds at once, and the FLOP it does in 1 us. */
-    int32_t rows_per_unit;
-    double flop_per_us;
-    attnd_status_t (*launch)(const attnd_plan_t *plan, const tile_plan_t *tiles,
-                             const tile_args_t *args, const attnd_launch_t *launch);
-} tile_kernel_t;
-
-extern const tile_kernel_t tiles_sm90, tiles_portable;
-
-/* The tiles of `rows` rows that waste the fewest on this batch: the number of heads to pack. */
-int32_t tiles_choose_heads(const attnd_plan_t *plan, const tile_batch_t *batch, int32_t rows);
-
-/* The steps of all tiles together, estimated: what a shape would cost. */
-double tiles_count_steps(const tile_batch_t *batch, const tile_shape_t *shape);
-
-/* tiles_plan with a given kernel. */
-attnd_status_t tiles_plan_with(attnd_plan_t *plan, const tile_batch_t *batch,
-                               const tile_kernel_t *kernel, tile_plan_t *tiles);
 
 END_C

@@ -9,6 +9,24 @@
 #include "kernels/tile/tile.cuh"
 #include <attnd/attention.h>
 
+/* Divides a key below 2^31 by the page size, by multiplying. A size of 0 is one endless page. */
+struct page_divider {
+    uint32_t size, shift, multiplier;
+
+    explicit page_divider(uint32_t page_size)
+        : size(page_size), shift(size > 1 ? 32 - __builtin_clz(size - 1) : 0),
+          multiplier(size ? (uint32_t)ceil_div(1LL << (31 + shift), size) : 0) {
+    }
+
+    __device__ __forceinline__ uint32_t page(uint32_t key) const {
+        return __umulhi(2 * key, multiplier) >> shift;
+    }
+
+    __device__ __forceinline__ uint32_t token(uint32_t key) const {
+        return key - page(key) * size;
+    }
+};
+
 /* A pool of keys or values, with its strides in bytes. */
 struct pool_view {
     const char *data;
@@ -31,7 +49,8 @@ struct pool_view {
 template <bool Multicast, typename Tile>
 __device__ __forceinline__ void copy_pages(Tile &tile, const CUtensorMap *map,
                                            const clipped_rows &own, const int &copies,
-                                           const int &copy_rows, mbarrier_t *full) {
+                                           const int &copy_rows, mbarrier_t *full, int column = 0,
+                                           l2_policy policy = L2_EVICT_NORMAL) {
     if (elect_one()) {
         mbarrier_arrive_expect(full, sizeof tile);
         if (Multicast)
@@ -45,27 +64,27 @@ __device__ __forceinline__ void copy_pages(Tile &tile, const CUtensorMap *map,
         int high = __shfl_sync(ALL_LANES, own.high, lane);
 #pragma unroll
         for (int i = 0; i < Tile::PANELS; i++) {
-            const int from[] = {i * Tile::PANEL_COLUMNS, row, low, high};
+            const int from[] = {column + i * Tile::PANEL_COLUMNS, row, low, high};
             if (!elect_one())
                 continue;
             if (Multicast)
-                tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11);
+                tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11, policy);
             else
-                tma_load(to + i * Tile::PANEL_BYTES, map, from, full);
+                tma_load(to + i * Tile::PANEL_BYTES, map, from, full, policy);
         }
     }
 }
 
 /* By cp.async, for pages too small for TMA: eight lanes copy each row, four rows at a time. In lane
  * l, offset_of(i) is where row 32 i + l lies in the pool, in bytes. Rows from `num_rows` on become
- * zeros, and so do the last panel's columns from `num_columns` on. Every lane arrives on `full`. */
+ * zeros, and so do columns from `num_columns` on. Every lane arrives on `full`. */
 template <int ROWS, int COLUMNS, typename Offset>
 __device__ __forceinline__ void gather_pages(panel_tile<ROWS, COLUMNS> &tile, const void *pool,
                                              Offset offset_of, int num_rows, int num_columns,
                                              mbarrier_t *full) {
     using tile_t = panel_tile<ROWS, COLUMNS>;
     int own_row = lane_id() / 8, chunk = lane_id() % 8, rows = num_rows - own_row;
-    int last_rows = COLUMNS - 8 * (8 - chunk) < num_columns ? rows : 0;
+    int columns = num_columns - 8 * chunk;
     const char *first = (const char *)pool + 16 * chunk;
     uint32_t to[] = {tile.view().at(own_row, chunk), tile.view().at(own_row + 4, chunk)};
 #pragma unroll
@@ -75,7 +94,7 @@ __device__ __forceinline__ void gather_pages(panel_tile<ROWS, COLUMNS> &tile, co
         for (int i = 0; i < tile_t::PANELS; i++)
             cp_async_16(to[row / 4 % 2] + row / 8 * 1024 + i * tile_t::PANEL_BYTES,
                         from + i * tile_t::ROW_BYTES,
-                        row < (i < tile_t::PANELS - 1 ? rows : last_rows));
+                        row < rows && i * tile_t::PANEL_COLUMNS < columns);
     }
     mbarrier_arrive_after_cp_async(full);
 }

@@ -284,12 +284,6 @@ struct online_softmax {
         }
     }
 
-    /* Whole warp. Whether the weights that try_weights gave are too large to keep in T. */
-    template <typename T>
-    static __device__ __forceinline__ bool overflows(const float (&added)[2]) {
-        return __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > (is_half<T> ? 0x1p15f : 0x1p30f));
-    }
-
     /* Whole warp. Gives what to multiply a row of the output by, and its natural lse. `sink` is
      * -infinity for none. */
     __device__ __forceinline__ void finish(int row, float sink, float &factor, float &lse) const {

@@ -239,7 +239,7 @@ TEST(a_captured_run_serves_new_lengths) {
         TOKENS = 160,
         KEYS = 2000,
         TABLE_BYTES = 1 << 20,
-        WORKSPACE_BYTES = 16 << 20
+        WORKSPACE_BYTES = 20 << 20
     };
     paged_case_t c =
         case_of(llama, BATCH, (int32_t[]){TOKENS, 0, 0, 0}, (int32_t[]){KEYS, KEYS, KEYS, KEYS});

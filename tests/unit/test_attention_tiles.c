@@ -1,194 +1,369 @@
-/* The tile planner, on seeded batches and a kernel that only notes what it was asked to run. */
+/* The planner of attention on a GPU, on seeded batches and with kernels that exist only as designs.
+ * A run is imitated with ranges of keys in place of values. */
 #include "core/alloc.h"
 #include "core/random.h"
-#include "kernels/attention/tiles.h"
+#include "kernels/attention/gpu.h"
 #include "tests/support/check.h"
 
 #include <string.h>
 
-enum { MAX_SEQUENCES = 40, MAX_TOKENS = 1500, MAX_HEADS = 42, ROWS = 128, KEYS = 96 };
+enum { MAX_SEQUENCES = 256, SMS = 132, KEYS = 96, COLUMNS = 256 };
 
 static const attnd_device_t device = {
-    .family = FAMILY_SM90, .num_units = 132, .l2_bytes = 50 << 20};
-static tile_args_t launched;
+    .family = FAMILY_SM90, .num_units = SMS, .l2_bytes = 50 << 20, .dram_bytes_per_us = 3.35e6};
+static bool prefill_streams;
 
-static tile_shape_t choose_shape(const attnd_plan_t *plan, const tile_batch_t *batch) {
-    int32_t heads = tiles_choose_heads(plan, batch, ROWS);
-    return (tile_shape_t){ROWS / heads, heads, KEYS};
+static tile_design_t design_prefill(const attnd_device_t *gpu, const gpu_problem_t *problem) {
+    (void)problem;
+    return (tile_design_t){64, 2, KEYS, COLUMNS, gpu->num_units, 0.85f, 1, true, prefill_streams};
 }
 
-static attnd_status_t note_launch(const attnd_plan_t *plan, const tile_plan_t *tiles,
-                                  const tile_args_t *args, const attnd_launch_t *launch) {
-    (void)plan, (void)tiles, (void)launch;
-    launched = *args;
-    return ATTND_OK;
+static tile_design_t design_decode(const attnd_device_t *gpu, const gpu_problem_t *problem) {
+    (void)problem;
+    return (tile_design_t){16, 1, 16, COLUMNS, 3 * gpu->num_units, 0.3f, 2.5f, false, true};
 }
 
-static const tile_kernel_t kernel = {
-    .shape = choose_shape, .rows_per_unit = ROWS, .flop_per_us = 5e6, .launch = note_launch};
+static const tile_kernel_t prefill = {.name = "prefill", .design = design_prefill};
+static const tile_kernel_t decode = {.name = "decode", .design = design_decode};
 
 typedef struct {
-    int32_t qo_indptr[MAX_SEQUENCES + 1], kv_indptr[MAX_SEQUENCES + 1];
-    tile_batch_t batch;
+    int32_t qo_indptr[MAX_SEQUENCES + 1], kv_starts[MAX_SEQUENCES], kv_lens[MAX_SEQUENCES];
+    attnd_shared_prefix_t prefixes[MAX_SEQUENCES];
+    gpu_problem_t problem;
     attnd_plan_t *plan;
-    tile_plan_t tiles;
-} fixture_t;
+} batch_t;
 
 static int32_t between(int32_t low, int32_t high) {
     return (int32_t)random_between(&test_rng, low, high);
 }
 
-static void start(fixture_t *f, int32_t q_heads, int32_t kv_heads, bool causal) {
-    *f = (fixture_t){.batch = {
-                         .attention = {ATTND_BF16, q_heads, kv_heads, 128, 128, .causal = causal},
-                         .kv_dtype = ATTND_BF16,
-                         .qo_indptr = f->qo_indptr,
-                         .kv_starts = f->kv_indptr,
-                     }};
-    CHECK_OK(attnd_plan_create(&device, &f->plan));
+static void start(batch_t *b, int32_t q_heads, int32_t kv_heads, bool causal) {
+    *b = (batch_t){.problem = {
+                       .attention = {ATTND_BF16, q_heads, kv_heads, 128, 128, .causal = causal},
+                       .kv_dtype = ATTND_BF16,
+                       .page_size = 16,
+                       .lengths = {b->qo_indptr, b->kv_starts, b->kv_lens},
+                   }};
+    prefill_streams = true;
+    CHECK_OK(attnd_plan_create(&device, &b->plan));
 }
 
-static void add(fixture_t *f, int32_t q_len, int32_t kv_len) {
-    int32_t b = f->batch.batch_size++;
-    f->qo_indptr[b + 1] = f->qo_indptr[b] + q_len;
-    f->kv_indptr[b + 1] = f->kv_indptr[b] + kv_len;
+/* A sequence's kv_start is its number. */
+static void add(batch_t *b, int32_t q_len, int32_t kv_len) {
+    int32_t i = b->problem.batch_size++;
+    b->qo_indptr[i + 1] = b->qo_indptr[i] + q_len;
+    b->kv_starts[i] = i;
+    b->kv_lens[i] = kv_len;
+    b->prefixes[i].group = -1;
 }
 
-static void plan(fixture_t *f) {
-    CHECK_OK(plan_begin(f->plan, "prefill", f));
-    CHECK_OK(tiles_plan_with(f->plan, &f->batch, &kernel, &f->tiles));
+static void add_sharing(batch_t *b, int32_t q_len, int32_t kv_len, attnd_shared_prefix_t prefix) {
+    add(b, q_len, kv_len);
+    b->prefixes[b->problem.batch_size - 1] = prefix;
+    b->problem.prefixes = b->prefixes;
 }
 
-/* Leaves the slice's arguments in `launched`, with the host's copy of the table. */
-static void launch(const fixture_t *f, int32_t slice) {
-    launched = (tile_args_t){0};
-    attnd_launch_t on_host = {.table = f->plan->table.data, .slice = slice};
-    CHECK_OK(tiles_run(f->plan, &f->tiles, &(tile_tensors_t){0}, &on_host));
+static void plan(batch_t *b) {
+    CHECK_OK(plan_begin(b->plan, "paged_attention", b));
+    CHECK_OK(gpu_attention_plan_with(b->plan, &b->problem, &prefill, &decode));
 }
 
-static tile_t launched_tile(int32_t index, int32_t *cursor) {
-    return tile_find(&launched.attention, &launched.shape, launched.table, index, cursor);
+/* A kernel's arguments, with the host's copy of the table and the tiles that it would find. */
+static tile_args_t args_of(const batch_t *b, int kernel, int32_t slice) {
+    attnd_launch_t on_host = {.table = b->plan->table.data, .slice = slice};
+    tile_args_t args = gpu_attention_args(b->plan, kernel, &on_host);
+    if (args.end_tile == INT32_MAX) {
+        const int32_t *ends = args.table.counts->tile_ends;
+        args.first_tile = kernel ? ends[kernel - 1] : 0;
+        args.end_tile = ends[kernel];
+    }
+    return args;
 }
 
-/* Its steps hold every key that a row sees, and the first and the last each hold one. */
-static void check_steps(const attnd_attention_t *attention, const tile_t *tile) {
-    int32_t begin = keys_begin(attention, tile->position);
-    int32_t end = keys_end(attention, tile->position + tile->num_tokens - 1, tile->kv_len);
-    CHECK_EQ(tile->first_step, begin / KEYS);
-    CHECK_EQ(tile->first_step + tile->num_steps, max64(ceil_div(end, KEYS), 1));
+static tile_t tile_number(const tile_args_t *args, int32_t index) {
+    int32_t at = args->table.num_segments - 1, split;
+    while (args->table.first_tiles[at] > index)
+        at--;
+    const segment_t *segment = &args->table.segments[at];
+    tile_t tile = tile_of_rank(&args->attention, &args->shape, segment,
+                               (uint32_t)(index - args->table.first_tiles[at]), &split);
+    tile_keep_split(&tile, &args->shape, split, segment->splits);
+    return tile;
 }
 
-static void check_rows_are_covered_once(const fixture_t *f) {
-    static uint8_t visits[MAX_SEQUENCES * MAX_TOKENS][MAX_HEADS];
-    const attnd_attention_t *attention = &f->batch.attention;
-    int32_t group = attention->num_q_heads / attention->num_kv_heads, heads = f->tiles.shape.heads;
-    memset(visits, 0, sizeof visits);
-    for (int32_t slice = 1; slice <= f->tiles.num_slices; slice++) {
-        launch(f, slice);
-        for (int32_t i = launched.first_tile, cursor = 0; i < launched.end_tile; i++) {
-            tile_t tile = launched_tile(i, &cursor), afresh = launched_tile(i, &(int32_t){0});
-            CHECK(!memcmp(&tile, &afresh, sizeof tile));
-            CHECK_EQ(tile.head / group, (tile.head + heads - 1) / group);
-            check_steps(attention, &tile);
-            for (int32_t row = 0; row < tile.num_tokens * heads; row++)
-                visits[tile.q_start + row / heads][tile.head + row % heads]++;
+/* ---- Every visible pair once ---- */
+
+/* What one row of o or of a slot holds, for one block of columns. */
+typedef struct {
+    int32_t writes, token, source; /* the row of q, and the sequence whose pages were read */
+    int32_t begin, end;
+} result_t;
+
+typedef struct {
+    result_t *o, *slots;
+    int64_t width, num_slots; /* the results of a token */
+} results_t;
+
+static void run_tile(results_t *results, const tile_args_t *args, const tile_t *tile) {
+    const attnd_attention_t *attention = &args->attention;
+    int32_t group = attention->num_q_heads / attention->num_kv_heads;
+    int32_t end_head = min32(tile->head + args->shape.heads, attention->num_q_heads);
+    CHECK_EQ(tile->head / group, (end_head - 1) / group);
+    CHECK(tile->first_step * args->shape.keys <= tile->key_begin);
+    CHECK((tile->first_step + tile->num_steps) * args->shape.keys >= tile->key_end);
+    for (int32_t i = 0; i < tile->num_tokens; i++) {
+        int32_t token = tile->q_start + i;
+        token = tile->is_prefix ? args->table.prefix_tokens[token] : token;
+        CHECK(tile->slot + i < results->num_slots || tile->slot == NO_SLOT);
+        result_t *row = tile->slot == NO_SLOT ? results->o + token * results->width
+                                              : results->slots + (tile->slot + i) * results->width;
+        /* Kernels mask by position alone, so whole steps count. */
+        int32_t begin =
+            max32(keys_begin(attention, tile->position + i), tile->first_step * args->shape.keys);
+        int32_t end = keys_end(attention, tile->position + i, tile->key_end);
+        for (int32_t head = tile->head; head < end_head; head++) {
+            result_t *result = &row[tile->column / COLUMNS * attention->num_q_heads + head];
+            *result = (result_t){result->writes + 1, token, tile->kv_start, begin, end};
         }
     }
-    for (int32_t b = 0; b < f->batch.batch_size; b++)
-        for (int32_t token = f->qo_indptr[b]; token < f->qo_indptr[b + 1]; token++)
-            for (int32_t head = 0; head < attention->num_q_heads; head++)
-                CHECK_EQ(visits[token][head],
-                         f->qo_indptr[b + 1] - f->qo_indptr[b] >= f->batch.min_q_len);
 }
 
-TEST(the_slices_together_cover_every_row_once) {
-    for (int round = 0; round < 200; round++) {
-        fixture_t f;
-        int32_t kv_heads = between(1, 7), longest = between(0, 1) ? 30 : MAX_TOKENS;
-        start(&f, kv_heads * between(1, 6), kv_heads, between(0, 1));
-        f.batch.attention.window = between(0, 1) * between(1, 500);
-        f.batch.min_q_len = between(0, 1) * between(1, 20);
-        for (int32_t count = between(0, MAX_SEQUENCES); count > 0; count--)
-            add(&f, between(0, longest), between(0, 1 << between(0, 16)));
-        f.plan->options.slice_us = between(0, 1) * between(1, 1000);
-        test_case("round %d", round);
-        plan(&f);
-        check_rows_are_covered_once(&f);
-        attnd_plan_destroy(f.plan);
+/* Checks that the result goes on from key `*next`, with the right row and pages. */
+static void add_result(const batch_t *b, int32_t sequence, int32_t token, const result_t *result,
+                       int32_t *next) {
+    CHECK_EQ(result->writes, 1);
+    CHECK_EQ(result->token, token);
+    if (result->begin >= result->end)
+        return;
+    CHECK_EQ(result->begin, *next);
+    *next = result->end;
+    if (result->source != sequence) {
+        CHECK(b->prefixes[sequence].group >= 0 && result->end <= b->prefixes[sequence].length);
+        CHECK_EQ(b->prefixes[result->source].group, b->prefixes[sequence].group);
     }
 }
 
-/* Hands tiles to the worker that is free first, as the kernels do, and counts steps. */
-static double simulate(int32_t workers, double *ideal) {
-    int64_t busy[132] = {0}, total = 0, longest = 0;
-    for (int32_t i = launched.first_tile, cursor = 0; i < launched.end_tile; i++) {
-        int32_t first_free = 0, steps = launched_tile(i, &cursor).num_steps;
+static void check_sequence(const batch_t *b, const results_t *results, const merge_t *merge,
+                           int32_t sequence) {
+    const attnd_attention_t *attention = &b->problem.attention;
+    int32_t q_len = b->qo_indptr[sequence + 1] - b->qo_indptr[sequence];
+    for (int64_t row = 0; row < q_len * results->width; row++) {
+        int32_t i = (int32_t)(row / results->width), token = b->qo_indptr[sequence] + i;
+        int32_t position = i - q_len + b->kv_lens[sequence];
+        int32_t begin = keys_begin(attention, position), next = begin;
+        const result_t *o = &results->o[b->qo_indptr[sequence] * results->width + row];
+        if (merge->slot == NO_SLOT)
+            add_result(b, sequence, token, o, &next);
+        else
+            CHECK_EQ(o->writes, 0);
+        for (int32_t split = -merge->prefix_splits; merge->slot != NO_SLOT && split < merge->splits;
+             split++) {
+            int64_t slot = split < 0 ? merge->prefix_slot +
+                                           (split + merge->prefix_splits) * merge->prefix_q_len
+                                     : merge->slot + split * merge->q_len;
+            add_result(b, sequence, token, &results->slots[slot * results->width + row], &next);
+        }
+        CHECK_EQ(next, max32(keys_end(attention, position, b->kv_lens[sequence]), begin));
+    }
+}
+
+static void check_pairs_are_covered_once(const batch_t *b) {
+    const attnd_attention_t *attention = &b->problem.attention;
+    int32_t batch_size = b->problem.batch_size, merged = 0;
+    if (b->qo_indptr[batch_size] == 0)
+        return;
+    results_t results = {
+        .width = (int64_t)attention->num_q_heads * blocks_of(attention->head_dim_v, COLUMNS),
+        .num_slots = (int64_t)(b->plan->info.workspace_bytes / sizeof(float)) /
+                     attention->num_q_heads / partial_floats(attention),
+    };
+    results.o = mem_zalloc((size_t)(b->qo_indptr[batch_size] * results.width), sizeof(result_t));
+    results.slots = mem_zalloc((size_t)(results.num_slots * results.width), sizeof(result_t));
+    for (int32_t slice = 1; slice <= b->plan->info.num_slices; slice++) {
+        for (int kernel = 0; kernel < NUM_KERNELS; kernel++) {
+            tile_args_t args = args_of(b, kernel, slice);
+            for (int32_t i = args.first_tile; i < args.end_tile; i++) {
+                tile_t tile = tile_number(&args, i);
+                run_tile(&results, &args, &tile);
+            }
+        }
+    }
+    tile_table_t table = args_of(b, PREFILL_KERNEL, 0).table;
+    for (int32_t i = 0; i < batch_size; i++) {
+        check_sequence(b, &results, &table.merges[i], i);
+        CHECK_EQ(table.first_merged[i], merged);
+        merged += table.merges[i].slot == NO_SLOT ? 0 : table.merges[i].q_len;
+    }
+    CHECK_EQ(table.counts->num_merged, merged);
+    mem_free(results.o);
+    mem_free(results.slots);
+}
+
+TEST(tiles_and_merges_cover_every_visible_pair_once) {
+    for (int round = 0; round < 600; round++) {
+        batch_t b;
+        int32_t kv_heads = between(1, 5), longest = (int32_t[]){1, 8, 40, 700}[between(0, 3)];
+        int32_t group = kv_heads == 1 && between(0, 1) ? between(1, 150) : between(1, 8);
+        start(&b, kv_heads * group, kv_heads, between(0, 3));
+        b.problem.attention.window = !between(0, 3) * between(1, 5000);
+        b.problem.attention.head_dim_v = between(0, 5) ? 128 : 512;
+        prefill_streams = between(0, 1);
+        int32_t count = between(0, longest > 40 ? 6 : 40), groups = between(0, 1) * between(1, 3);
+        int32_t shared = between(0, 1 << between(6, 14));
+        for (int32_t i = 0; i < count; i++) {
+            int32_t own = between(0, 1 << between(0, 16)),
+                    named = between(-1, min32(groups, count) - 1);
+            if (named < 0)
+                add(&b, between(0, longest), own);
+            else
+                add_sharing(&b, between(0, longest), own + shared,
+                            (attnd_shared_prefix_t){named, shared >> named});
+        }
+        b.plan->options = (attnd_plan_options_t){
+            .batch_invariant = !between(0, 4),
+            .replayable = !between(0, 4),
+            .slice_us = between(0, 1) * between(1, 300),
+        };
+        test_case("round %d", round);
+        plan(&b);
+        check_pairs_are_covered_once(&b);
+        attnd_plan_destroy(b.plan);
+    }
+}
+
+/* ---- Balance ---- */
+
+typedef struct {
+    double longest, mean; /* steps of a worker */
+} steps_t;
+
+/* Hands the prefill kernel's tiles to the worker that is free first, as that kernel does. */
+static steps_t simulate(const batch_t *b, int32_t slice) {
+    tile_args_t args = args_of(b, PREFILL_KERNEL, slice);
+    int32_t workers = PLAN_STATE(b->plan, gpu_plan_t)->schedule.costs[PREFILL_KERNEL].workers;
+    double busy[SMS] = {0};
+    steps_t steps = {0};
+    for (int32_t i = args.first_tile; i < args.end_tile; i++) {
+        int32_t first_free = 0, count = tile_number(&args, i).num_steps;
         for (int32_t w = 1; w < workers; w++)
             first_free = busy[w] < busy[first_free] ? w : first_free;
-        total += steps;
-        longest = max64(longest, busy[first_free] += steps);
+        steps.mean += (double)count / workers;
+        steps.longest = fmax(steps.longest, busy[first_free] += count);
     }
-    *ideal = (double)total / workers;
-    return (double)longest;
+    return steps;
 }
 
 TEST(workers_finish_together_on_a_ragged_batch) {
-    fixture_t f;
-    start(&f, 32, 8, true);
-    for (int b = 0; b < 12; b++) {
+    batch_t b;
+    start(&b, 32, 8, true);
+    for (int i = 0; i < 12; i++) {
         int32_t length = between(1, 1 << between(6, 13));
-        add(&f, length, length);
+        add(&b, length, length);
     }
-    add(&f, 8192, 8192);
-    plan(&f);
-    launch(&f, 0);
-    double ideal, steps = simulate(device.num_units, &ideal);
-    CHECK_NEAR(steps / ideal, 1, 0.04);
-    attnd_plan_destroy(f.plan);
+    add(&b, 8192, 8192);
+    plan(&b);
+    steps_t steps = simulate(&b, 0);
+    CHECK_NEAR(steps.longest / steps.mean, 1, 0.04);
+    attnd_plan_destroy(b.plan);
+}
+
+TEST(no_chunk_on_a_long_context_leaves_many_workers_idle) {
+    for (int32_t q_len = 40; q_len <= 3000; q_len += q_len / 7) {
+        batch_t b;
+        start(&b, 32, 8, true);
+        add(&b, q_len, 65536);
+        test_case("%d tokens", q_len);
+        plan(&b);
+        steps_t steps = simulate(&b, 0);
+        CHECK_MSG(steps.longest < 1.25 * steps.mean, "%g, %g", steps.longest, steps.mean);
+        attnd_plan_destroy(b.plan);
+    }
+}
+
+TEST(a_shared_prefix_is_read_once_for_each_tile_of_its_rows) {
+    double steps[2];
+    for (int shares = 0; shares < 2; shares++) {
+        batch_t b;
+        start(&b, 32, 8, true);
+        for (int i = 0; i < 128; i++)
+            add_sharing(&b, 1, 8192 + 256, (attnd_shared_prefix_t){shares ? 0 : i, 8192});
+        plan(&b);
+        steps[shares] = simulate(&b, 0).mean;
+        attnd_plan_destroy(b.plan);
+    }
+    CHECK(steps[1] < steps[0] / 12);
+}
+
+TEST(a_short_prefix_of_two_sequences_is_not_worth_a_merge) {
+    batch_t b;
+    start(&b, 32, 8, true);
+    for (int i = 0; i < 2; i++)
+        add_sharing(&b, 1, 200, (attnd_shared_prefix_t){0, 192});
+    plan(&b);
+    CHECK_EQ(b.plan->info.workspace_bytes, 0);
+    attnd_plan_destroy(b.plan);
 }
 
 TEST(one_long_sequence_is_cut_into_slices_of_about_the_time_asked) {
-    fixture_t f;
-    start(&f, 32, 8, true);
-    add(&f, 32768, 32768);
-    f.plan->options.slice_us = 1000;
-    plan(&f);
-    double step_us = 2.0 * ROWS * KEYS * 256 / kernel.flop_per_us, total = 0, total_ideal = 0;
-    for (int32_t slice = 1; slice <= f.tiles.num_slices; slice++) {
-        launch(&f, slice);
-        double ideal, steps = simulate(device.num_units, &ideal);
-        CHECK(steps * step_us < 1400);
-        total += steps;
-        total_ideal += ideal;
+    batch_t b;
+    start(&b, 32, 8, true);
+    add(&b, 32768, 32768);
+    b.plan->options.slice_us = 1000;
+    plan(&b);
+    double step_us = design_prefill(&device, &b.problem).step_us, total = 0, ideal = 0;
+    for (int32_t slice = 1; slice <= b.plan->info.num_slices; slice++) {
+        steps_t steps = simulate(&b, slice);
+        CHECK(steps.longest * step_us < 1400);
+        total += steps.longest;
+        ideal += steps.mean;
     }
-    CHECK(total * step_us / f.tiles.num_slices > 700);
-    CHECK_NEAR(total / total_ideal, 1, 0.1);
-    attnd_plan_destroy(f.plan);
+    CHECK(total * step_us / b.plan->info.num_slices > 700);
+    CHECK_NEAR(total / ideal, 1, 0.1);
+    attnd_plan_destroy(b.plan);
 }
 
 TEST(an_odd_group_is_packed_only_for_short_chunks) {
     static const int32_t q_lens[] = {20, 4096}, heads[] = {5, 1};
     for (size_t i = 0; i < COUNT_OF(q_lens); i++) {
-        fixture_t f;
-        start(&f, 40, 8, false);
-        add(&f, q_lens[i], 4096);
-        plan(&f);
-        CHECK_EQ(f.tiles.shape.heads, heads[i]);
-        attnd_plan_destroy(f.plan);
+        batch_t b;
+        start(&b, 40, 8, false);
+        add(&b, q_lens[i], 4096);
+        plan(&b);
+        CHECK_EQ(args_of(&b, PREFILL_KERNEL, 0).shape.heads, heads[i]);
+        attnd_plan_destroy(b.plan);
     }
 }
 
+/* ---- Memory ---- */
+
+TEST(a_replayable_plan_keeps_its_sizes_whatever_the_lengths) {
+    attnd_plan_info_t first = {0};
+    for (int round = 0; round < 20; round++) {
+        batch_t b;
+        start(&b, 32, 8, true);
+        for (int i = 0; i < 7; i++)
+            add(&b, between(0, 1 << between(0, 9)), between(0, 100000));
+        b.plan->options.replayable = true;
+        plan(&b);
+        first = round ? first : b.plan->info;
+        CHECK_EQ(b.plan->info.table_bytes, first.table_bytes);
+        CHECK_EQ(b.plan->info.workspace_bytes, first.workspace_bytes);
+        attnd_plan_destroy(b.plan);
+    }
+    CHECK(first.workspace_bytes <= 144 * KIB * SMS);
+}
+
 TEST(planning_again_allocates_nothing) {
-    fixture_t f;
-    start(&f, 32, 8, true);
-    add(&f, 20000, 20000);
-    f.plan->options.slice_us = 1000;
-    plan(&f);
+    batch_t b;
+    start(&b, 32, 8, true);
+    add(&b, 20000, 20000);
+    b.plan->options.slice_us = 1000;
+    plan(&b);
     mem_fail_nth(1);
-    plan(&f);
+    plan(&b);
     CHECK(mem_failure_pending());
     mem_fail_nth(0);
-    attnd_plan_destroy(f.plan);
+    attnd_plan_destroy(b.plan);
 }
 
 int main(int argc, char **argv) {

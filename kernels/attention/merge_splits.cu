@@ -1,0 +1,106 @@
+/* Merges the partial results of tiles.h into o and lse. One warp takes a row at a time: first the
+ * splits of its shared prefix, then its own, always in their order. */
+#include "kernels/attention/gpu.h"
+#include "kernels/attention/tiles.cuh"
+#include "kernels/device/cuda.cuh"
+
+namespace {
+
+constexpr int WARPS = 4, BLOCKS_PER_SM = 8, LOADS_IN_FLIGHT = 8;
+
+/* The partial results of one row. */
+struct row_splits {
+    const merge_t &merge;
+    const float *first;
+    int64_t slot_floats;
+
+    __device__ int count() const {
+        return merge.prefix_splits + merge.splits;
+    }
+
+    __device__ const float *at(int i) const {
+        int slot = i < merge.prefix_splits ? merge.prefix_slot + i * merge.prefix_q_len
+                                           : merge.slot + (i - merge.prefix_splits) * merge.q_len;
+        return first + slot * slot_floats;
+    }
+};
+
+/* Lane l reads the maximum and sum of every 32nd split, and each lane four columns of all. */
+__device__ __forceinline__ partial<4> merge_columns(const row_splits &splits, int column, int dim) {
+    partial<4> merged;
+    for (int first = 0; first < splits.count(); first += 32) {
+        int count = min(splits.count() - first, 32);
+        const float *own = splits.at(first + min(lane_id(), count - 1));
+        float2 state = __ldcg((const float2 *)(own + dim));
+        float weight = 0;
+        for (int batch = 0; batch < count; batch += LOADS_IN_FLIGHT) {
+            float4 values[LOADS_IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+                auto *from = (const float *)__shfl_sync(ALL_LANES, (uintptr_t)own, batch + i);
+                values[i] = batch + i < count ? __ldcg((const float4 *)(from + column)) : float4{};
+            }
+            if (batch == 0) {
+                merged.raise(fmaxf(merged.top, lanes_max<1, 16>(state.x)));
+                weight = lane_id() < count ? fast_exp2(state.x - merged.top) : 0;
+                merged.sum += lanes_sum<1, 16>(weight * state.y);
+            }
+#pragma unroll
+            for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+                float factor = __shfl_sync(ALL_LANES, weight, batch + i), *x = merged.values;
+                x[0] = fmaf(factor, values[i].x, x[0]), x[1] = fmaf(factor, values[i].y, x[1]);
+                x[2] = fmaf(factor, values[i].z, x[2]), x[3] = fmaf(factor, values[i].w, x[3]);
+            }
+        }
+    }
+    return merged;
+}
+
+__device__ __forceinline__ void merge_row(const tile_args_t &args, const merge_t &merge, int token,
+                                          int head, float scale) {
+    tile_t tile = {.q_start = merge.q_start, .num_tokens = merge.q_len, .slot = NO_SLOT};
+    tile_row row(args, tile, token, head);
+    int dim = args.attention.head_dim_v, floats = partial_floats(&args.attention);
+    int64_t slot_floats = (int64_t)args.attention.num_q_heads * floats;
+    row_splits splits = {merge, args.partials + token * slot_floats + head * floats, slot_floats};
+    for (int first = 0; first < dim; first += 4 * 32) {
+        int column = first + 4 * lane_id();
+        partial<4> merged = merge_columns(splits, min(column, dim - 4), dim);
+        float factor = row.finish(args, tile, merged.top, merged.sum, scale, column == 0);
+        if (column < dim)
+            write_values(args, row.o(args, tile) + column, merged, factor);
+    }
+}
+
+/* The kernel before this one started it only once the table was complete. */
+__global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
+    merge_splits(const __grid_constant__ tile_args_t args, float scale) {
+    const tile_table_t &table = args.table;
+    uint32_t heads = args.attention.num_q_heads, rows = table.counts->num_merged * heads;
+    int first = 0, end = 0; /* the merged tokens that `merge` covers */
+    merge_t merge;
+    allow_next_kernel();
+    for (uint32_t row = blockIdx.x * WARPS + warp_index(); row < rows; row += gridDim.x * WARPS) {
+        int token = row / heads;
+        if (token >= end) {
+            int b = warp_search(table.first_merged, table.num_merges, token);
+            merge = table.merges[b];
+            first = table.first_merged[b];
+            end = first + merge.q_len;
+        }
+        wait_for_previous_kernel();
+        merge_row(args, merge, token - first, row % heads, scale);
+    }
+    wait_for_previous_kernel();
+}
+
+} // namespace
+
+attnd_status_t merge_splits_launch(const attnd_device_t *device, const tile_args_t *args,
+                                   int64_t max_tokens, void *stream) {
+    int64_t blocks = min64(ceil_div(max_tokens * args->attention.num_q_heads, WARPS),
+                           BLOCKS_PER_SM * device->num_units);
+    launch_shape shape = {dim3(blocks), 32 * WARPS, 0, 1, device->compute_capability >= 90};
+    float scale = score_scales(args->attention, args->tensors.k_scale).to_base_2;
+    return cuda_launch(merge_splits, shape, stream, *args, scale);
+}
