@@ -1,4 +1,5 @@
-/* What differs between the CPU and CUDA. device.h documents each entry. */
+/* What differs between the CPU and CUDA. device.h documents each entry. The CPU has no streams,
+ * and nothing to bind or pin, so it leaves those NULL. */
 #pragma once
 
 #include "kernels/device/device.h"
@@ -8,7 +9,6 @@ BEGIN_C
 typedef enum { MEMORY_DEVICE, MEMORY_PINNED, MEMORY_REGISTERED, MEMORY_IMPORTED } memory_kind_t;
 
 typedef struct backend {
-    void (*close)(attnd_device_t *device);
     attnd_status_t (*bind_thread)(const attnd_device_t *device);
     attnd_status_t (*memory)(size_t *free_bytes, size_t *total_bytes);
 

@@ -29,24 +29,10 @@ static attnd_status_t memory(size_t *free_bytes, size_t *total_bytes) {
     return ATTND_OK;
 }
 
-static void close_cpu(attnd_device_t *device) {
-    thread_pool_destroy(device->threads);
-}
-
-static attnd_status_t bind_thread(const attnd_device_t *device) {
-    (void)device;
-    return ATTND_OK;
-}
-
 static attnd_status_t alloc(memory_kind_t kind, size_t bytes, void **block) {
     (void)kind;
     *block = mem_aligned(bytes, 256);
     return *block ? ATTND_OK : ATTND_OUT_OF_MEMORY;
-}
-
-static attnd_status_t pin(void *block, size_t bytes) {
-    (void)block, (void)bytes;
-    return ATTND_OK;
 }
 
 static attnd_status_t import(const void *handle, void **block, size_t *bytes) {
@@ -57,22 +43,6 @@ static attnd_status_t import(const void *handle, void **block, size_t *bytes) {
 static void release(memory_kind_t kind, void *block) {
     if (kind != MEMORY_REGISTERED)
         mem_free(block);
-}
-
-static attnd_status_t create_stream(bool urgent, void **stream) {
-    (void)urgent, (void)stream;
-    return ATTND_OK;
-}
-
-static attnd_status_t poll_stream(void *stream, bool *done) {
-    (void)stream;
-    *done = true;
-    return ATTND_OK;
-}
-
-static attnd_status_t synchronize(void *stream) {
-    (void)stream;
-    return ATTND_OK;
 }
 
 static attnd_status_t copy(void *to, const void *from, size_t bytes, void *stream) {
@@ -181,16 +151,10 @@ static void destroy_graph(graph_t *graph) {
 }
 
 static const backend_t backend = {
-    .close = close_cpu,
-    .bind_thread = bind_thread,
     .memory = memory,
     .alloc = alloc,
-    .pin = pin,
     .import = import,
     .release = release,
-    .stream_create = create_stream,
-    .stream_poll = poll_stream,
-    .synchronize = synchronize,
     .copy = copy,
     .set = set,
     .copy_spans = copy_spans,

@@ -60,10 +60,6 @@ void *cuda_driver_function(const char *name) {
 
 namespace {
 
-void close_gpu(attnd_device_t *) {
-    // The primary context may be the host program's too, so it stays.
-}
-
 attnd_status_t bind_thread(const attnd_device_t *device) {
     return cuda_status(cudaSetDevice(device->ordinal), "selecting the GPU");
 }
@@ -198,11 +194,28 @@ void destroy_graph(graph_t *graph) {
 
 // In the order of backend_t.
 const backend_t cuda_backend = {
-    close_gpu,        bind_thread,  memory,        alloc,           pin,
-    import_handle,    release,      create_stream, destroy_stream,  poll_stream,
-    synchronize,      copy,         set,           cuda_copy_spans, cuda_fill_normal,
-    cuda_stream_read, create_event, destroy_event, record_event,    elapsed_us,
-    capture,          replay,       destroy_graph,
+    bind_thread,
+    memory,
+    alloc,
+    pin,
+    import_handle,
+    release,
+    create_stream,
+    destroy_stream,
+    poll_stream,
+    synchronize,
+    copy,
+    set,
+    cuda_copy_spans,
+    cuda_fill_normal,
+    cuda_stream_read,
+    create_event,
+    destroy_event,
+    record_event,
+    elapsed_us,
+    capture,
+    replay,
+    destroy_graph,
 };
 
 } // namespace

@@ -1,6 +1,7 @@
 #include "kernels/device/backend.h"
 
 #include "core/alloc.h"
+#include "kernels/device/threads.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,8 +73,9 @@ attnd_status_t attnd_device_open(const char *name, const char *kernels, attnd_de
 }
 
 void attnd_device_close(attnd_device_t *device) {
-    if (device)
-        device->backend->close(device);
+    if (device &&
+        device->threads) /* a GPU's primary context may be the host program's, and stays */
+        thread_pool_destroy(device->threads);
     mem_free(device);
 }
 
@@ -83,7 +85,7 @@ const char *attnd_device_family(const attnd_device_t *device) {
 }
 
 attnd_status_t device_bind_thread(const attnd_device_t *device) {
-    return device->backend->bind_thread(device);
+    return device_is_gpu(device) ? device->backend->bind_thread(device) : ATTND_OK;
 }
 
 attnd_status_t device_memory(const attnd_device_t *device, size_t *free_bytes,
@@ -112,7 +114,7 @@ void device_free_pinned(const attnd_device_t *device, void *memory) {
 }
 
 attnd_status_t device_pin(const attnd_device_t *device, void *memory, size_t bytes) {
-    return device->backend->pin(memory, bytes);
+    return device_is_gpu(device) ? device->backend->pin(memory, bytes) : ATTND_OK;
 }
 
 void device_unpin(const attnd_device_t *device, void *memory) {
@@ -130,7 +132,7 @@ void device_unimport(const attnd_device_t *device, void *memory) {
 
 attnd_status_t stream_create(const attnd_device_t *device, bool urgent, void **stream) {
     *stream = NULL;
-    return device->backend->stream_create(urgent, stream);
+    return device_is_gpu(device) ? device->backend->stream_create(urgent, stream) : ATTND_OK;
 }
 
 void stream_destroy(const attnd_device_t *device, void *stream) {
@@ -139,11 +141,12 @@ void stream_destroy(const attnd_device_t *device, void *stream) {
 }
 
 attnd_status_t stream_poll(const attnd_device_t *device, void *stream, bool *done) {
-    return device->backend->stream_poll(stream, done);
+    *done = true;
+    return device_is_gpu(device) ? device->backend->stream_poll(stream, done) : ATTND_OK;
 }
 
 attnd_status_t attnd_synchronize(const attnd_device_t *device, void *stream) {
-    return device->backend->synchronize(stream);
+    return device_is_gpu(device) ? device->backend->synchronize(stream) : ATTND_OK;
 }
 
 attnd_status_t attnd_copy(const attnd_device_t *device, void *to, const void *from, size_t bytes,
