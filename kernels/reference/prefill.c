@@ -51,7 +51,8 @@ attnd_status_t prefill_case_make(fixture_t *fixture, prefill_case_t *c) {
         TRY(buffer_from(fixture, &c->first, ATTND_INT32, tokens, c->kv_first));
     if (c->kv_last)
         TRY(buffer_from(fixture, &c->last, ATTND_INT32, tokens, c->kv_last));
-    TRY(buffer_random(fixture, &c->q, a->dtype, rows * (a->head_dim + c->padding), 1));
+    TRY(buffer_random(fixture, &c->q, a->dtype, rows * (a->head_dim + c->padding),
+                      c->q_deviation ? c->q_deviation : 1));
     TRY(make_keys(fixture, c, &c->k, a->head_dim));
     TRY(make_keys(fixture, c, &c->v, a->head_dim_v));
     if (c->with_sinks)
@@ -85,13 +86,17 @@ attnd_status_t prefill_case_plan(fixture_t *fixture, const prefill_case_t *c) {
     return attnd_paged_attention_plan(fixture->plan, &problem);
 }
 
-attnd_status_t prefill_case_run(fixture_t *fixture, const prefill_case_t *c) {
+attnd_paged_attention_tensors_t prefill_case_paged_tensors(const prefill_case_t *c) {
     int64_t stride = c->attention.head_dim + c->padding,
             stride_v = c->attention.head_dim_v + c->padding;
-    attnd_prefill_tensors_t dense = {
+    return (attnd_paged_attention_tensors_t){
         .q = {c->q.data, .head_stride = stride},
         .k = {c->k.data, .head_stride = stride},
         .v = {c->v.data, .head_stride = stride_v},
+        .num_pages = c->pages.num_pages,
+        .kv_indices = c->pages.indices.data,
+        .k_scale = c->fp8 ? K_SCALE : 1,
+        .v_scale = c->fp8 ? V_SCALE : 1,
         .sinks = c->sinks.data,
         .o = {c->o.data, .head_stride = stride_v},
         .lse = c->lse.data,
@@ -99,24 +104,17 @@ attnd_status_t prefill_case_run(fixture_t *fixture, const prefill_case_t *c) {
         .kv_first = c->first.data,
         .kv_last = c->last.data,
     };
-    if (!c->page_size)
-        return attnd_prefill_run(fixture->plan, &dense, &fixture->launch);
-    attnd_paged_attention_tensors_t paged = {
-        .q = dense.q,
-        .k = {c->k.data, .head_stride = stride},
-        .v = {c->v.data, .head_stride = stride_v},
-        .num_pages = c->pages.num_pages,
-        .kv_indices = c->pages.indices.data,
-        .sinks = dense.sinks,
-        .o = dense.o,
-        .lse = dense.lse,
-        .k_scale = c->fp8 ? K_SCALE : 1,
-        .v_scale = c->fp8 ? V_SCALE : 1,
-        .lengths = c->lengths,
-        .kv_first = dense.kv_first,
-        .kv_last = dense.kv_last,
-    };
-    return attnd_paged_attention_run(fixture->plan, &paged, &fixture->launch);
+}
+
+attnd_status_t prefill_case_run(fixture_t *fixture, const prefill_case_t *c) {
+    attnd_paged_attention_tensors_t t = prefill_case_paged_tensors(c);
+    if (c->page_size)
+        return attnd_paged_attention_run(fixture->plan, &t, &fixture->launch);
+    attnd_rows_t k = {t.k.data, .head_stride = t.k.head_stride};
+    attnd_rows_t v = {t.v.data, .head_stride = t.v.head_stride};
+    attnd_prefill_tensors_t dense = {t.q,   k,         v,          t.sinks,  t.o,
+                                     t.lse, t.lengths, t.kv_first, t.kv_last};
+    return attnd_prefill_run(fixture->plan, &dense, &fixture->launch);
 }
 
 /* ---- The reference ---- */

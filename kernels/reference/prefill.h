@@ -14,6 +14,7 @@ typedef struct {
     int32_t page_size; /* 0 goes through attnd_prefill, others through attnd_paged_attention */
     int32_t padding;   /* unused elements after each head's row; a multiple of 8 */
     bool with_sinks, with_lse;
+    float q_deviation;                 /* default 1 */
     const int32_t *kv_first, *kv_last; /* each optional, with a value for every row */
     attnd_bounds_t bounds;             /* if set, the lengths are on the device */
     /* Paged KV only. */
@@ -32,6 +33,9 @@ typedef struct {
 attnd_status_t prefill_case_make(fixture_t *fixture, prefill_case_t *c);
 attnd_status_t prefill_case_plan(fixture_t *fixture, const prefill_case_t *c);
 attnd_status_t prefill_case_run(fixture_t *fixture, const prefill_case_t *c);
+
+/* What prefill_case_run passes for paged KV. */
+attnd_paged_attention_tensors_t prefill_case_paged_tensors(const prefill_case_t *c);
 
 /* Compares `samples` rows of one head, or all if there are no more, with the reference. */
 attnd_status_t prefill_case_check(const prefill_case_t *c, int64_t samples);

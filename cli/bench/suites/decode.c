@@ -1,6 +1,6 @@
 #include "cli/bench/suite.h"
 #include "core/random.h"
-#include "kernels/reference/paged.h"
+#include "kernels/reference/prefill.h"
 
 typedef struct {
     int batch_size, seq_len, q_len;
@@ -15,8 +15,8 @@ static const flag_t flags[] = {
     INT_FLAG(shape_t, q_len, 1, 1 << 16, "query tokens of each sequence, masked causally"),
     INT_FLAG(shape_t, num_q_heads, 1, 1024, "query heads"),
     INT_FLAG(shape_t, num_kv_heads, 1, 1024, "KV heads"),
-    INT_FLAG(shape_t, head_dim, 32, 256, "head size"),
-    INT_FLAG(shape_t, page_size, 1, 256, "tokens in a page; pages are shuffled"),
+    INT_FLAG(shape_t, head_dim, 8, 512, "head size"),
+    INT_FLAG(shape_t, page_size, 1, 4096, "tokens in a page; pages are shuffled"),
     DTYPE_FLAG(shape_t, kv_dtype, DT_HALF | DT(FP8_E4M3), "of the pools; FP8 has BF16 queries"),
     SWITCH_FLAG(shape_t, ragged, "lengths are log-uniform from 16 to --seq-len"),
     SWITCH_FLAG(shape_t, batch_invariant, "plan with batch_invariant"),
@@ -58,39 +58,40 @@ static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state
                        (keys * shape->num_kv_heads * (double)dtype_size(shape->kv_dtype) +
                         2.0 * shape->q_len * shape->num_q_heads);
     }
-    paged_case_t *c = state;
-    *c = (paged_case_t){
-        .problem.attention = {.dtype = shape->kv_dtype == ATTND_FP16 ? ATTND_FP16 : ATTND_BF16,
-                              .num_q_heads = shape->num_q_heads,
-                              .num_kv_heads = shape->num_kv_heads,
-                              .head_dim = shape->head_dim,
-                              .causal = true},
-        .problem.kv_dtype = shape->kv_dtype,
-        .problem.batch = {.batch_size = shape->batch_size, .page_size = shape->page_size},
+    prefill_case_t *c = state;
+    *c = (prefill_case_t){
+        .attention = {.dtype = shape->kv_dtype == ATTND_FP16 ? ATTND_FP16 : ATTND_BF16,
+                      .num_q_heads = shape->num_q_heads,
+                      .num_kv_heads = shape->num_kv_heads,
+                      .head_dim = shape->head_dim,
+                      .head_dim_v = shape->head_dim,
+                      .causal = true},
+        .batch_size = shape->batch_size,
+        .page_size = shape->page_size,
+        .fp8 = shape->kv_dtype == ATTND_FP8_E4M3,
+        .with_lse = true,
         .q_lens = q_lens,
         .kv_lens = kv_lens,
     };
     attnd_plan_configure(fixture->plan,
                          &(attnd_plan_options_t){.batch_invariant = shape->batch_invariant});
-    return paged_case_make(fixture, c);
+    return prefill_case_make(fixture, c);
 }
 
 static attnd_status_t plan(fixture_t *fixture, void *state) {
-    const paged_case_t *c = state;
-    return attnd_paged_attention_plan(fixture->plan, &c->problem);
+    return prefill_case_plan(fixture, state);
 }
 
 static attnd_status_t run(fixture_t *fixture, void *state) {
-    const paged_case_t *c = state;
-    return attnd_paged_attention_run(fixture->plan, &c->tensors, &fixture->launch);
+    return prefill_case_run(fixture, state);
 }
 
 static attnd_status_t check(fixture_t *fixture, void *state) {
     (void)fixture;
-    const paged_case_t *c = state;
-    int64_t keys = c->table.num_pages / c->table.batch_size * (int64_t)c->table.page_size;
-    return paged_case_check(state, max64(2, 16384 / max64(keys, 512)));
+    const prefill_case_t *c = state;
+    int64_t keys = c->pages.num_pages / c->pages.batch_size * (int64_t)c->pages.page_size;
+    return prefill_case_check(state, max64(2, 16384 / max64(keys, 512)));
 }
 
-SUITE(decode, paged_case_t, plan,
+SUITE(decode, prefill_case_t, plan,
       "Paged grouped-query attention for a few new tokens of each sequence.");
