@@ -11,6 +11,7 @@ import attnd
 import pytest
 import torch
 from attnd import kernels
+from attnd.mapped import fingerprint
 from harness import ARGS, BINARY, ROOT, eventually
 
 GQA = {"dtype": torch.bfloat16, "num_kv_heads": 2, "head_dim": 64, "page_size": 4, "num_layers": 2}
@@ -279,3 +280,47 @@ def test_the_c_example_goes_on_from_its_last_run(daemon, device, tmp_path):
     with daemon.open_cache("c-example") as cache:
         cache.resume(7).fork()  # so that the next run must copy its last page
         assert run() == "40 tokens attend to 20.5\n"
+
+
+def test_a_step_that_wrote_only_some_layers_is_not_committed(mapped):
+    sequence, rows = mapped.cache.sequence(), randn(mapped.device, 3, 2, 64)
+    with pytest.raises(ValueError, match="has not written layer 1"), mapped.step(sequence, 3) as step:
+        step.append(0, rows, rows)
+    with (
+        pytest.raises(ValueError, match="has not written layer 0"),
+        mapped.step(sequence, 3, ahead=4) as step,
+    ):
+        step.append(1, rows, rows)
+        step.advance()
+    with mapped.step(sequence, 3) as step:
+        step.append(0, rows, rows)
+        step.keep(0)
+    assert sequence.lengths == sequence.refresh()["lengths"] == [0, 0]
+    with mapped.step(sequence, 3) as step:
+        step.append(0, rows, rows)
+        kernels.kv_append(rows, rows, mapped.pools["k"][1], mapped.pools["v"][1], step.slots)
+    assert sequence.refresh()["lengths"] == [3, 3]
+
+
+def test_mistakes_in_a_step_are_named(mapped):
+    sequence, rows = mapped.cache.sequence(), randn(mapped.device, 3, 2, 64)
+    with pytest.raises(ValueError, match="3 new rows.*add up to 2"), mapped.step(sequence, 2) as step:
+        step.paged_attention(0, rows, rows, rows)
+    with pytest.raises(ValueError, match="v is given without k"), mapped.step(sequence, 3) as step:
+        step.paged_attention(0, rows, v=rows)
+    with pytest.raises(ValueError, match="has ended"):
+        step.keep(1)
+    assert sequence.refresh()["lengths"] == [0, 0]
+
+
+def test_a_fingerprint_tells_related_weights_apart(mapped):
+    weight = randn(mapped.device, 16, 4096)
+    nudged = weight.clone()
+    nudged[-1, -1] += 1
+    packed = torch.arange(4096, dtype=torch.int32, device=mapped.device)
+    others = [-weight, 2 * weight, weight.flip(0), weight.flip(1), nudged, packed, packed + 2**16]
+    assert len({fingerprint([each]) for each in [weight, *others]}) == 1 + len(others)
+    unaligned = torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view_as(weight)
+    for same in (weight.float(), weight.cpu(), weight.T.contiguous().T, unaligned):
+        assert fingerprint([same]) == fingerprint([weight])
+    assert fingerprint([torch.tensor(1.0), torch.ones(0)]) != fingerprint([torch.tensor(2.0), torch.ones(0)])

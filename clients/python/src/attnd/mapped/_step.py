@@ -39,6 +39,8 @@ class Step:
         self._sequences: list[_Sequence] = []
         self._lease: int | None = None
         self._plans: dict[Any, Any] = {}
+        self._appended: set[int] = set()
+        """The layers that `append` has written."""
         self._spare_plans: dict[Any, Any] = {}
         """Those of before `advance`, which cost less to plan again than to make."""
 
@@ -65,6 +67,10 @@ class Step:
     @functools.cached_property
     def slots(self) -> Tensor:
         """Of each new token, for `kernels.kv_append`."""
+        return self._slots
+
+    @functools.cached_property
+    def _slots(self) -> Tensor:
         return self._upload(
             self._pages.slots(runs(self.start_pos, self.counts), self.counts, self._cache.page_size)
         )
@@ -87,8 +93,21 @@ class Step:
     def append(self, layer: int, k: Tensor, v: Tensor | None) -> None:
         """Writes the new rows of one layer. In an MLA cache they are `ckv` and `kpe`."""
         k_pool, v_pool = self._layer(layer)
+        if len(k) != len(self._slots):
+            raise ValueError(
+                f"there are {len(k)} new rows, and the step's counts add up to {len(self._slots)}"
+            )
         k_scale, v_scale = self._cache.scales[layer]
-        kernels.kv_append(k, v, k_pool, v_pool, self.slots, k_scale=k_scale, v_scale=v_scale)
+        kernels.kv_append(k, v, k_pool, v_pool, self._slots, k_scale=k_scale, v_scale=v_scale)
+        self._appended.add(layer)
+
+    def _check_all_appended(self) -> None:
+        """Pages come with other sequences' rows in them, which must not become this one's. A frontend
+        that takes `slots` writes rows itself, so it cannot be checked."""
+        if 0 < len(self._appended) < self._cache.num_layers and "slots" not in vars(self):
+            layer = min(set(range(self._cache.num_layers)) - self._appended)
+            if (self._lengths > self.start_pos).any():
+                raise ValueError(f"the step has not written layer {layer}; write every layer, or keep(0)")
 
     def paged_attention(
         self,
@@ -107,6 +126,8 @@ class Step:
         k_pool, v_pool = self._layer(layer)
         if k is not None:
             self.append(layer, k, v)
+        elif v is not None:
+            raise ValueError("v is given without k; give both or neither")
         kv_ranges = kv_first is not None or kv_last is not None
         key = q.dtype, q.shape[1], causal, kv_ranges, *scores.items()
         if (plan := self._plans.get(key)) is None:
@@ -155,6 +176,8 @@ class Step:
         ckv_pool, kpe_pool = self._layer(layer)
         if ckv is not None:
             self.append(layer, ckv, kpe)
+        elif kpe is not None:
+            raise ValueError("kpe is given without ckv; give both or neither")
         key = q_nope.dtype, q_nope.shape[1], sm_scale, causal
         if (plan := self._plans.get(key)) is None:
             plan = self._spare_plans.get(key) or kernels.MlaPlan(self._pools.device)
@@ -184,6 +207,7 @@ class Step:
 
     def keep(self, counts: Counts) -> None:
         """Commits only this many of each sequence's new tokens, such as the drafts that were accepted."""
+        self._layer(0)
         kept = self._numbers("counts", counts)
         if ((kept < 0) | (kept > self.counts)).any():
             raise InvalidArgument(f"counts is {counts!r:.60}; keep from 0 to as many as were reserved")
@@ -196,6 +220,7 @@ class Step:
         the pages that are new. If there is no room for them, the commit stands and the step has ended.
         """
         self._layer(0)
+        self._check_all_appended()
         new, lengths = self._numbers("counts", counts), self._lengths
         if self._ahead and (new >= 0).all() and (lengths + new <= self._leased_to).all():
             self._move(lengths, new)
@@ -257,7 +282,8 @@ class Step:
         self.start_pos, self.counts = start_pos, counts
         self._lengths = self.kv_lens = start_pos + counts
         self._spare_plans, self._plans = self._plans, {}
-        for name in ("batch", "positions", "slots"):
+        self._appended.clear()
+        for name in ("batch", "positions", "slots", "_slots"):
             vars(self).pop(name, None)
 
     def _commit_fields(self) -> dict[str, Any]:
@@ -293,6 +319,7 @@ class Step:
 
     def _commit(self) -> None:
         if self._lease is not None:
+            self._check_all_appended()
             self._end("POST", f"{self._path}/{self._lease}/commit", self._commit_fields())
 
     def _abort(self) -> None:
