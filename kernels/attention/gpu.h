@@ -2,6 +2,7 @@
  * its tiles on the host or on the device, and launching them. */
 #pragma once
 
+#include "core/dtype.h"
 #include "kernels/attention/schedule.h"
 
 BEGIN_C
@@ -69,7 +70,17 @@ attnd_status_t find_prefixes_launch(const attnd_device_t *device, const schedule
                                     const int32_t *kv_indices, int32_t page_size,
                                     attnd_shared_prefix_t *prefixes, void *stream);
 
-/* ---- For tests ---- */
+/* ---- For the files behind this header, and their tests ---- */
+
+static inline int32_t group_size(const attnd_attention_t *attention) {
+    return attention->num_q_heads / attention->num_kv_heads;
+}
+
+/* Of one key and its value, in one head. */
+static inline size_t gpu_key_bytes(const gpu_problem_t *problem) {
+    const attnd_attention_t *attention = &problem->attention;
+    return (size_t)(attention->head_dim + attention->head_dim_v) * dtype_size(problem->kv_dtype);
+}
 
 typedef struct {
     const tile_kernel_t *kernels[NUM_KERNELS]; /* NULL: not launched */
@@ -82,6 +93,12 @@ typedef struct {
     size_t slices_offset;                   /* in the table */
     size_t scratch_offset, prefixes_offset; /* in the workspace, after the partial results */
 } gpu_plan_t;
+
+/* Fills in the schedule's shapes, costs and decode_q_len, and drops a kernel that gets no tiles. */
+void gpu_choose_kernels(attnd_plan_t *plan, const gpu_problem_t *problem, gpu_plan_t *gpu);
+
+/* Appends the end of each slice to the table that `schedule` has filled. */
+attnd_status_t gpu_write_slices(attnd_plan_t *plan, const schedule_t *schedule, gpu_plan_t *gpu);
 
 /* gpu_attention_plan with given kernels. `decode` may be NULL. */
 attnd_status_t gpu_attention_plan_with(attnd_plan_t *plan, const gpu_problem_t *problem,

@@ -44,7 +44,7 @@ struct kv_stream {
 
     __device__ int page_of(int first_key) const {
         int key = first_key + lane_id() % S::KEYS;
-        return key < key_end ? indices[p.pages.page(key)] : 0;
+        return key < key_end ? indices[p.pages.quotient(key)] : 0;
     }
 
     __device__ void copy(uint32_t slot, const pool_view &pool, int dim, int first_key,
@@ -52,7 +52,7 @@ struct kv_stream {
         if (first_key < key_end)
             gather_rows<S::KEYS>(
                 typename S::tile{slot}, 0,
-                pool.row(page, p.pages.token(first_key + lane_id() % S::KEYS), kv_head),
+                pool.row(page, p.pages.remainder(first_key + lane_id() % S::KEYS), kv_head),
                 key_end - first_key, dim * sizeof(typename S::element) / 16, policy);
         cp_async_commit();
     }
@@ -301,7 +301,7 @@ __global__ void __launch_bounds__(32 * S::WARPS, SM_WARPS / S::WARPS)
     if (index >= (blockIdx.x + 1) * at_once / gridDim.x)
         return;
     while (index < range.count) {
-        tile_t tile = find_tile(p.args, range.first + index);
+        tile_t tile = find_tile<PLANNING_KEYS>(p.args, range.first + index);
         attend<S>(p, tile, way, warps, rings + warp * S::RING_BYTES);
         uint32_t ticket = range.count;
         if (range.count > at_once && way == 0 && lane_id() == 0)

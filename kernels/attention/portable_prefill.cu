@@ -48,7 +48,7 @@ struct kv_source {
         int key = step_key + first_row + lane_id() % WARP_KEYS;
         if (p.args.page_size == 0)
             return start;
-        return key < end ? p.args.tensors.kv_indices[(int64_t)start + p.pages.page(key)] : 0;
+        return key < end ? p.args.tensors.kv_indices[(int64_t)start + p.pages.quotient(key)] : 0;
     }
 
     /* The pool's columns from `column` up to `dim`. */
@@ -56,7 +56,7 @@ struct kv_source {
     __device__ void copy(Tile to, const pool_view &pool, int column, int dim, int step_key,
                          int page) const {
         int key = step_key + first_row, num_chunks = (dim - column) / 8;
-        const char *source = pool.row(page, p.pages.token(key + lane_id() % WARP_KEYS), head);
+        const char *source = pool.row(page, p.pages.remainder(key + lane_id() % WARP_KEYS), head);
         if (is_fp8())
             for_each_chunk<WARP_KEYS>(
                 to, first_row, source + column, [&](int row, int chunk, uint32_t at, char *from) {
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(32 * S::WARPS, 2)
     allow_next_kernel();
     tile_range range(p.args, PREFILL_KERNEL);
     for (uint32_t i = blockIdx.x; i < range.count; i += gridDim.x) {
-        attend<S>(p, find_tile(p.args, range.first + i), shared_address(shared));
+        attend<S>(p, find_tile<S::KEYS>(p.args, range.first + i), shared_address(shared));
         __syncwarp();
     }
 }

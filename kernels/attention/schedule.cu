@@ -8,7 +8,7 @@ namespace {
 constexpr int THREADS = 1024;
 constexpr size_t MAX_SHARED_BYTES = 47 * KIB;
 
-/* Its time is mostly that of fetching its code, so batches with no prefixes leave theirs out. */
+/* The code for prefixes is left out where there are none, since it would be fetched cold. */
 template <bool InShared, bool Prefixes>
 __global__ void __launch_bounds__(THREADS, 1)
     plan_tiles(const __grid_constant__ schedule_t schedule, schedule_scratch_t *scratch) {

@@ -91,7 +91,7 @@ typedef struct {
 /* ---- Segments ---- */
 
 HOST_DEVICE segment_t sequence_segment(const attnd_lengths_t *lengths, int32_t b) {
-    segment_t segment = {0, 0, 0, 0, 0, 1, NO_SLOT, false};
+    segment_t segment = {0, 0, 0, 0, 0, 1, NO_SLOT, false, 0, 0, {0}};
     segment.q_start = lengths->qo_indptr[b];
     segment.q_len = lengths_q_len(lengths, b);
     segment.kv_start = lengths_kv_start(lengths, b);
@@ -131,7 +131,7 @@ HOST_DEVICE segment_t segment_at(const planner_t *p, int32_t i) {
         return segment;
     }
     const prefix_group_t *group = &p->arrays.groups[i - in->batch_size];
-    segment_t segment = {0, 0, 0, 0, group->length, 1, NO_SLOT, true};
+    segment_t segment = {0, 0, 0, 0, group->length, 1, NO_SLOT, true, 0, 0, {0}};
     if (saved_tiles(in, group) > 0) {
         segment.q_len = group->q_len;
         segment.kv_start = sequence_segment(&in->lengths, group->member).kv_start;
@@ -155,7 +155,7 @@ HOST_DEVICE int kernel_of(const schedule_t *in, const segment_t *segment) {
 HOST_DEVICE int32_t steps_at(const attnd_attention_t *attention, const tile_shape_t *shape,
                              const segment_t *segment, int32_t token) {
     tile_t tile = tile_at(attention, shape, segment, token);
-    tile_keep_split(&tile, shape, 0, 1);
+    tile_keep_split(&tile, shape->keys, 0, 1);
     return tile.num_steps;
 }
 
@@ -392,6 +392,18 @@ HOST_DEVICE int32_t invariant_splits(const tile_costs_t *costs, int32_t steps, i
 
 /* ---- The table ---- */
 
+/* Shares the KV heads out evenly over as few sections as fit L2. */
+HOST_DEVICE void divide_segment(const attnd_attention_t *attention, const tile_shape_t *shape,
+                                segment_t *segment) {
+    segment->depth = blocks_of(segment->q_len, shape->tokens);
+    segment->section = shape->head_blocks * shape->column_blocks;
+    if (segment->depth == 1)
+        return;
+    int32_t kv_heads = attention->num_kv_heads;
+    int32_t sections = blocks_of(kv_heads, max32(shape->l2_keys / max32(segment->kv_len, 1), 1));
+    segment->section = segment->section / kv_heads * blocks_of(kv_heads, sections);
+}
+
 HOST_DEVICE void write_segments(planner_t *p) {
     const schedule_t *in = p->in;
     schedule_scratch_t *all = p->all;
@@ -417,6 +429,7 @@ HOST_DEVICE void write_segments(planner_t *p) {
             }
             int32_t place = (kernel == DECODE_KERNEL ? all->segment_ends[PREFILL_KERNEL] : 0) +
                             own->first_segment + p->arrays.ranks[i];
+            divide_segment(&in->attention, &in->shapes[kernel], &segment);
             in->table.segments[place] = segment;
             p->arrays.counts[place] = tiles * segment.splits;
         }

@@ -98,8 +98,7 @@ static attnd_status_t launch_tiles(const attnd_device_t *, const tile_args_t *ar
         .group_tokens = group_tokens,
         .copy_rows = rows,
         .copies = args->shape.keys / rows,
-        .pages = page_divider(args->page_size),
-        .inverse_heads = (int)ceil_div(1 << 16, args->shape.heads),
+        .pages = divider(args->page_size),
         .scales = {attention, args->tensors.k_scale},
         .profile = {launch->profile, launch->profile_bytes},
     };

@@ -94,8 +94,7 @@ struct params {
     int group_tokens;         /* of one group's rows */
     int copy_rows;            /* of one copy of K or V, which lies within a page */
     int copies;               /* of one step */
-    page_divider pages;
-    int inverse_heads; /* 2^16 / shape.heads, rounded up: exact for dividing 64 rows */
+    divider pages;
     score_scales scales;
     profile_buffer profile;
 };

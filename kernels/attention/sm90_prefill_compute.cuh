@@ -234,7 +234,7 @@ struct group_worker {
     }
 
     __device__ __forceinline__ int token_in_group(int row) const {
-        return row_in_group(row) * p.inverse_heads >> 16;
+        return token_of_row(p.args.shape, row_in_group(row));
     }
 
     __device__ __forceinline__ tile_row row_of(const tile_t &tile, int row) const {

@@ -39,7 +39,7 @@ struct key_ring {
     }
 
     __device__ __forceinline__ int page_of(const tile_t &tile, int key) const {
-        return p.args.tensors.kv_indices[(int64_t)tile.kv_start + p.pages.page(key)];
+        return p.args.tensors.kv_indices[(int64_t)tile.kv_start + p.pages.quotient(key)];
     }
 
     __device__ __forceinline__ void open_stage() {
@@ -77,7 +77,6 @@ struct key_copier {
         if (step > tile.first_step)
             look_up(tile, step - 1);
 
-        ring.open_stage();
         if (p.blocks == 2)
             copy<true>(tile, own);
         else
@@ -94,7 +93,8 @@ struct key_copier {
     __device__ __forceinline__ clipped_rows own_rows(const tile_t &tile, int step) const {
         const attnd_pool_t &pool = ring.pool();
         int key = own_key(step);
-        return {origin + next_page * pool.page_stride + ring.p.pages.token(key) * pool.token_stride,
+        return {origin + next_page * pool.page_stride +
+                    ring.p.pages.remainder(key) * pool.token_stride,
                 count_rows(tile, key), ring.p.copy_rows, pool.token_stride};
     }
 
@@ -114,7 +114,8 @@ struct key_copier {
         const params &p = ring.p;
         copy_pages<Multicast>(ring.landing(), Ring::VALUES ? &p.v : &p.k, own, p.copies,
                               p.copy_rows, ring.landed(), uniform(ring.first_column(tile)),
-                              ring.evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
+                              ring.evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL,
+                              [&] { ring.open_stage(); });
     }
 };
 
@@ -143,7 +144,7 @@ struct key_gatherer {
 
         int key_begin = tile.key_begin;
         auto offset_of = [&](int i) {
-            uint32_t token = p.pages.token(max(own_key(step, i), key_begin));
+            uint32_t token = p.pages.remainder(max(own_key(step, i), key_begin));
             return 2 *
                    (origin + pages[i] * ring.pool().page_stride + token * ring.pool().token_stride);
         };

@@ -37,7 +37,7 @@ __device__ __forceinline__ void claim_tile(const params &p, shared_storage<C> &s
             index += atomicInc(&p.args.table.counts->tickets[PREFILL_KERNEL], count - 1);
         index = uniform(index);
     }
-    tile_t tile = index < count ? find_tile(p.args, p.args.first_tile + index) : tile_t{};
+    tile_t tile = index < count ? find_tile<C::KEYS>(p.args, p.args.first_tile + index) : tile_t{};
     if (lane_id() == 0)
         publish_tile(p, shared, n, tile);
     __syncwarp();

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/tiles.h"
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/tile/divider.cuh"
 #include "kernels/tile/merge.cuh"
 #include "kernels/tile/paged.cuh"
 
@@ -11,7 +12,7 @@ struct gathering_params {
     tile_args_t args;
     pool_view k, v;
     score_scales scales;
-    page_divider pages;
+    divider pages;
 
     explicit gathering_params(const tile_args_t &args)
         : args(args), k(args.tensors.k, args.kv_dtype == ATTND_FP8_E4M3 ? 1 : 2),
@@ -25,6 +26,7 @@ struct gathering_params {
 __device__ __forceinline__ int warp_search(const int32_t *values, int count, int wanted) {
     constexpr int TRIES = 8;
     int first = 0;
+#pragma unroll 1
     while (count > 1) {
         int stride = blocks_of(count, 32 * TRIES), below = 0;
 #pragma unroll
@@ -66,7 +68,8 @@ __device__ __forceinline__ void narrow_keys(const tile_tensors_t &t, int token, 
         end = min(end - 1, max(t.kv_last[token], -1)) + 1;
 }
 
-/* Whole warp. Tile number `index`. */
+/* Whole warp. Tile number `index`, for a kernel whose steps have KEYS keys. */
+template <int KEYS>
 __device__ __forceinline__ tile_t find_tile(const tile_args_t &args, int index) {
     int at = warp_search(args.table.first_tiles, args.table.num_segments, index), split;
     segment_t segment = args.table.segments[at];
@@ -83,7 +86,7 @@ __device__ __forceinline__ tile_t find_tile(const tile_args_t &args, int index) 
         tile.key_begin = __reduce_min_sync(ALL_LANES, least);
         tile.key_end = __reduce_max_sync(ALL_LANES, most);
     }
-    tile_keep_split(&tile, &args.shape, split, segment.splits);
+    tile_keep_split(&tile, KEYS, split, segment.splits);
     return tile;
 }
 
@@ -100,6 +103,10 @@ __device__ __forceinline__ int kv_head_of(const attnd_attention_t &attention, co
     return (uint32_t)tile.head / ((uint32_t)attention.num_q_heads / attention.num_kv_heads);
 }
 
+__device__ __forceinline__ int token_of_row(const tile_shape_t &shape, int row) {
+    return row * shape.inverse_heads >> 16;
+}
+
 /* A row of a tile. */
 struct tile_row {
     int token, head; /* within the tile; among all query heads */
@@ -112,7 +119,8 @@ struct tile_row {
     }
 
     __device__ __forceinline__ tile_row(const tile_args_t &args, const tile_t &tile, uint32_t row)
-        : tile_row(args, tile, row / args.shape.heads, row % args.shape.heads) {
+        : tile_row(args, tile, token_of_row(args.shape, row),
+                   row - token_of_row(args.shape, row) * args.shape.heads) {
     }
 
     __device__ __forceinline__ const uint16_t *q(const tile_args_t &args,

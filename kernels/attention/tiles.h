@@ -42,6 +42,9 @@ typedef struct {
     int32_t splits;
     int32_t slot; /* of its first token in its first split; they run [split][token] */
     int32_t is_prefix;
+    int32_t depth;   /* the tiles that cover its tokens */
+    int32_t section; /* the tiles that cover a token in one section */
+    int32_t unused[2];
 } segment_t;
 
 /* Where one sequence's partial results lie. */
@@ -75,10 +78,11 @@ typedef struct {
 
 typedef struct {
     int32_t tokens, heads;
+    int32_t inverse_heads; /* 2^16 / heads, rounded up: exact for dividing a row's number */
     int32_t keys;          /* of one step through them */
     int32_t columns;       /* of V */
     int32_t head_blocks;   /* the tiles that cover a token's heads, */
-    int32_t column_blocks; /* and a row's columns */
+    int32_t column_blocks; /* and a row's columns: 1 or 2 */
     int32_t l2_keys;       /* of one KV head, that L2 keeps for other tiles */
 } tile_shape_t;
 
@@ -129,20 +133,18 @@ HOST_DEVICE tile_t tile_at(const attnd_attention_t *attention, const tile_shape_
     return tile;
 }
 
-/* Leaves the tile one of `splits` even shares of its steps. */
-HOST_DEVICE void tile_keep_split(tile_t *tile, const tile_shape_t *shape, int32_t split,
-                                 int32_t splits) {
-    int32_t first = (int32_t)((uint32_t)tile->key_begin / (uint32_t)shape->keys);
-    int32_t steps =
-        tile->key_begin < tile->key_end ? blocks_of(tile->key_end, shape->keys) - first : 0;
+/* Leaves the tile one of `splits` even shares of its steps, which have `keys` keys each. */
+HOST_DEVICE void tile_keep_split(tile_t *tile, int32_t keys, int32_t split, int32_t splits) {
+    int32_t first = (int32_t)((uint32_t)tile->key_begin / (uint32_t)keys);
+    int32_t steps = tile->key_begin < tile->key_end ? blocks_of(tile->key_end, keys) - first : 0;
     if (splits > 1) {
         int32_t each = (int32_t)((uint32_t)steps / (uint32_t)splits),
                 longer = steps - each * splits;
         first += split * each + min32(split, longer);
         steps = each + (split < longer);
     }
-    tile->key_begin = steps ? max32(tile->key_begin, first * shape->keys) : 0;
-    tile->key_end = steps ? min32(tile->key_end, (first + steps) * shape->keys) : 0;
+    tile->key_begin = steps ? max32(tile->key_begin, first * keys) : 0;
+    tile->key_end = steps ? min32(tile->key_end, (first + steps) * keys) : 0;
     tile->first_step = steps ? first : 0;
     tile->num_steps = max32(steps, 1);
 }
@@ -150,23 +152,20 @@ HOST_DEVICE void tile_keep_split(tile_t *tile, const tile_shape_t *shape, int32_
 /* The segment's tile number `rank`, but for tile_keep_split with `*split`. */
 HOST_DEVICE tile_t tile_of_rank(const attnd_attention_t *attention, const tile_shape_t *shape,
                                 const segment_t *segment, uint32_t rank, int32_t *split) {
-    uint32_t kv_heads = (uint32_t)attention->num_kv_heads, splits = (uint32_t)segment->splits;
-    uint32_t depth = (uint32_t)blocks_of(segment->q_len, shape->tokens);
+    uint32_t depth = (uint32_t)segment->depth, splits = (uint32_t)segment->splits;
     uint32_t first = 0, width = (uint32_t)(shape->head_blocks * shape->column_blocks);
-    if (depth > 1) {
-        uint32_t fitting = (uint32_t)shape->l2_keys / (uint32_t)max32(segment->kv_len, 1);
-        int32_t sections = blocks_of((int32_t)kv_heads, max32((int32_t)fitting, 1));
-        uint32_t section = (uint32_t)blocks_of((int32_t)kv_heads, sections) * (width / kv_heads);
+    uint32_t section = (uint32_t)segment->section;
+    if (section < width) {
         first = rank / (depth * splits * section) * section;
         rank -= first * depth * splits;
         width = (uint32_t)min32((int32_t)(width - first), (int32_t)section);
     }
     uint32_t across = first + rank % width, down = rank / width;
-    tile_t tile =
-        tile_at(attention, shape, segment, (int32_t)(depth - 1 - down / splits) * shape->tokens);
-    tile.head = (int32_t)(across / (uint32_t)shape->column_blocks) * shape->heads;
-    tile.column = (int32_t)(across % (uint32_t)shape->column_blocks) * shape->columns;
-    *split = (int32_t)(down % splits);
+    uint32_t row = splits > 1 ? down / splits : down, halves = (uint32_t)shape->column_blocks - 1;
+    tile_t tile = tile_at(attention, shape, segment, (int32_t)(depth - 1 - row) * shape->tokens);
+    tile.head = (int32_t)(across >> halves) * shape->heads;
+    tile.column = (int32_t)(across & halves) * shape->columns;
+    *split = (int32_t)(down - row * splits);
     tile.slot += *split * segment->q_len;
     return tile;
 }

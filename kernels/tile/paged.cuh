@@ -9,24 +9,6 @@
 #include "kernels/tile/tile.cuh"
 #include <attnd/attention.h>
 
-/* Divides a key below 2^31 by the page size, by multiplying. A size of 0 is one endless page. */
-struct page_divider {
-    uint32_t size, shift, multiplier;
-
-    explicit page_divider(uint32_t page_size)
-        : size(page_size), shift(size > 1 ? 32 - __builtin_clz(size - 1) : 0),
-          multiplier(size ? (uint32_t)ceil_div(1LL << (31 + shift), size) : 0) {
-    }
-
-    __device__ __forceinline__ uint32_t page(uint32_t key) const {
-        return __umulhi(2 * key, multiplier) >> shift;
-    }
-
-    __device__ __forceinline__ uint32_t token(uint32_t key) const {
-        return key - page(key) * size;
-    }
-};
-
 /* A pool of keys or values, with its strides in bytes. */
 struct pool_view {
     const char *data;
@@ -44,34 +26,43 @@ struct pool_view {
 };
 
 /* By TMA, in `copies` boxes of `copy_rows` rows, each within a page. Lane i gives the rows of box i
- * in `own`. With Multicast, both blocks of the cluster receive the tile and its signal. The counts
- * are references to kernel parameters, which then take no registers. */
-template <bool Multicast, typename Tile>
-__device__ __forceinline__ void copy_pages(Tile &tile, const CUtensorMap *map,
-                                           const clipped_rows &own, const int &copies,
-                                           const int &copy_rows, mbarrier_t *full, int column = 0,
-                                           l2_policy policy = L2_EVICT_NORMAL) {
-    if (elect_one()) {
-        mbarrier_arrive_expect(full, sizeof tile);
-        if (Multicast)
-            mbarrier_arrive_expect_remote(full, sizeof tile, cluster_rank() ^ 1);
-    }
+ * in `own`. With Multicast, both blocks of the cluster receive the tile and its signal.
+ * `await_room` is called as late as can be: each instruction after it delays the data. */
+template <bool Multicast, typename Tile, typename Await>
+__device__ __forceinline__ void
+copy_pages(Tile &tile, const CUtensorMap *map, const clipped_rows &own, int copies, int copy_rows,
+           mbarrier_t *full, int column, l2_policy policy, Await await_room) {
+    int row, low, high;
     char *to = tile.panels[0];
-#pragma unroll 4
-    for (int lane = 0; lane < copies; lane++, to += copy_rows * Tile::ROW_BYTES) {
-        int row = __shfl_sync(ALL_LANES, own.row, lane);
-        int low = __shfl_sync(ALL_LANES, own.low, lane);
-        int high = __shfl_sync(ALL_LANES, own.high, lane);
+    auto take = [&](int lane) {
+        row = __shfl_sync(ALL_LANES, own.row, lane);
+        low = __shfl_sync(ALL_LANES, own.low, lane);
+        high = __shfl_sync(ALL_LANES, own.high, lane);
+    };
+    auto copy = [&] {
 #pragma unroll
         for (int i = 0; i < Tile::PANELS; i++) {
             const int from[] = {column + i * Tile::PANEL_COLUMNS, row, low, high};
-            if (!elect_one())
-                continue;
             if (Multicast)
                 tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11, policy);
             else
                 tma_load(to + i * Tile::PANEL_BYTES, map, from, full, policy);
         }
+    };
+    take(0);
+    await_room();
+    if (elect_one()) {
+        copy();
+        mbarrier_arrive_expect(full, sizeof tile);
+        if (Multicast)
+            mbarrier_arrive_expect_remote(full, sizeof tile, cluster_rank() ^ 1);
+    }
+#pragma unroll 2
+    for (int lane = 1; lane < copies; lane++) {
+        to += copy_rows * Tile::ROW_BYTES;
+        take(lane);
+        if (elect_one())
+            copy();
     }
 }
 

@@ -87,7 +87,7 @@ static tile_t tile_number(const tile_args_t *args, int32_t index) {
     const segment_t *segment = &args->table.segments[at];
     tile_t tile = tile_of_rank(&args->attention, &args->shape, segment,
                                (uint32_t)(index - args->table.first_tiles[at]), &split);
-    tile_keep_split(&tile, &args->shape, split, segment->splits);
+    tile_keep_split(&tile, args->shape.keys, split, segment->splits);
     return tile;
 }
 
