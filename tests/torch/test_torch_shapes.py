@@ -111,12 +111,15 @@ def test_a_call_like_an_earlier_one_uses_its_own_tensors_and_is_still_checked():
     plan = kernels.PagedAttentionPlan("cpu")
     plan.plan(pages.batch, dtype=torch.bfloat16, num_q_heads=2, num_kv_heads=2, head_dim=64, page_size=8)
     k = pages.pool(2, 64)
-    for v in k, pages.pool(2, 64), pages.pool(2, 128)[..., :64]:
+    for v in k, k, pages.pool(2, 64), pages.pool(2, 128)[..., :64]:
         q, indices = randn("cpu", 2, 2, 64), pages.indices.clone()
         assert_close(plan.run(q, k, v, indices), pages.attend(q, k, v).o)
-    assert len(plan._cache._entries) == 2
+    assert sum(map(len, plan._cache._entries.values())) == 2 and plan.run(q, k, v, indices).is_contiguous()
     with pytest.raises(ValueError, match="q requires a gradient"):
         plan.run(q.clone().requires_grad_(), k, v, indices)
+    for other, message in (q.half(), "is torch.float16"), (q[:1], "has shape"), (q.to("meta"), "is on meta"):
+        with pytest.raises(ValueError, match=f"q {message}"):
+            plan.run(other, k, v, indices)
     with pytest.raises(ValueError, match="q is not aligned"):
         plan.run(randn("cpu", 257)[1:].view(q.shape), k, v, indices)
     indices[1] = 99

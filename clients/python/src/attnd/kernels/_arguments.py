@@ -4,7 +4,7 @@ is checked here."""
 import array
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -185,19 +185,35 @@ class Arguments:
         return placed.data_ptr()
 
 
+def _layout_test(tensor: Tensor) -> Callable[[Tensor], bool]:
+    """Tells whether a tensor has this one's shape, strides, type, device and need of a gradient.
+
+    It is torch.compile's own test of its inputs, and several times as fast as one in Python.
+    """
+    make: Any = torch._C._dynamo.guards.TensorGuards
+    guards = make(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+class _Checked(NamedTuple):
+    words: "array.array[int]"
+    pointers: list[tuple[int, int, Callable[[Tensor], bool]]]  # each tensor's place, word and test
+    value_checks: list[Callable[[Mapping[str, Any]], None]]
+
+
 class ArgumentCache:
-    """Checked argument structs, by the shapes, strides, types and devices that they were made from.
+    """Argument structs that have been checked.
 
     Checking takes longer than most kernels, so a call that is like an earlier one only puts its own
     pointers into a copy of that one's struct. `fields` names each tensor and the field of its pointer.
     """
 
-    _MOST_ENTRIES = 256
+    _MOST_KEYS, _MOST_LAYOUTS = 256, 8
 
     def __init__(self, struct: type[_abi.Struct], fields: Mapping[str, str]) -> None:
         self._names = list(fields)
         self._words = [_abi.offset_of(struct, path) // 8 for path in fields.values()]
-        self._entries: dict[Hashable, tuple[array.array[int], list[Callable[[Mapping[str, Any]], None]]]] = {}
+        self._entries: dict[Hashable, list[_Checked]] = {}  # the newest first
 
     def clear(self) -> None:
         self._entries.clear()
@@ -210,33 +226,33 @@ class ArgumentCache:
         scalars: Sequence[Any],
     ) -> tuple["array.array[int]", object]:
         """describe(arguments, *tensors, *scalars) as 64-bit words, and what must outlive the launch."""
-        try:
-            key: Hashable = (
-                *[
-                    t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad)
-                    for t in tensors
-                ],
-                *scalars,
-                torch.is_grad_enabled(),
-            )
-            entry = self._entries.get(key)
-        except (AttributeError, TypeError):  # not all are tensors
-            key = entry = None
-        if entry is None:
-            arguments = Arguments(device)
-            words = array.array("Q", bytes(describe(arguments, *tensors, *scalars)))
-            if key is not None and not arguments.copies:
-                if len(self._entries) >= self._MOST_ENTRIES:
-                    self._entries.clear()
-                self._entries[key] = words, arguments.value_checks
-            return words, arguments.copies
-        for check in entry[1]:
-            check(dict(zip(self._names, tensors, strict=True)))
-        words = entry[0][:]
-        for word, tensor in zip(self._words, tensors, strict=True):
-            if tensor is not None:
+        key = (*map(type, tensors), *scalars, torch.is_grad_enabled())
+        for checked_words, pointers, value_checks in self._entries.get(key, ()):
+            words = checked_words[:]
+            for place, word, fits in pointers:
+                tensor = tensors[place]
+                if not fits(tensor):
+                    break
                 words[word] = tensor.data_ptr()
-        return words, None
+            else:
+                for check in value_checks:
+                    check(dict(zip(self._names, tensors, strict=True)))
+                return words, None
+
+        arguments = Arguments(device)
+        words = array.array("Q", bytes(describe(arguments, *tensors, *scalars)))
+        if not arguments.copies:  # so all are tensors
+            if len(self._entries) >= self._MOST_KEYS:
+                self._entries.clear()
+            pointers = [(i, self._words[i], _layout_test(t)) for i, t in enumerate(tensors) if t is not None]
+            checked = _Checked(words, pointers, arguments.value_checks)
+            self._entries[key] = [checked, *self._entries.get(key, ())][: self._MOST_LAYOUTS]
+        return words, arguments.copies
+
+
+def template(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """For torch.empty_like, which is three times as fast as torch.empty. It holds one element."""
+    return torch.empty(1, dtype=dtype, device=device).expand(shape)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from . import _abi
-from ._arguments import Arguments, Integers, dtype_code, host_indptr, scale, shape_of
+from ._arguments import Arguments, Integers, dtype_code, host_indptr, scale, shape_of, template
 from ._batch import (
     LENGTH_FIELDS,
     NO_LENGTHS,
@@ -164,6 +164,7 @@ class PrefillPlan(_AttentionPlan):
         self._plan(problem, (count, rows, num_keys, bounds, kv_ranges, bytes(attention)))
         self._dtype, self._dims, self._bounds = dtype, dims, bounds
         self._rows, self._kv_rows = (rows, num_q_heads), (num_keys, num_kv_heads)
+        self._like_out = template(self.device, dtype, *self._rows, dims[1])
         return self
 
     def _describe(self, a: Arguments, k: Tensor, v: Tensor, *rest: Any) -> _abi.Struct:
@@ -200,7 +201,7 @@ class PrefillPlan(_AttentionPlan):
         """Tensors are [tokens, heads, dim]. exp(sinks), FP32 [heads], joins the denominator."""
         self._require_planned()
         if out is None:
-            out = torch.empty((*self._rows, self._dims[1]), dtype=self._dtype, device=self.device)
+            out = torch.empty_like(self._like_out)
         self._launch(
             (k, v, *(lengths or NO_LENGTHS), q, sinks, out, lse, kv_first, kv_last), reuse_table=reuse_table
         )
@@ -254,6 +255,7 @@ class PagedAttentionPlan(_AttentionPlan):
         self._plan(problem, (pages.signature, kv_dtype, kv_ranges, find_shared_prefix, bytes(attention)))
         self._pages, self._dtype, self._kv_dtype, self._dims = pages, dtype, kv_dtype, dims
         self._rows, self._page_shape = (pages.num_rows, num_q_heads), (page_size, num_kv_heads)
+        self._like_out = template(self.device, dtype, *self._rows, dims[1])
         return self
 
     def _describe(
@@ -291,7 +293,7 @@ class PagedAttentionPlan(_AttentionPlan):
         """Caches are [pages, page_size, heads, dim]; in FP8 they hold value / scale."""
         self._require_planned()
         if out is None:
-            out = torch.empty((*self._rows, self._dims[1]), dtype=self._dtype, device=self.device)
+            out = torch.empty_like(self._like_out)
         tensors = (
             k_cache,
             v_cache,

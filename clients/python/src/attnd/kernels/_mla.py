@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from . import _abi
 from ._abi import MLA_LATENT_DIM, MLA_ROPE_DIM
-from ._arguments import Arguments, Integers, dtype_code, scale, shape_of
+from ._arguments import Arguments, Integers, dtype_code, scale, shape_of, template
 from ._attention import State, new_state, paged_bounds
 from ._batch import LENGTH_FIELDS, NO_LENGTHS, Bounds, Lengths, PagedBatch, pages_of
 from ._compile import torch_op
@@ -69,6 +69,7 @@ class MlaPlan(Plan):
         )
         self._pages, self._page_size, self._dtype, self._kv_dtype = pages, page_size, dtype, kv_dtype
         self._shape, self._rope_dim = (pages.num_rows, num_heads, latent_dim), rope_dim
+        self._like_out = template(self.device, dtype, *self._shape)
         return self
 
     def _describe(
@@ -127,7 +128,7 @@ class MlaPlan(Plan):
         """
         self._require_planned()
         if out is None:
-            out = torch.empty(self._shape, dtype=self._dtype, device=self.device)
+            out = torch.empty_like(self._like_out)
         tensors = q_nope, q_pe, ckv_cache, kpe_cache, kv_indices, sinks, out, lse, *(lengths or NO_LENGTHS)
         self._launch(tensors, k_scale, reuse_table=reuse_table, profile=profile)
         return out

@@ -67,7 +67,7 @@ def kv_append(
     words, _copies = _APPENDS.pack(
         _describe_append, device, (k, v, k_cache, v_cache, slots), (k_scale, v_scale)
     )
-    launch("kv_append", device, words)
+    launch("kv_append", device, words, "auto")  # every GPU family has the same kernel
 
 
 def _new_qkv(mixed_qkv: Tensor, **sizes: int) -> tuple[Tensor, ...]:

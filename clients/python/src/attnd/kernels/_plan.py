@@ -84,8 +84,7 @@ os.register_at_fork(after_in_child=_cached_plans.clear)
 
 
 def _handle(device: torch.device, kernels: str | None) -> c_void_p:
-    default = os.environ.get("ATTND_KERNELS") if device.type == "cuda" else None
-    return _open(device, kernels or default or "auto")
+    return _open(device, kernels or (device.type == "cuda" and os.environ.get("ATTND_KERNELS")) or "auto")
 
 
 def family(device: torch.device | str, kernels: str | None = None) -> str:
@@ -94,15 +93,17 @@ def family(device: torch.device | str, kernels: str | None = None) -> str:
     return name.decode()
 
 
-def launch(op: str, device: torch.device, words: "array.array[int] | _abi.Struct") -> None:
+def launch(
+    op: str, device: torch.device, words: "array.array[int] | _abi.Struct", kernels: str | None = None
+) -> None:
     """Runs an op that has no plan."""
-    if isinstance(words, _abi.Struct):
+    if not isinstance(words, array.array):
         words = array.array("Q", bytes(words))
-    if device.index is None or device.type != "cuda":
+    if device.index is None:
         device = _resolve(device)
     address, count = words.buffer_info()
     function = _abi.sized_function(op, c_void_p)
-    _call_on(device, function, _handle(device, None), address, 8 * count, _stream(device))
+    _call_on(device, function, _handle(device, kernels), address, 8 * count, _stream(device))
 
 
 def _allocate(device: torch.device, size: int) -> Tensor:
@@ -219,7 +220,6 @@ class Plan:
         self, tensors: Sequence[Any], *scalars: Any, reuse_table: bool = False, profile: Tensor | None = None
     ) -> None:
         """Runs with the struct that `_describe` makes of these, or made for an earlier call like this one."""
-        self._require_planned()
         words, _copies = self._cache.pack(self._describe, self.device, tensors, scalars)
         self._run(words, reuse_table, profile)
 
@@ -229,7 +229,7 @@ class Plan:
         reuse_table: bool = False,
         profile: Tensor | None = None,
     ) -> None:
-        if isinstance(words, _abi.Struct):
+        if not isinstance(words, array.array):
             words = array.array("Q", bytes(words))
         if reuse_table and not self._has_run:
             raise ValueError("reuse_table is set, but no run of this plan has filled the table")
