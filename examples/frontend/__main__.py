@@ -13,6 +13,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import attnd
 import torch
@@ -23,6 +24,14 @@ from .journal import Journal
 from .llama import Llama, read_config
 from .warm_up import warm_up
 
+FIELDS: dict[str, list[type]] = {
+    "conversation": [str, int],
+    "text": [str],
+    "tokens": [list],
+    "max_new_tokens": [int],
+    "end": [bool],
+}
+
 
 def load(checkpoint: Path, device: str) -> Llama:
     with ThreadPoolExecutor() as background:
@@ -31,16 +40,28 @@ def load(checkpoint: Path, device: str) -> Llama:
         return Llama.load(checkpoint, device)
 
 
+def read_request(line: str) -> dict[str, Any]:
+    request = json.loads(line.removeprefix("\ufeff"))
+    if not isinstance(request, dict):
+        raise ValueError("a request is a JSON object")
+    for field, value in request.items():
+        if field not in FIELDS:
+            raise ValueError(f"the field {field} is unknown; use {', '.join(FIELDS)}")
+        if type(value) not in FIELDS[field]:
+            raise ValueError(f"{field} is {json.dumps(value):.60}; use the type {FIELDS[field][0].__name__}")
+    return request
+
+
 def handle(engine: Engine, tokenizer: Tokenizer, line: str) -> None:
     try:
-        request = json.loads(line.removeprefix("\ufeff"))
+        request = read_request(line)
         name = str(request["conversation"])
         if request.get("end"):
             engine.end(name)
             return
         is_new = name not in engine.conversations
         tokens = request.get("tokens") or tokenizer.encode(request["text"], add_special_tokens=is_new).ids
-        engine.submit(name, tokens, int(request.get("max_new_tokens", 64)))
+        engine.submit(name, tokens, request.get("max_new_tokens", 64))
     except (ValueError, TypeError, KeyError) as error:
         print(json.dumps({"error": f"{type(error).__name__}: {error}", "request": line.strip()}), flush=True)
 

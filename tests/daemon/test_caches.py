@@ -141,7 +141,7 @@ def test_a_refused_change_changes_nothing(daemon, method, route, body, status, f
     assert [run_step(daemon, "kept", seq_id) for seq_id in (1, 2)] == [2, 2.5]
 
 
-def test_changes_wait_their_turn_behind_a_running_request():
+def test_changes_wait_behind_a_running_request():
     with FaultyDaemon() as daemon:
         path = create_cache(daemon, "c")
         with daemon.hold(framed_step("c", 1, 0, [4])) as writer, daemon.connect() as forker:

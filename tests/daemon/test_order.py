@@ -49,7 +49,7 @@ def open_links(daemon, stack, requests):
 
 @contextlib.contextmanager
 def stopped(daemon):
-    """What is sent meanwhile reaches the daemon in one turn of its loop, in the order of sending."""
+    """What is sent meanwhile reaches the daemon in one iteration of its loop, in the order of sending."""
     daemon.process.send_signal(signal.SIGSTOP)
     with open(f"/proc/{daemon.process.pid}/stat", "rb", 0) as stat:
         eventually(lambda: stat.seek(0) or b") T " in stat.read())
@@ -124,7 +124,7 @@ def test_a_refused_request_holds_up_nobody(daemon, failing):
 
 
 @SLOW_APPENDS
-def test_clients_that_leave_the_line_hold_up_nobody(daemon, slow):
+def test_clients_that_leave_the_arrival_order_hold_up_nobody(daemon, slow):
     requests = [slow, slow, frame("GET", SEQUENCE), framed_step("c", 1, 1, [8])]
     with contextlib.ExitStack() as stack:
         links = open_links(daemon, stack, requests)

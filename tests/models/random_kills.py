@@ -93,10 +93,6 @@ def main():
         wait_for_steps(stalled, rng.randrange(1, 10))
         os.kill(stalled.pid, signal.SIGSTOP)
         try:
-            # Its successor goes on from a copy of the journal, to which it may still add.
-            journal = FOLDER / f"disturbed-{number}.journal"
-            journal.with_suffix(".copy").write_bytes(journal.read_bytes())
-            journal.with_suffix(".copy").replace(journal)
             frontends[number] = start("disturbed", number, over)
             wait_for_steps(frontends[number], 3)
         finally:

@@ -91,6 +91,31 @@ def test_a_full_cache_delays_conversations_and_loses_none(daemon, device, tmp_pa
             assert_greedy(model, conversation)
 
 
+def test_a_stalled_predecessor_cannot_add_to_its_successors_journal(tmp_path):
+    stalled = Journal(tmp_path / "journal")
+    stalled.append([{"token": 1}])
+    successor = Journal(tmp_path / "journal")
+    stalled.append([{"token": 2}])
+    successor.append([{"token": 3}])
+    stalled.append([{"token": 4}])
+    assert list(Journal(tmp_path / "journal").replay()) == [{"token": 1}, {"token": 3}]
+
+
+def test_another_file_is_not_taken_for_a_journal(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ValueError, match="other than a journal"):
+        Journal(tmp_path / "config.json")
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+MISTAKES = {
+    "not JSON": "JSONDecodeError",
+    '{"conversation": "c", "text": "w1", "max_tokens": 2}': "max_tokens",
+    '{"conversation": "c", "text": "w1", "max_new_tokens": 1e999}': "max_new_tokens",
+    '{"conversation": "a", "end": "false"}': "end",
+}
+
+
 def test_killed_and_started_again_it_prefills_nothing(daemon, tmp_path):
     model = save_checkpoint(tmp_path)
     journal = tmp_path / "journal"
@@ -116,13 +141,14 @@ def test_killed_and_started_again_it_prefills_nothing(daemon, tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as first:
         for name, text in texts.items():
             print(json.dumps({"conversation": name, "text": text, "max_new_tokens": 200}), file=first.stdin)
-        print("not JSON", file=first.stdin, flush=True)
-        assert "JSONDecodeError" in json.loads(first.stdout.readline())["error"]
+        for line, words in MISTAKES.items():
+            print(line, file=first.stdin, flush=True)
+            assert words in json.loads(first.stdout.readline())["error"]
         while journal.read_text().count("\n") < 10 and first.poll() is None:
             time.sleep(0.001)
         first.kill()
     with journal.open("a") as file:
-        file.write('[{"name": "a", "tok')
+        file.write(journal.read_text().splitlines()[2][:30])
     second = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, **options)
     assert "resumed 2 conversations\nprefilled 0 tokens" in second.stderr
     replies = {
