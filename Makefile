@@ -3,6 +3,7 @@
 #   make run           build, then decode from a daemon and check the result
 #   make test          the C tests, and the daemon's and the client's
 #   make test-models   the tests that download PyTorch and a model
+#   make test-vllm     the vLLM backend, in real vLLM
 #   make test-install  the packages and deploy/; installs HAProxy and Prometheus
 #   make test-image    builds deploy/Dockerfile with buildah and runs it; needs root
 #   make lint          formatters and linters
@@ -26,7 +27,7 @@ export PYTHONPATH := $(CURDIR)/clients/python/src
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all configure run test test-models test-install test-image lint bench dist clean
+.PHONY: all configure run test test-models test-vllm test-install test-image lint bench dist clean
 
 all: configure
 	@cmake --build $(BUILD) --parallel $(JOBS)
@@ -56,6 +57,14 @@ test: all $(VENV)/test.installed
 test-models: all $(VENV)/models.installed
 	$(PYTEST) tests/torch tests/models tests/bench
 
+# vLLM itself comes without its dependencies: requirements/vllm.txt has those that a text model needs.
+$(VENV)/vllm-wheel.installed: $(VENV)/vllm.installed
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --no-deps 'vllm==0.35.*'
+	@touch $@
+
+test-vllm: all $(VENV)/vllm-wheel.installed
+	$(PYTEST) tests/engine
+
 test-install: all $(VENV)/install.installed
 	@scripts/packages dist deploy
 	$(PYTEST) tests/install tests/abi
@@ -68,10 +77,11 @@ lint: configure $(VENV)/lint.installed
 	@scripts/packages lint
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/lint $(BUILD)
 
-bench: all $(VENV)/models.installed
+bench: all $(VENV)/vllm-wheel.installed
 	@scripts/packages bench
 	$(PYTHON) -m bench.serving --attnd $(ATTND_BIN) --json bench/results/serving.json
 	$(PYTHON) -m bench.models --json bench/results/models.json
+	! nvidia-smi -L 2>/dev/null || $(PYTHON) -m bench.engine --json bench/results/vllm.json
 	$(PYTHON) -m bench.peers
 
 dist: $(VENV)/install.installed

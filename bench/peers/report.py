@@ -10,13 +10,14 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..engine import report as engine_report
 from ..models import report as models_report
 from ..serving import report as serving_report
 from .figures import draw_figures
 from .results import OURS, Result, Table, load_own_form, load_tables, recorded_rows, verdict
 
 _BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-_OWN_TABLES = {"serving": serving_report.table, "models": models_report.table}
+_OWN_TABLES = {"serving": serving_report.table, "models": models_report.table, "vllm": engine_report.table}
 _NOTHING = "–"
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-OWN_FORM = ("serving", "models")  # results that are not tables of cases
+OWN_FORM = ("serving", "models", "vllm")  # results that are not tables of cases
 OURS = "attnd"
 DEVICE_PLANNED, TABLE_REUSED = "attnd device", "attnd reused"
 YARDSTICKS = {"copy", DEVICE_PLANNED, TABLE_REUSED}  # shown, but no rivals
