@@ -13,7 +13,7 @@ import transformers
 from .shapes import LLAMA_8B, Json, for_device
 
 CASES = (1, 4096), (32, 512)
-NEW_TOKENS, REPEATS = 12, 3
+NEW_TOKENS, REPEATS = 10, 3
 
 
 class Clock:
@@ -48,9 +48,9 @@ def measure_case(model: Any, client: attnd.Client, batch: int, length: int) -> J
     for path in order:
         with contextlib.ExitStack() as stack:
             if path != "pytorch":
-                room = batch * (length + 32)
+                room = batch * (length + 64)
                 stack.enter_context(attnd.transformers.attach(model, client, max_tokens=room, path=path))
-            runs[path].append(generate(model, prompt, 4 if path == "http" else NEW_TOKENS))
+            runs[path].append(generate(model, prompt, 3 if path == "http" else NEW_TOKENS))
     result: Json = {"batch": batch, "prompt": length}
     want = runs["pytorch"][0][2]
     for path, each in runs.items():

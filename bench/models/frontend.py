@@ -18,7 +18,7 @@ from examples.frontend.warm_up import random_model, warm_up
 
 from .shapes import QWEN3_8B, Json, for_device
 
-PROMPT, STEPS = 1024, 64
+PROMPT, STEPS = 1024, 48
 
 
 def run(address: str, device: str, journal: str) -> None:

@@ -7,7 +7,7 @@ import attnd
 
 from .shapes import Json
 
-SEQUENCES, CONTEXT, STEPS = 256, 1024, 200
+SEQUENCES, CONTEXT, STEPS, AHEAD = 256, 1024, 200, 32
 
 
 def measure(client: attnd.Client, device: str) -> Json:
@@ -31,6 +31,11 @@ def measure(client: attnd.Client, device: str) -> Json:
             with mapped.step(sequences):
                 pass
             blocks.append(time.perf_counter() - began)
+        with mapped.step(sequences, ahead=AHEAD) as step:
+            began = time.perf_counter()
+            for _ in range(3 * (AHEAD + 1)):
+                step.advance()
+            ahead_us = round(1e6 * (time.perf_counter() - began) / (3 * (AHEAD + 1)))
     times = {"advance_us": advances, "block_us": blocks}
     medians = {name: round(1e6 * statistics.median(each)) for name, each in times.items()}
-    return {"sequences": SEQUENCES, "context": CONTEXT, **medians}
+    return {"sequences": SEQUENCES, "context": CONTEXT, **medians, "ahead": AHEAD, "ahead_us": ahead_us}

@@ -32,6 +32,7 @@ def table(results: Json) -> str:
             "| `step.advance()` for {sequences} sequences of {context:,} tokens | {advance_us:,} µs |".format(
                 **leases
             ),
-            "| A whole `with mapped.step()` block for the same | {block_us:,} µs |".format(**leases),
+            "| The same with `ahead={ahead}`, in the mean | {ahead_us:,} µs |".format(**leases),
+            "| A whole `with mapped.step()` block for those sequences | {block_us:,} µs |".format(**leases),
         ]
     return "".join(f"{line}\n" for line in lines)

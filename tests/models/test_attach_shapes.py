@@ -21,7 +21,7 @@ def shapes_of(remote):
         ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}, {(1, 2, 256, 256), (1, 2, 512, 512)}),
         ("mimo_v2_flash", {"head_dim": 192, "v_head_dim": 128}, {(2, 2, 192, 128), (2, 4, 192, 128)}),
         ("llama4_text", {"head_dim": 128}, {(4, 2, 128, 128)}),
-        ("llama", {"head_dim": 36}, {(4, 2, 64, 64)}),
+        ("llama", {"head_dim": 36}, {(4, 2, 40, 40)}),
     ],
 )
 def test_each_shape_of_layer_has_a_cache_of_its_size(client, device, model_type, changes, shapes):
@@ -66,8 +66,9 @@ def test_packed_sequences_and_padding_between_tokens(client, device):
 
 
 def test_a_cache_with_wider_heads_keeps_them(daemon, device):
+    """Release 0.1.0 padded heads of 48 to 64."""
     model = tiny_model("llama", head_dim=48).to(device)
-    with daemon.create_cache("gqa", 32, name="old", dtype="FP16", num_layers=4, num_kv_heads=2, head_dim=128):
+    with daemon.create_cache("gqa", 32, name="old", dtype="FP16", num_layers=4, num_kv_heads=2, head_dim=64):
         with attnd.transformers.attach(model, daemon, name="old"):
             got = logits_of(model)
         assert_within_rounding(model, got)

@@ -17,15 +17,19 @@ from ._probe import Layout, Shape
 from ._refusals import refuse
 
 LATENT_DIM, ROPE_DIM = 512, 64
-_HEAD_DIMS = (32, 64, 80, 96, 128, 256, 512)
+_MAX_HEAD_DIM = 512
+_DIM_FIELDS = {"gqa": ("head_dim", "head_dim_v"), "mla": ("latent_dim", "rope_dim")}
 _DEFAULT_TOKENS = 16384
 _KEPT = "page_size", "k_scale", "v_scale", "ttl_s"
 
 
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
 def _dims(fields: Fields) -> tuple[int, int]:
-    if fields["kind"] == "mla":
-        return fields.get("latent_dim", LATENT_DIM), fields.get("rope_dim", ROPE_DIM)
-    return fields["head_dim"], fields.get("head_dim_v") or fields["head_dim"]
+    k_name, v_name = _DIM_FIELDS.get(fields["kind"], ("", ""))
+    return fields.get(k_name, 0), fields.get(v_name, 0)
 
 
 class Storage:
@@ -66,22 +70,19 @@ def map_storage(storage: list[Storage], layout: Layout) -> str | None:
 
 
 def _shape_fields(shape: Shape, existing: Fields) -> Fields:
-    """An existing cache's rows if they hold the model's, or else the next size that has tuned kernels."""
+    """An existing cache's rows if they hold the model's, or else the smallest that do."""
+    if max(shape.k_dim, shape.v_dim) > _MAX_HEAD_DIM:
+        raise refuse(f"heads of more than {_MAX_HEAD_DIM} dimensions")
     if shape.kind == "mla":
-        fits = existing.get("latent_dim", 0) >= shape.k_dim
-        return {"latent_dim": existing["latent_dim"]} if fits else {}
-    k_dim, v_dim = -(-shape.k_dim // 8) * 8, -(-shape.v_dim // 8) * 8
-    if max(k_dim, v_dim) > _HEAD_DIMS[-1]:
-        raise refuse(f"heads of more than {_HEAD_DIMS[-1]} dimensions")
-    if existing and all(held >= needed for held, needed in zip(_dims(existing), (k_dim, v_dim), strict=True)):
-        k_dim, v_dim = _dims(existing)
-    elif k_dim == v_dim:
-        k_dim = v_dim = min(dim for dim in _HEAD_DIMS if dim >= k_dim)
-    return {
-        "num_kv_heads": shape.num_heads,
-        "head_dim": k_dim,
-        "head_dim_v": None if v_dim == k_dim else v_dim,
-    }
+        fields, dims = {}, (_round_up(shape.k_dim, LATENT_DIM // 2), ROPE_DIM)
+    else:
+        fields, dims = (
+            {"num_kv_heads": shape.num_heads},
+            (_round_up(shape.k_dim, 8), _round_up(shape.v_dim, 8)),
+        )
+    if existing and all(held >= needed for held, needed in zip(_dims(existing), dims, strict=True)):
+        dims = _dims(existing)
+    return fields | dict(zip(_DIM_FIELDS[shape.kind], dims, strict=True))
 
 
 def _own_scales(layout: Layout, cache: int, options: Fields) -> Fields:
