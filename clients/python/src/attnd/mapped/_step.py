@@ -16,6 +16,7 @@ from .. import kernels
 from .._caches import Cache, Counts, Sequences, one_for_each
 from .._sequences import _Sequence, may_have_taken_effect
 from ..errors import AttndError, Fenced, InvalidArgument
+from ..kernels._layers import PagedLayers, layout_of
 from ._channel import Channel
 from ._pages import Integers, PageTable, runs
 from ._pools import Pools
@@ -39,6 +40,7 @@ class Step:
         self._sequences: list[_Sequence] = []
         self._lease: int | None = None
         self._plans: dict[Any, Any] = {}
+        self._launches: dict[Any, PagedLayers] = {}
         self._appended: set[int] = set()
         """The layers that `append` has written."""
         self._spare_plans: dict[Any, Any] = {}
@@ -93,13 +95,16 @@ class Step:
     def append(self, layer: int, k: Tensor, v: Tensor | None) -> None:
         """Writes the new rows of one layer. In an MLA cache they are `ckv` and `kpe`."""
         k_pool, v_pool = self._layer(layer)
+        self._check_rows(k)
+        k_scale, v_scale = self._cache.scales[layer]
+        kernels.kv_append(k, v, k_pool, v_pool, self._slots, k_scale=k_scale, v_scale=v_scale)
+        self._appended.add(layer)
+
+    def _check_rows(self, k: Tensor) -> None:
         if len(k) != len(self._slots):
             raise ValueError(
                 f"there are {len(k)} new rows, and the step's counts add up to {len(self._slots)}"
             )
-        k_scale, v_scale = self._cache.scales[layer]
-        kernels.kv_append(k, v, k_pool, v_pool, self._slots, k_scale=k_scale, v_scale=v_scale)
-        self._appended.add(layer)
 
     def _check_all_appended(self) -> None:
         """Pages come with other sequences' rows in them, which must not become this one's. A frontend
@@ -123,31 +128,25 @@ class Step:
         **scores: Any,
     ) -> Tensor:
         """Appends `k` and `v`, if given, and attends. `scores` are those of `kernels.paged_attention`."""
-        k_pool, v_pool = self._layer(layer)
+        k_pool, v_pool = pools = self._layer(layer)
+        k_scale, v_scale = scales = self._cache.scales[layer]
+        kv_ranges = kv_first is not None or kv_last is not None
+        if k is not None and v is not None and sinks is None and not kv_ranges:
+            key = layout_of(q, k, v), scales, causal, *scores.items()
+            if (launch := self._launches.get(key)) is None:
+                self._check_rows(k)
+                plan = self._paged_plan(q, causal=causal, **scores)
+                launch = self._launches[key] = PagedLayers(
+                    plan, (q, k, v), pools, self._slots, self.kv_indices, scales
+                )
+            o = launch(q, k, v, k_pool, v_pool)
+            self._appended.add(layer)
+            return o
         if k is not None:
             self.append(layer, k, v)
         elif v is not None:
             raise ValueError("v is given without k; give both or neither")
-        kv_ranges = kv_first is not None or kv_last is not None
-        key = q.dtype, q.shape[1], causal, kv_ranges, *scores.items()
-        if (plan := self._plans.get(key)) is None:
-            _, page_size, heads, dim = k_pool.shape
-            plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
-            self._plans[key] = plan.plan(
-                self.batch,
-                dtype=q.dtype,
-                kv_dtype=k_pool.dtype,
-                num_q_heads=q.shape[1],
-                num_kv_heads=heads,
-                head_dim=dim,
-                head_dim_v=v_pool.shape[-1],
-                kv_ranges=kv_ranges,
-                page_size=page_size,
-                causal=causal,
-                **scores,
-            )
-        k_scale, v_scale = self._cache.scales[layer]
-        o: Tensor = plan.run(
+        return self._paged_plan(q, causal=causal, kv_ranges=kv_ranges, **scores).run(
             q,
             k_pool,
             v_pool,
@@ -158,7 +157,26 @@ class Step:
             kv_first=kv_first,
             kv_last=kv_last,
         )
-        return o
+
+    def _paged_plan(self, q: Tensor, **options: Any) -> kernels.PagedAttentionPlan:
+        key = q.dtype, q.shape[1], *options.items()
+        plan: kernels.PagedAttentionPlan | None = self._plans.get(key)
+        if plan is None:
+            k_pool, v_pool = self._layer(0)
+            _, page_size, heads, dim = k_pool.shape
+            plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
+            self._plans[key] = plan.plan(
+                self.batch,
+                dtype=q.dtype,
+                kv_dtype=k_pool.dtype,
+                num_q_heads=q.shape[1],
+                num_kv_heads=heads,
+                head_dim=dim,
+                head_dim_v=v_pool.shape[-1],
+                page_size=page_size,
+                **options,
+            )
+        return plan
 
     def mla(
         self,
@@ -283,6 +301,7 @@ class Step:
         self._lengths = self.kv_lens = start_pos + counts
         self._spare_plans, self._plans = self._plans, {}
         self._appended.clear()
+        self._launches.clear()
         for name in ("batch", "positions", "slots", "_slots"):
             vars(self).pop(name, None)
 

@@ -25,7 +25,7 @@ def check_options(module: Any, tensors: tuple[torch.Tensor, ...], options: dict[
     for name, value in options.items():
         if name not in _HARMLESS and (isinstance(value, torch.Tensor) or value):
             raise refuse(f"the attention option {name}")
-    if any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise refuse("gradients; run the model under torch.no_grad()")
 
 
