@@ -95,7 +95,7 @@ class Arguments:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.copies: list[Tensor] = []
-        self.value_checks: list[Callable[[Mapping[str, Any]], None]] = []
+        self.value_checks: list[Callable[[Mapping[str, Any]], object]] = []
 
     def check(self, name: str, tensor: Tensor, dtype: torch.dtype, shape: Shape) -> None:
         shape_of(name, tensor, shape)
@@ -145,7 +145,7 @@ class Arguments:
         page, token, head, *_ = *self._outer_strides(name, tensor, dtype, shape), 0
         return _abi.Pool(data=tensor.data_ptr(), page_stride=page, token_stride=token, head_stride=head)
 
-    def check_on_host(self, tensors: Mapping[str, Any], check: Callable[[Mapping[str, Any]], None]) -> None:
+    def check_on_host(self, tensors: Mapping[str, Any], check: Callable[[Mapping[str, Any]], object]) -> None:
         """Checks values, now and in every later call like this one, unless some are on a GPU."""
         if all(tensor is None or tensor.is_cpu for tensor in tensors.values()):
             check(tensors)
@@ -156,7 +156,7 @@ class Arguments:
         name: str,
         values: Integers | None,
         shape: Shape,
-        allowed: range | Callable[[NDArray[np.integer]], None] = range(-(2**31), 2**31),
+        allowed: range | Callable[[NDArray[np.integer]], object] = range(-(2**31), 2**31),
         *,
         dtype: torch.dtype = torch.int32,
     ) -> int:
@@ -198,7 +198,7 @@ def _layout_test(tensor: Tensor) -> Callable[[Tensor], bool]:
 class _Checked(NamedTuple):
     words: "array.array[int]"
     pointers: list[tuple[int, int, Callable[[Tensor], bool]]]  # each tensor's place, word and test
-    value_checks: list[Callable[[Mapping[str, Any]], None]]
+    value_checks: list[Callable[[Mapping[str, Any]], object]]
 
 
 class ArgumentCache:

@@ -1,5 +1,6 @@
 """Grouped GEMM and the mixture-of-experts layer. Tensors are contiguous."""
 
+import functools
 from typing import Literal
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from . import _abi
-from ._arguments import Arguments, Integers, dtype_code, host_indptr, shape_of
+from ._arguments import Arguments, Integers, dtype_code, host_indptr, shape_of, template
 from ._compile import torch_op
 from ._plan import Plan
 
@@ -51,6 +52,11 @@ class GroupedGemmPlan(Plan):
     """
 
     _op = "grouped_gemm"
+    _tensors = (
+        _abi.GroupedGemmTensors,
+        {name: name for name in ("x", "w", "seg_indptr", "weight_indices", "x_scale", "w_scale")}
+        | {"out": "y"},
+    )
 
     def plan(
         self,
@@ -95,6 +101,7 @@ class GroupedGemmPlan(Plan):
         )
         self._dtype, self._out_dtype, self._num_segments = x.dtype, out_dtype, len(seg_indptr) - 1
         self._x_shape, self._w_shape, self._y_shape = x.shape, w.shape, (m, n)
+        self._like_out = template(self.device, out_dtype, m, n)
         self._scale_shapes = {"x_scale": _shape(x_scale), "w_scale": _shape(w_scale)}
         return self
 
@@ -103,6 +110,28 @@ class GroupedGemmPlan(Plan):
         if scale is not None and shape is None:
             raise ValueError(f"{name} is given, but the plan has none; give it to `plan` too")
         return arguments.packed(name, scale, torch.float32, *shape or ())
+
+    def _describe(
+        self,
+        a: Arguments,
+        x: Tensor,
+        w: Tensor,
+        seg_indptr: Integers,
+        weight_indices: Integers | None,
+        x_scale: Tensor | None,
+        w_scale: Tensor | None,
+        out: Tensor,
+    ) -> _abi.Struct:
+        segments, check = self._num_segments, functools.partial(_host_segments, num_rows=self._x_shape[0])
+        return _abi.GroupedGemmTensors(
+            x=a.packed("x", x, self._dtype, *self._x_shape),
+            w=a.packed("w", w, self._dtype, *self._w_shape),
+            seg_indptr=a.indices("seg_indptr", seg_indptr, [segments + 1], check),
+            weight_indices=a.indices("weight_indices", weight_indices, [segments], range(len(w))),
+            x_scale=self._scale(a, "x_scale", x_scale),
+            w_scale=self._scale(a, "w_scale", w_scale),
+            y=a.packed("out", out, self._out_dtype, *self._y_shape),
+        )
 
     @torch_op(
         "grouped_gemm_run",
@@ -120,21 +149,10 @@ class GroupedGemmPlan(Plan):
         w_scale: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        a, segments, rows = self._arguments(), self._num_segments, self._x_shape[0]
-        if _is_on_host(seg_indptr):
-            seg_indptr = _host_segments(seg_indptr, rows)
-        out = a.new(out, self._out_dtype, *self._y_shape)
-        tensors = _abi.GroupedGemmTensors(
-            x=a.packed("x", x, self._dtype, *self._x_shape),
-            w=a.packed("w", w, self._dtype, *self._w_shape),
-            seg_indptr=a.indices("seg_indptr", seg_indptr, [segments + 1], range(rows + 1)),
-            x_scale=self._scale(a, "x_scale", x_scale),
-            w_scale=self._scale(a, "w_scale", w_scale),
-            y=a.packed("out", out, self._out_dtype, *self._y_shape),
-        )
-        if weight_indices is not None:
-            tensors.weight_indices = a.indices("weight_indices", weight_indices, [segments], range(len(w)))
-        self._run(tensors)
+        self._require_planned()
+        if out is None:
+            out = torch.empty_like(self._like_out)
+        self._launch((x, w, seg_indptr, weight_indices, x_scale, w_scale, out))
         return out
 
 
