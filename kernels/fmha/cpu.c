@@ -6,13 +6,13 @@
  *   dV = (P * Z) dO'        dS = P * Z * (V dO'^T) - P * rowsum(dO * O)
  *   dK = scale dS Q         dQ = scale dS^T K
  *
- * A task is one head of one sequence, so every sum has a fixed order. dK and dV gather in the
- * workspace in FP32. */
+ * A task is one head of one sequence, so every sum has a fixed order. The gradients gather in
+ * the workspace in FP32, so a slice may end after any block. */
+#include "kernels/device/threads.h"
+#include "kernels/fmha/cpu_slices.h"
 #include "kernels/fmha/dropout.h"
-#include "kernels/fmha/fmha.h"
 #include "kernels/simd/attention.h"
 #include "kernels/simd/simd.h"
-#include "kernels/simd/slices.h"
 
 #include <assert.h>
 #include <string.h>
@@ -55,7 +55,7 @@ typedef struct {
 
 typedef struct {
     operand_t q, d_o; /* times the scale, and times 1 / (1 - p) */
-    float k[KEYS * MOST_DIM], v[KEYS * MOST_DIM], d_q[QUERIES * MOST_DIM];
+    float k[KEYS * MOST_DIM], v[KEYS * MOST_DIM];
     float p[KEYS * STRIDE], kept[KEYS * STRIDE], d_s[KEYS * STRIDE];
     float lse[QUERIES], delta[QUERIES];
 } scratch_t;
@@ -67,6 +67,7 @@ typedef struct {
     float *workspace;
     uint16_t *probs;
     int64_t longest;
+    fmha_cpu_slice_t slice;
 } pass_t;
 
 typedef struct {
@@ -78,11 +79,19 @@ typedef struct {
     int32_t length, dim;
     int width;           /* the block's queries, padded to whole vectors */
     cpu_weights_t block; /* where the walk stands */
+    /* The slice's share of the head's blocks, which are numbered with the keys running fastest. */
+    int64_t key_blocks, next_block, end_block;
+    int32_t end_key; /* of that share, for these queries */
+    bool is_first, is_last;
 } walk_t;
 
 static walk_t start_walk(const pass_t *pass, int64_t task, scratch_t *scratch) {
     const attnd_fmha_problem_t *p = pass->problem;
+    task += pass->slice.first_task;
     int32_t sequence = (int32_t)(task / p->num_heads), head = (int32_t)(task % p->num_heads);
+    int64_t key_blocks = ceil_div(fmha_length(p, sequence), KEYS);
+    int64_t blocks = key_blocks * ceil_div(fmha_length(p, sequence), QUERIES);
+    int64_t each = ceil_div(blocks, pass->slice.shares), first = pass->slice.share * each;
     return (walk_t){.problem = p,
                     .tensors = &pass->tensors,
                     .simd = simd_best(),
@@ -90,7 +99,12 @@ static walk_t start_walk(const pass_t *pass, int64_t task, scratch_t *scratch) {
                     .first_token = p->cu_seqlens[sequence],
                     .length = fmha_length(p, sequence),
                     .dim = p->head_dim,
-                    .block = {.sequence = sequence, .head = head, .stride = STRIDE}};
+                    .block = {.sequence = sequence, .head = head, .stride = STRIDE},
+                    .key_blocks = key_blocks,
+                    .next_block = first,
+                    .end_block = min64(first + each, blocks),
+                    .is_first = pass->slice.share == 0,
+                    .is_last = first < blocks && first + each >= blocks};
 }
 
 /* Where a token's head lies in lse; times dim, in o. */
@@ -138,12 +152,22 @@ static void dot_rows(const walk_t *w, float *to, const float *rows, const operan
                                      .c_stride = STRIDE});
 }
 
+static int32_t visible_keys(const walk_t *w) {
+    return w->problem->causal ? w->block.first_query + w->block.num_queries : w->length;
+}
+
 /* Moves on to the next tile of queries, if there is one, and loads its Q and lse. */
 static bool next_queries(walk_t *w) {
     cpu_weights_t *block = &w->block;
-    block->first_query += block->num_queries;
+    if (w->next_block >= w->end_block)
+        return false;
+    int64_t tile = w->next_block / w->key_blocks, skipped = tile * w->key_blocks;
+    block->first_query = (int32_t)(tile * QUERIES);
     block->num_queries = (int32_t)min64(QUERIES, w->length - block->first_query);
-    block->first_key = block->num_keys = 0;
+    block->first_key = (int32_t)((w->next_block - skipped) * KEYS);
+    block->num_keys = 0;
+    w->end_key = (int32_t)min64((w->end_block - skipped) * KEYS, visible_keys(w));
+    w->next_block = skipped + w->key_blocks;
     w->width = (int)round_up(block->num_queries, SIMD_WIDTH);
     load_part(w, w->scratch->q.rows, PART_Q, block->first_query, block->num_queries,
               w->problem->sm_scale);
@@ -151,15 +175,17 @@ static bool next_queries(walk_t *w) {
     for (int i = 0; i < w->width; i++)
         w->scratch->lse[i] =
             i < block->num_queries ? w->tensors->lse[head_index(w, block->first_query + i)] : 0;
-    return block->num_queries > 0;
+    return true;
 }
 
 /* Moves on to the next block of keys that the queries may see, and computes its P. */
-static bool next_keys(walk_t *w, int32_t end) {
+static bool next_keys(walk_t *w) {
     cpu_weights_t *block = &w->block;
     scratch_t *s = w->scratch;
     block->first_key += block->num_keys;
-    block->num_keys = (int32_t)min64(KEYS, end - block->first_key);
+    block->num_keys = (int32_t)min64(KEYS, w->end_key - block->first_key);
+    if (block->num_keys <= 0)
+        return false;
     load_part(w, s->k, PART_K, block->first_key, block->num_keys, 1);
     dot_rows(w, s->p, s->k, &s->q);
     for (int64_t j = 0; j < block->num_keys; j++) {
@@ -167,7 +193,7 @@ static bool next_keys(walk_t *w, int32_t end) {
         int64_t hidden = w->problem->causal ? block->first_key + j - block->first_query : 0;
         memset(s->p + j * STRIDE, 0, (size_t)max64(0, min64(hidden, w->width)) * sizeof(float));
     }
-    return block->num_keys > 0;
+    return true;
 }
 
 /* ---- Forward ---- */
@@ -176,13 +202,14 @@ static void probs_task(void *context, int64_t task, void *scratch) {
     const pass_t *pass = context;
     walk_t w = start_walk(pass, task, scratch);
     cpu_weights_t *block = &w.block;
-    uint16_t *probs = pass->probs + task * pass->longest * pass->longest;
-    memset(probs, 0, (size_t)(pass->longest * pass->longest) * sizeof *probs);
+    uint16_t *probs = pass->probs + (pass->slice.first_task + task) * pass->longest * pass->longest;
+    if (w.is_first)
+        memset(probs, 0, (size_t)(pass->longest * pass->longest) * sizeof *probs);
     block->weights = w.scratch->p;
     while (next_queries(&w)) {
-        while (next_keys(&w, w.length)) {
+        while (next_keys(&w)) {
             mark_dropped(w.problem, block, -1);
-            float *by_query = w.scratch->d_q;
+            float *by_query = w.scratch->d_o.rows;
             w.simd->transpose(by_query, KEYS, block->weights, STRIDE, KEYS, w.width);
             for (int64_t i = 0, query = block->first_query; i < block->num_queries; i++, query++) {
                 int64_t seen = w.problem->causal ? query + 1 - block->first_key : KEYS;
@@ -195,6 +222,12 @@ static void probs_task(void *context, int64_t task, void *scratch) {
 
 static void drop_weights(const attnd_plan_t *plan, const cpu_weights_t *block) {
     mark_dropped(&plan->problem.fmha, block, 0);
+}
+
+/* The forward pass has the core's slices and then those of `probs`, which do nothing unless that is
+ * given. Their description ends the table, since the plan's state is the core's. */
+static const fmha_cpu_slices_t *probs_slices(const attnd_plan_t *plan) {
+    return PLAN_TABLE(plan, const fmha_cpu_slices_t, plan->info.table_bytes) - 1;
 }
 
 static attnd_status_t plan_forward(attnd_plan_t *plan) {
@@ -212,7 +245,16 @@ static attnd_status_t plan_forward(attnd_plan_t *plan) {
                   .qo_indptr = p->cu_seqlens,
                   .kv_starts = p->cu_seqlens},
     };
-    return cpu_attention_plan(plan, &problem);
+    TRY(cpu_attention_plan(plan, &problem));
+    if (plan->info.num_slices == 1)
+        return ATTND_OK;
+    fmha_cpu_slices_t slices;
+    size_t at;
+    TRY(fmha_cpu_plan_slices(plan, 1, &slices));
+    TRY(plan_table_add(plan, sizeof slices, &at));
+    *PLAN_TABLE(plan, fmha_cpu_slices_t, at) = slices;
+    plan->info.num_slices += slices.num_slices;
+    return ATTND_OK;
 }
 
 static attnd_rows_t rows_of(const attnd_fmha_problem_t *p, const void *qkv, part_t part) {
@@ -234,13 +276,20 @@ static attnd_status_t run_forward(const attnd_plan_t *plan, const void *tensors,
         .lse = t->lse,
         .drop = drop_weights,
     };
-    cpu_attention_run(plan, &views, launch);
-    if (t->probs && (launch->slice == 0 || launch->slice == plan->info.num_slices)) {
-        pass_t pass = {.problem = p,
-                       .tensors = {.qkv = t->qkv, .lse = t->lse},
-                       .probs = t->probs,
-                       .longest = fmha_longest(p)};
-        parallel_for(plan->device, (int64_t)p->batch_size * p->num_heads, probs_task, &pass);
+    bool is_whole = launch->slice == 0 || plan->info.num_slices == 1;
+    attnd_plan_t core = *plan;
+    core.info.num_slices -= is_whole ? 0 : probs_slices(plan)->num_slices;
+    int32_t probs_slice = is_whole ? 0 : launch->slice - core.info.num_slices;
+    if (probs_slice <= 0)
+        cpu_attention_run(&core, &views, launch);
+    if (t->probs && (is_whole || probs_slice > 0)) {
+        pass_t pass = {
+            .problem = p,
+            .tensors = {.qkv = t->qkv, .lse = t->lse},
+            .probs = t->probs,
+            .longest = fmha_longest(p),
+            .slice = fmha_cpu_find_slice(plan, is_whole ? NULL : probs_slices(plan), probs_slice)};
+        parallel_for(plan->device, pass.slice.end_task - pass.slice.first_task, probs_task, &pass);
     }
     return ATTND_OK;
 }
@@ -298,13 +347,15 @@ static void backward_task(void *context, int64_t task, void *scratch) {
     scratch_t *s = scratch;
     int64_t size = (int64_t)w.length * w.dim;
     float *d_k =
-        pass->workspace + 2 * (w.first_token * w.problem->num_heads * w.dim + block->head * size);
+        pass->workspace + 3 * (w.first_token * w.problem->num_heads * w.dim + block->head * size);
     float *d_v = d_k + size;
-    memset(d_k, 0, 2 * (size_t)size * sizeof *d_k);
+    if (w.is_first)
+        memset(d_k, 0, 2 * (size_t)size * sizeof *d_k);
     while (next_queries(&w)) {
+        float *d_q = d_v + size + (int64_t)block->first_query * w.dim;
+        bool ends_queries = block->first_key < w.end_key && w.end_key == visible_keys(&w);
         load_output_gradients(&w);
-        while (
-            next_keys(&w, w.problem->causal ? block->first_query + block->num_queries : w.length)) {
+        while (next_keys(&w)) {
             compute_score_gradients(&w);
             add_for_keys(&w, d_v, s->kept, s->d_o.rows);
             add_for_keys(&w, d_k, s->d_s, s->q.rows);
@@ -316,24 +367,27 @@ static void backward_task(void *context, int64_t task, void *scratch) {
                                             .a_column_stride = STRIDE,
                                             .b = s->k,
                                             .b_stride = w.dim,
-                                            .c = s->d_q,
+                                            .c = d_q,
                                             .c_stride = w.dim,
                                             .accumulate = block->first_key > 0});
         }
-        store_part(&w, s->d_q, PART_Q, block->first_query, block->num_queries, w.problem->sm_scale);
+        if (ends_queries)
+            store_part(&w, d_q, PART_Q, block->first_query, block->num_queries,
+                       w.problem->sm_scale);
     }
-    store_part(&w, d_k, PART_K, 0, w.length, 1);
-    store_part(&w, d_v, PART_V, 0, w.length, 1);
+    if (w.is_last) {
+        store_part(&w, d_k, PART_K, 0, w.length, 1);
+        store_part(&w, d_v, PART_V, 0, w.length, 1);
+    }
 }
 
 static attnd_status_t plan_backward(attnd_plan_t *plan) {
     const attnd_fmha_problem_t *p = &plan->problem.fmha;
     int64_t width = (int64_t)p->num_heads * p->head_dim;
-    plan_workspace_add(plan, 2 * (size_t)(fmha_tokens(p) * width) * sizeof(float));
-    double scores = 0;
-    for (int32_t b = 0; b < p->batch_size; b++)
-        scores += (double)fmha_length(p, b) * fmha_length(p, b);
-    cpu_plan_slices(plan, (int64_t)p->batch_size * p->num_heads, 5 * scores * (double)width);
+    plan_workspace_add(plan, 3 * (size_t)(fmha_tokens(p) * width) * sizeof(float));
+    fmha_cpu_slices_t *slices = PLAN_STATE(plan, fmha_cpu_slices_t);
+    TRY(fmha_cpu_plan_slices(plan, 5, slices));
+    plan->info.num_slices = slices->num_slices;
     return ATTND_OK;
 }
 
@@ -342,8 +396,10 @@ static attnd_status_t run_backward(const attnd_plan_t *plan, const void *tensors
     const attnd_fmha_problem_t *p = &plan->problem.fmha;
     pass_t pass = {.problem = p,
                    .tensors = *(const attnd_fmha_bwd_tensors_t *)tensors,
-                   .workspace = launch->workspace};
-    cpu_run_slice(plan, launch, (int64_t)p->batch_size * p->num_heads, backward_task, &pass);
+                   .workspace = launch->workspace,
+                   .slice = fmha_cpu_find_slice(plan, PLAN_STATE(plan, const fmha_cpu_slices_t),
+                                                launch->slice)};
+    parallel_for(plan->device, pass.slice.end_task - pass.slice.first_task, backward_task, &pass);
     return ATTND_OK;
 }
 

@@ -25,6 +25,44 @@ __device__ __forceinline__ uint32_t keep_bits(uint32_t draws, uint32_t threshold
     return bits;
 }
 
+/* ---- Probabilities from lse ----
+ *
+ * P is 2^(scale score - lse). A large lse is rounded so coarsely that this could overflow or vanish
+ * for the very key that makes up the lse. So it is lowered by more than it can have been rounded,
+ * and P is then held to at most 1. */
+
+__device__ __forceinline__ bool is_large_lse(float log2_lse) {
+    return fabsf(log2_lse) > 0x1p12f && fabsf(log2_lse) < INFINITY;
+}
+
+__device__ __forceinline__ float lse_in_base_2(float lse) {
+    lse *= LOG2_E;
+    return is_large_lse(lse) ? fmaf(fabsf(lse), -0x1p-20f, lse) : lse;
+}
+
+/* Of what lse_in_base_2 gave. It may be true needlessly. */
+__device__ __forceinline__ bool was_lowered(float log2_lse) {
+    return is_large_lse(2 * log2_lse);
+}
+
+template <int N>
+__device__ __forceinline__ void limit_to_one(float (&p)[N]) {
+#pragma unroll
+    for (float &value : p)
+        value = value > 1 ? 1 : value;
+}
+
+/* Turns the scores of two queries into P. */
+template <int N>
+__device__ __forceinline__ void recompute_rows(float (&scores)[N], float log2_scale,
+                                               const float (&log2_lse)[2]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        scores[i] = fast_exp2(fmaf(scores[i], log2_scale, -log2_lse[fragment_row(i)]));
+    if (__any_sync(ALL_LANES, was_lowered(log2_lse[0]) | was_lowered(log2_lse[1])))
+        limit_to_one(scores);
+}
+
 /* ---- Fragments whose rows are queries ---- */
 
 /* The dropout keys of COLUMNS columns in shared memory, in the order in which lanes read them. */
@@ -78,6 +116,20 @@ struct alignas(16) query_stats {
     float log2_lse[COLUMNS]; /* infinite past the sequence's end, which makes P zero */
     float delta[COLUMNS];
     uint32_t key[COLUMNS];
+    alignas(2) bool lowered[2]; /* any lse of the first 32 queries, and of the others */
+
+    /* Whole warps, with a query in each lane. */
+    __device__ __forceinline__ void set(int query, float own_log2_lse, float own_delta,
+                                        uint32_t own_key) {
+        log2_lse[slot(query)] = own_log2_lse;
+        delta[slot(query)] = own_delta;
+        key[slot(query)] = own_key;
+        lowered[query / 32] = __any_sync(ALL_LANES, was_lowered(own_log2_lse));
+    }
+
+    __device__ __forceinline__ bool has_lowered() const {
+        return COLUMNS > 32 ? *(const uint16_t *)lowered : lowered[0];
+    }
 
     static __device__ __forceinline__ int slot(int query) {
         return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;

@@ -4,7 +4,7 @@
 #include "kernels/device/cuda.cuh"
 #include "kernels/fmha/dropout.h"
 #include "kernels/fmha/tiles.h"
-#include "kernels/ptx/math.cuh"
+#include "kernels/tile/softmax.cuh"
 
 /* The places in a token of `qkv`. */
 enum qkv_part { PART_Q, PART_K, PART_V, PARTS };
@@ -25,6 +25,10 @@ struct fmha_scalars {
           thresholds(dropout_threshold(problem.p_dropout) * 0x10001), seed(problem.seed) {
     }
 
+    __device__ row_scales scales() const {
+        return {{log2_scale, log2_scale}};
+    }
+
     /* Counts rows of head_dim values, in [T, H] and in [T, 3, H]. */
     __device__ int64_t row(int token, int head) const {
         return (int64_t)token * num_heads + head;
@@ -34,10 +38,6 @@ struct fmha_scalars {
         return ((int64_t)token * PARTS + part) * num_heads + head;
     }
 };
-
-static inline bool is_last_slice(const attnd_plan_t *plan, const attnd_launch_t *launch) {
-    return launch->slice == 0 || launch->slice == plan->info.num_slices;
-}
 
 struct fmha_item : fmha_tile_t {
     int head;
@@ -63,12 +63,13 @@ struct fmha_items {
         cu_seqlens = (const int32_t *)(table + state->cu_seqlens_offset);
         tiles = (const fmha_tile_t *)(table + state->tiles_offset);
         batch_size = plan->problem.fmha.batch_size;
-        int64_t count = planned_end = state->num_items;
+        planned_end = state->num_items;
         if (plan->options.replayable) {
             planned_end = -1;
-        } else if (launch->slice) {
-            begin = (int)(count * (launch->slice - 1) / plan->info.num_slices);
-            planned_end = (int)(count * launch->slice / plan->info.num_slices);
+        } else if (launch->slice && plan->info.num_slices > 1) {
+            const int32_t *ends = PLAN_TABLE(plan, const int32_t, state->slice_ends_offset);
+            begin = launch->slice > 1 ? ends[launch->slice - 2] : 0;
+            planned_end = ends[launch->slice - 1];
         }
     }
 
@@ -100,6 +101,6 @@ attnd_status_t with_type_and_dim(const attnd_fmha_problem_t &problem, Call call)
     return problem.dtype == ATTND_FP16 ? with_dim(half()) : with_dim(bfloat16());
 }
 
-/* Writes `probs` from `lse`, if it is wanted and this is the last slice. */
+/* Writes the slice's part of `probs` from `lse`, if it is wanted. */
 attnd_status_t fmha_write_probs(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
                                 const attnd_launch_t *launch);

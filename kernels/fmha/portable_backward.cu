@@ -73,7 +73,7 @@ struct item_rows {
         if (query >= item.length)
             return {INFINITY, 0};
         int64_t row = a.s.row(item.start + query, item.head);
-        return {a.tensors.lse[row] * LOG2_E, a.delta[row]};
+        return {lse_in_base_2(a.tensors.lse[row]), a.delta[row]};
     }
 
     __device__ __forceinline__ void store(float (&gradient)[D / 2], int part, int operand_row,
@@ -108,10 +108,8 @@ __device__ __forceinline__ void sum_key_gradients(const arguments &a, const fmha
         rows.load_d_o(stage.d_o, first);
         if (thread >= STEP<D>)
             return;
-        int slot = stage.stats.slot(thread);
-        stage.stats.log2_lse[slot] = next_stats.x;
-        stage.stats.delta[slot] = next_stats.y;
-        stage.stats.key[slot] = dropout_row_key(stream, first + thread);
+        stage.stats.set(thread, next_stats.x, next_stats.y,
+                        dropout_row_key(stream, first + thread));
         next_stats = rows.stats(first + STEP<D> + thread);
     };
     auto use = [&](const query_stage<T, D> &stage, int first) {
@@ -127,6 +125,8 @@ __device__ __forceinline__ void sum_key_gradients(const arguments &a, const fmha
             mask_scores_before(p, {own_key - first, own_key + 1 - first});
         v.times_rows(d_p, stage.d_o);
         recompute_probabilities(p, a.s.log2_scale, stage.stats);
+        if (stage.stats.has_lowered())
+            limit_to_one(p);
         uint32_t kept[N / 2], d_s[N / 2];
         differentiate<T, true>(kept, d_s, p, d_p, stage.stats, dropout_key, a.s.thresholds);
         add_weighted_rows<T>(d_v, kept, stage.d_o.view());
@@ -166,15 +166,15 @@ __device__ __forceinline__ void sum_query_gradients(const arguments &a, const fm
         q.times_rows(scores, stage.k);
         queries.mask(scores, first, item.length, a.s.causal);
         d_o.times_rows(d_p, stage.v);
+        recompute_rows(scores, a.s.log2_scale, {stats[0].x, stats[1].x});
         uint32_t d_s[N / 2];
 #pragma unroll
         for (int i = 0; i < N / 2; i++) {
-            float log2_lse = stats[i % 2].x, delta = stats[i % 2].y;
+            float delta = stats[i % 2].y;
             float2 kept = keep_or_zero(d_p[2 * i], d_p[2 * i + 1],
                                        stage.dropout.draws(i, queries.keys), a.s.thresholds);
-            d_s[i] = pack_pair<T>(
-                fast_exp2(fmaf(scores[2 * i], a.s.log2_scale, -log2_lse)) * (kept.x - delta),
-                fast_exp2(fmaf(scores[2 * i + 1], a.s.log2_scale, -log2_lse)) * (kept.y - delta));
+            d_s[i] = pack_pair<T>(scores[2 * i] * (kept.x - delta),
+                                  scores[2 * i + 1] * (kept.y - delta));
         }
         add_weighted_rows<T>(d_q, d_s, stage.k.view());
     };

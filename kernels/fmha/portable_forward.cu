@@ -57,7 +57,7 @@ __device__ __forceinline__ void attend(const arguments &a, const fmha_item &item
     online_softmax softmax;
     float o[D / 2] = {}, factors[2];
     for_each_step<T, D>(a, item, rows, stream, [&](auto &scores, const auto &stage, int) {
-        softmax.update(scores, o, a.s.log2_scale);
+        softmax.update(scores, o, a.s.scales());
         uint32_t p[shared_t::KEYS / 4];
         pack_fragment<T>(p, scores);
         if (a.s.thresholds)
@@ -68,6 +68,7 @@ __device__ __forceinline__ void attend(const arguments &a, const fmha_item &item
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         float lse;
+        softmax.max[row] = true_max(softmax.max[row], a.s.log2_scale);
         softmax.finish(row, -INFINITY, factors[row], lse);
         factors[row] *= a.s.inverse_keep_rate;
         if (lane_id() % 4 == 0 && rows.own + 8 * row < item.length)
@@ -112,15 +113,14 @@ __device__ __forceinline__ void write_tile_probs(const arguments &a, const fmha_
         int query = rows.own + 8 * row;
         ends[row] = query < item.length ? ends[row] : 0;
         query = min(query, item.length - 1);
-        log2_lse[row] = a.tensors.lse[a.s.row(item.start + query, item.head)] * LOG2_E;
+        log2_lse[row] = lse_in_base_2(a.tensors.lse[a.s.row(item.start + query, item.head)]);
     }
     for_each_step<T, D>(a, item, rows, stream, [&](auto &scores, const auto &stage, int first) {
+        recompute_rows(scores, a.s.log2_scale, log2_lse);
 #pragma unroll
         for (int i = 0; i < shared_memory<T, D>::KEYS / 4; i++) {
             int row = i % 2, column = first + fragment_column(2 * i);
-            uint32_t pair =
-                pack_pair<T>(fast_exp2(fmaf(scores[2 * i], a.s.log2_scale, -log2_lse[row])),
-                             fast_exp2(fmaf(scores[2 * i + 1], a.s.log2_scale, -log2_lse[row])));
+            uint32_t pair = pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
             pair |= 0x80008000 & ~keep_bits(stage.dropout.draws(i, rows.keys), a.s.thresholds);
             uint16_t *to = own + 8 * row * side + column;
             if (side % 2 == 0 && column + 1 < ends[row]) {
@@ -137,7 +137,7 @@ __device__ __forceinline__ void write_tile_probs(const arguments &a, const fmha_
 
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, 2) write_probs(const __grid_constant__ arguments a) {
-    for (int i = blockIdx.x, end = a.items.header->num_items; i < end; i += gridDim.x)
+    for (int i = a.items.begin + blockIdx.x, end = a.items.end(); i < end; i += gridDim.x)
         write_tile_probs<T, D>(a, a.items.at(i, a.s.num_heads));
 }
 
@@ -157,11 +157,12 @@ attnd_status_t run(const attnd_plan_t *plan, const void *given, const attnd_laun
 
 attnd_status_t fmha_write_probs(const attnd_plan_t *plan, const attnd_fmha_fwd_tensors_t *tensors,
                                 const attnd_launch_t *launch) {
-    if (!tensors->probs || !is_last_slice(plan, launch))
+    if (!tensors->probs)
         return ATTND_OK;
     arguments a = {fmha_scalars(plan->problem.fmha), {plan, launch}, *tensors};
     unsigned blocks = 8 * plan->device->num_units;
-    TRY(cuda_launch(clear_probs, {blocks, THREADS}, launch->stream, a));
+    if (launch->slice <= 1)
+        TRY(cuda_launch(clear_probs, {blocks, THREADS}, launch->stream, a));
     return with_type_and_dim(plan->problem.fmha, [&](auto type, auto dim) {
         using T = decltype(type);
         launch_shape shape = {blocks, THREADS, sizeof(shared_memory<T, dim.value>)};

@@ -170,9 +170,8 @@ __device__ __forceinline__ void describe(const arguments &a, shared_memory &shar
                     deltas[index] = delta;
             }
             query_stats<QUERIES> &stats = shared.stats[ring.stage];
-            stats.log2_lse[slot] = exists ? stats.log2_lse[slot] * LOG2_E : INFINITY;
-            stats.delta[slot] = delta;
-            stats.key[slot] = dropout_key;
+            stats.set(row, exists ? lse_in_base_2(stats.log2_lse[slot]) : INFINITY, delta,
+                      dropout_key);
             warp_arrive(shared.q_ring.full_at(ring));
             ring.advance();
         }
@@ -234,6 +233,7 @@ struct key_warp {
     /* From the scores and dP, which are under way, to P Z and dS. */
     __device__ __forceinline__ void weigh(key_state &x, int first_key, int query, int length) {
         const query_stats<QUERIES> &stats = shared.stats[ring.stage];
+        bool has_lowered = stats.has_lowered();
         wgmma_wait<1>();
         wgmma_pin(x.scores);
         float p[N];
@@ -244,7 +244,8 @@ struct key_warp {
         wgmma_pin(p);
         wgmma_wait<0>();
         wgmma_pin(x.d_p);
-        if (first_key + WARP_ROWS > (a.s.causal ? query : length)) {
+        if (uniform(has_lowered) || first_key + WARP_ROWS > (a.s.causal ? query : length)) {
+            limit_to_one(p);
             int own_key = first_key + key_of_row(threadIdx.x % 32 / 4), hidden[2];
 #pragma unroll
             for (int row = 0; row < 2; row++)
@@ -537,8 +538,18 @@ attnd_status_t run(const attnd_plan_t *plan, const void *given, const attnd_laun
     return ATTND_OK;
 }
 
+/* A slice of this kernel holds whole heads, and a batch-invariant head runs on one SM. The portable
+ * kernel is slower, but can end a slice after any wave of tiles. */
 bool covers(const attnd_plan_t *plan) {
-    return plan->problem.fmha.head_dim == D;
+    constexpr double LONGEST_SLICE_US = 10000;
+    const attnd_plan_options_t &options = plan->options;
+    if (plan->problem.fmha.head_dim != D)
+        return false;
+    if (options.slice_us == 0 || options.replayable)
+        return true;
+    double longest = fmha_longest(&plan->problem.fmha),
+           us = fmha_estimate_us(plan, longest * longest, 5);
+    return !options.batch_invariant && us <= fmax(options.slice_us, LONGEST_SLICE_US);
 }
 
 } // namespace

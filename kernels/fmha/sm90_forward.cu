@@ -148,9 +148,9 @@ struct query_warp {
     /* Turns the scores into the operand P Z. */
     __device__ __forceinline__ void weigh(query_state<D> &x, bool raise, bool is_first) {
         float factors[2];
-        if (raise && x.softmax.raise_max(x.scores, a.s.log2_scale, factors) && !is_first)
+        if (raise && x.softmax.raise_max(x.scores, a.s.scales(), factors) && !is_first)
             scale_rows(x.o, factors);
-        x.softmax.exponentiate(x.scores, a.s.log2_scale);
+        x.softmax.exponentiate(x.scores, a.s.scales());
         pack_fragment<T>(x.p, x.scores);
         if constexpr (DROPS)
             drop_pairs(x.p, x.keys, shared.dropout[ring.stage], a.s.thresholds);
@@ -177,7 +177,7 @@ struct query_warp {
         for (int r = 0; r < 2; r++) {
             float sum = quad_sum(x.softmax.sum[r]);
             factors[r] = fast_reciprocal(sum * a.s.keep_rate);
-            float lse = (x.softmax.max[r] + fast_log2(sum)) * LN_2;
+            float lse = (true_max(x.softmax.max[r], a.s.log2_scale) + fast_log2(sum)) * LN_2;
             if (threadIdx.x % 4 == 0 && own_row() + 8 * r < rows)
                 a.lse[(token + own_row() + 8 * r) * a.s.num_heads + head] = lse;
         }
@@ -214,7 +214,9 @@ struct query_warp {
             start_values(x, stage, key == 0);
             wgmma_wait<1>();
             wgmma_pin(x.scores);
-            raise = x.softmax.may_lag(x.scores, a.s.inverse_log2_scale);
+            /* A huge maximum has another scale, so there any positive score counts as too high. */
+            bool is_huge = fmaxf(x.softmax.max[0], x.softmax.max[1]) > HUGE_SCORE;
+            raise = x.softmax.may_lag(x.scores, is_huge ? 0 : a.s.inverse_log2_scale);
             finish_values(x, stage);
         }
         if (a.s.causal || keys % KEYS) {

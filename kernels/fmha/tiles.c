@@ -29,6 +29,11 @@ const int32_t *fmha_order_sequences(attnd_plan_t *plan) {
     return order;
 }
 
+double fmha_estimate_us(const attnd_plan_t *plan, double scores, int products) {
+    return 2.0 * products * plan->problem.fmha.head_dim * scores /
+           (FLOP_PER_US * plan->device->num_units);
+}
+
 int32_t fmha_count_slices(const attnd_plan_t *plan, int products) {
     const attnd_fmha_problem_t *problem = &plan->problem.fmha;
     if (plan->options.slice_us == 0 || plan->options.replayable)
@@ -37,7 +42,7 @@ int32_t fmha_count_slices(const attnd_plan_t *plan, int products) {
     for (int32_t b = 0; b < problem->batch_size; b++)
         scores += pow(fmha_length(problem, b), 2) * problem->num_heads / (problem->causal ? 2 : 1);
     int units = plan->device->num_units;
-    double us = 2.0 * products * problem->head_dim * scores / (FLOP_PER_US * units);
+    double us = fmha_estimate_us(plan, scores, products);
     /* A slice keeps enough tiles to fill the GPU. */
     double waves = (double)fmha_tokens(problem) * problem->num_heads / (2 * FMHA_TILE_ROWS * units);
     return (int32_t)fmax(1, fmin(ceil(us / plan->options.slice_us), waves));
@@ -51,7 +56,39 @@ static fmha_tile_t *add_tiles(fmha_tile_t *tile, const attnd_fmha_problem_t *pro
     return tile;
 }
 
-static attnd_status_t plan_tiles(attnd_plan_t *plan, int products) {
+/* In the backward pass a tile also meets the queries after it, so there all cost the same. */
+static double tile_scores(const fmha_tile_t *tile, bool ends_at_diagonal) {
+    double keys =
+        ends_at_diagonal ? fmin(tile->length, tile->first + FMHA_TILE_ROWS) : tile->length;
+    return keys * FMHA_TILE_ROWS;
+}
+
+/* Cuts the items into slices of like cost, between whole waves. */
+static attnd_status_t write_slices(attnd_plan_t *plan, int products, bool is_forward) {
+    const attnd_fmha_problem_t *problem = &plan->problem.fmha;
+    fmha_tiles_t *state = PLAN_STATE(plan, fmha_tiles_t);
+    int64_t wave = 2L * plan->device->num_units, waves = ceil_div(state->num_items, wave);
+    int32_t *ends = plan_scratch(plan, 1, (size_t)waves * sizeof *ends), count = 0;
+    if (!ends)
+        return ATTND_OUT_OF_MEMORY;
+    const fmha_tile_t *tiles = PLAN_TABLE(plan, fmha_tile_t, state->tiles_offset);
+    double us = 0, share = problem->causal && !is_forward ? 0.5 : 1;
+    for (int64_t item = 0; item < state->num_items; item += wave) {
+        double scores =
+            tile_scores(&tiles[item / problem->num_heads], problem->causal && is_forward);
+        us += fmha_estimate_us(plan, share * scores * (double)wave, products);
+        if (us >= plan->options.slice_us || item + wave >= state->num_items) {
+            ends[count++] = (int32_t)min64(item + wave, state->num_items);
+            us = 0;
+        }
+    }
+    plan->info.num_slices = count;
+    TRY(plan_table_add(plan, (size_t)count * sizeof *ends, &state->slice_ends_offset));
+    memcpy(PLAN_TABLE(plan, int32_t, state->slice_ends_offset), ends, (size_t)count * sizeof *ends);
+    return ATTND_OK;
+}
+
+static attnd_status_t plan_tiles(attnd_plan_t *plan, int products, bool is_forward) {
     const attnd_fmha_problem_t *problem = &plan->problem.fmha;
     fmha_tiles_t *state = PLAN_STATE(plan, fmha_tiles_t);
     size_t num_tiles = 0, header_offset;
@@ -74,17 +111,17 @@ static attnd_status_t plan_tiles(attnd_plan_t *plan, int products) {
     fmha_tile_t *tile = PLAN_TABLE(plan, fmha_tile_t, state->tiles_offset);
     for (int32_t i = 0; i < problem->batch_size; i++)
         tile = add_tiles(tile, problem, order[i]);
-    plan->info.num_slices = fmha_count_slices(plan, products);
-    return ATTND_OK;
+    return fmha_count_slices(plan, products) > 1 ? write_slices(plan, products, is_forward)
+                                                 : ATTND_OK;
 }
 
 attnd_status_t fmha_plan_tiles_forward(attnd_plan_t *plan) {
-    return plan_tiles(plan, 2);
+    return plan_tiles(plan, 2, true);
 }
 
 attnd_status_t fmha_plan_tiles_backward(attnd_plan_t *plan) {
     const attnd_fmha_problem_t *problem = &plan->problem.fmha;
     plan_workspace_add(plan,
                        (size_t)fmha_tokens(problem) * (size_t)problem->num_heads * sizeof(float));
-    return plan_tiles(plan, 7);
+    return plan_tiles(plan, 7, false);
 }

@@ -16,14 +16,14 @@ typedef struct {
     int32_t first; /* the tile's first row in the sequence */
 } fmha_tile_t;
 
-/* The table is this header, cu_seqlens, and the tiles. */
+/* The table is this header, cu_seqlens, the tiles, and the item at which each slice ends. */
 typedef struct {
     int32_t num_items, longest;
 } fmha_header_t;
 
 /* The plan's state. */
 typedef struct {
-    size_t cu_seqlens_offset, tiles_offset;
+    size_t cu_seqlens_offset, tiles_offset, slice_ends_offset;
     int32_t num_items;
 } fmha_tiles_t;
 
@@ -36,7 +36,10 @@ attnd_status_t fmha_plan_tiles_backward(attnd_plan_t *plan);
  */
 const int32_t *fmha_order_sequences(attnd_plan_t *plan);
 
-/* How many slices the plan's options ask for, of a pass that makes `products` matrix products. */
+/* Roughly how long the whole GPU takes over so many scores, at `products` matrix products each. */
+double fmha_estimate_us(const attnd_plan_t *plan, double scores, int products);
+
+/* How many slices the plan's options ask for, of such a pass. */
 int32_t fmha_count_slices(const attnd_plan_t *plan, int products);
 
 END_C

@@ -4,12 +4,16 @@
 
 enum { MULTIPLY_ADDS_PER_THREAD_US = 30000, LEAST_TASKS_PER_THREAD = 4, MOST_SLICES = 1 << 20 };
 
-void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds) {
+int32_t cpu_count_slices(const attnd_plan_t *plan, double multiply_adds) {
     if (plan->options.slice_us == 0)
-        return;
+        return 1;
+    double us = multiply_adds / MULTIPLY_ADDS_PER_THREAD_US / plan->device->num_units;
+    return (int32_t)fmax(1, fmin(ceil(us / plan->options.slice_us), MOST_SLICES));
+}
+
+void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds) {
     int threads = plan->device->num_units;
-    double us = multiply_adds / MULTIPLY_ADDS_PER_THREAD_US / threads;
-    int64_t wanted = (int64_t)fmin(ceil(us / plan->options.slice_us), MOST_SLICES);
+    int64_t wanted = cpu_count_slices(plan, multiply_adds);
     int64_t possible = num_tasks / LEAST_TASKS_PER_THREAD / threads;
     plan->info.num_slices = (int32_t)max64(1, min64(wanted, possible));
 }

@@ -4,6 +4,9 @@
 #include "kernels/common/plan.h"
 #include "kernels/device/threads.h"
 
+/* How many slices the plan's options ask for, if the work could be cut anywhere. */
+int32_t cpu_count_slices(const attnd_plan_t *plan, double multiply_adds);
+
 /* Sets the plan's number of slices. Each keeps several tasks for every thread. */
 void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds);
 

@@ -127,6 +127,44 @@ TEST(scores_far_apart) {
     }
 }
 
+/* Every query gives all its weight to one key, whose value is then its output. Only that key gets a
+ * gradient of V: the sum of dO. */
+TEST(a_huge_score_selects_its_key) {
+    enum { TOKENS = 200, CHOSEN = 150, OTHER = 20 };
+    for (int i = 0; i < 12; i++) {
+        int64_t dim = 32 << i % 3;
+        fmha_case_t c = describe((int32_t[]){TOKENS}, 1, 1, (int32_t)dim, 0, false);
+        c.problem.dtype = i % 2 ? ATTND_FP16 : ATTND_BF16;
+        float huge = i >= 6 ? 300 : i % 2 ? 30000 : 133120;
+        CHECK_OK(fmha_case_make(test_fixture, &c, true));
+        CHECK_OK(buffer_fetch(&c.qkv));
+        for (int64_t token = 0; token < TOKENS; token++) {
+            float key = token == CHOSEN ? huge : token == OTHER ? 0.9f * huge : 0;
+            for (int64_t d = 0; d < dim; d++) {
+                dtype_store(c.qkv.dtype, c.qkv.host, token * 3 * dim + d,
+                            huge * (1 - (float)token / 512));
+                dtype_store(c.qkv.dtype, c.qkv.host, (token * 3 + 1) * dim + d, key);
+            }
+        }
+        CHECK_OK(buffer_push(&c.qkv));
+        run_both_passes(&c);
+        buffer_t *outputs[] = {&c.o, &c.probs, &c.d_qkv};
+        for (size_t j = 0; j < COUNT_OF(outputs); j++)
+            CHECK_OK(buffer_fetch(outputs[j]));
+        for (int64_t d = 0; d < dim; d++) {
+            double value = buffer_at(&c.qkv, (CHOSEN * 3 + 2) * dim + d), sum = 0;
+            for (int64_t token = 0; token < TOKENS; token++) {
+                CHECK_NEAR(buffer_at(&c.o, token * dim + d), value, fabs(value) / 64);
+                CHECK_NEAR(buffer_at(&c.probs, token * TOKENS + CHOSEN), 1, 0.01);
+                sum += buffer_at(&c.d_o, token * dim + d);
+            }
+            CHECK_NEAR(buffer_at(&c.d_qkv, (CHOSEN * 3 + 2) * dim + d), sum, 0.25);
+            CHECK_NEAR(buffer_at(&c.d_qkv, (OTHER * 3 + 2) * dim + d), 0, 0);
+        }
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
 TEST(nan_in_one_sequence_stays_there) {
     for (int32_t dim = 32; dim <= 128; dim *= 2) {
         fmha_case_t c = describe((int32_t[]){70, 90, 33}, 3, 1, dim, 0.1f, false);
@@ -156,6 +194,37 @@ TEST(slices_add_up_to_the_whole) {
     CHECK_OK(attnd_fmha_bwd_plan(test_fixture->plan, &c.problem));
     CHECK(!test_large() || attnd_plan_info(test_fixture->plan)->num_slices > 1);
     check_case(c, true, 6);
+}
+
+TEST(one_long_head_is_cut_into_slices) {
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 1000});
+    for (int32_t dim = 64; dim <= 128; dim *= 2) {
+        fmha_case_t c = describe((int32_t[]){1 << 20, 3}, 2, 1, dim, 0.1f, dim == 128);
+        CHECK_OK(attnd_fmha_fwd_plan(test_fixture->plan, &c.problem));
+        CHECK(attnd_plan_info(test_fixture->plan)->num_slices >= 16);
+        CHECK_OK(attnd_fmha_bwd_plan(test_fixture->plan, &c.problem));
+        CHECK(attnd_plan_info(test_fixture->plan)->num_slices >= 16);
+    }
+}
+
+TEST(slices_within_a_head_give_the_bits_of_the_whole) {
+    int num_units = test_fixture->device->num_units;
+    for (int causal = 0; causal < 2; causal++) {
+        fmha_case_t c = describe((int32_t[]){1300, 0, 50, 400}, 4, 2, 32, 0.1f, causal);
+        CHECK_OK(fmha_case_make(test_fixture, &c, true));
+        fmha_case_t sliced = twin_of(&c);
+        CHECK_OK(buffer_poisoned(test_fixture, &sliced.probs, c.probs.dtype, c.probs.count));
+        run_both_passes(&c);
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 5});
+        if (device_is_gpu(test_fixture->device))
+            test_fixture->device->num_units = 2;
+        run_both_passes(&sliced);
+        test_fixture->device->num_units = num_units;
+        CHECK(attnd_plan_info(test_fixture->plan)->num_slices > 4);
+        check_same_bits(&sliced, &c);
+        CHECK_OK(compare_bits("probs", &sliced.probs, &c.probs));
+        CHECK_OK(fixture_clear(test_fixture));
+    }
 }
 
 TEST(a_batch_invariant_sequence_ignores_its_neighbours) {
