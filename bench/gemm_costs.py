@@ -105,6 +105,16 @@ class Sample:
         pairs = zip(self.times.values(), self.estimate(costs).values(), strict=True)
         return np.array([us[min(guess, key=guess.__getitem__)] / min(us.values()) for us, guess in pairs])
 
+    def unhinted_slowdowns(self) -> Floats:
+        """The same for the built-in costs and a planner that is not told the segments' lengths.
+
+        Leaves out the few problems whose k then ends up in a number of splits that was not timed.
+        """
+        problems = list(self.times)
+        chosen = parse_times(problems, run_program(self.program, ["choose", *self.device], problems))
+        pairs = zip(self.times.values(), chosen.values(), strict=True)
+        return np.array([us[tiling] / min(us.values()) for us, (tiling,) in pairs if tiling in us])
+
 
 def load(program: Path) -> tuple[Sample, Sample]:
     """The seeded problems, and the benchmark's."""

@@ -1,10 +1,10 @@
 /* grouped_gemm: each segment of rows times its own weight matrix. */
 #include "api/ops/indices.h"
+#include "kernels/gemm/gemm.h"
 
 enum { X, W, SEG_INDPTR, WEIGHT_INDICES, X_SCALE, W_SCALE, Y };
 enum { OUT_DATATYPE, W_LAYOUT, FAST_ACCUM };
 enum { LAYOUT_NK, LAYOUT_KN };
-enum { SCALE_BLOCK = 128 };
 
 typedef attnd_grouped_gemm_problem_t problem_t;
 
@@ -19,8 +19,9 @@ static attnd_status_t read_sizes(call_t *call, problem_t *problem) {
     if (w[problem->w_is_kn ? 1 : 2] != problem->k)
         return refuse_shape(call, W, "use %s with K = %d, as in x",
                             problem->w_is_kn ? "[G, K, N]" : "[G, N, K]", problem->k);
-    if (problem->n == 0 || problem->n % 16 || problem->k == 0 || problem->k % 16)
-        return refuse_shape(call, W, "N and K must be positive multiples of 16");
+    int multiple = gemm_side_multiple(call->dtype);
+    if (problem->n == 0 || problem->n % multiple || problem->k == 0 || problem->k % multiple)
+        return refuse_shape(call, W, "N and K must be positive multiples of %d", multiple);
     return ATTND_OK;
 }
 
@@ -60,7 +61,8 @@ static attnd_status_t read_scaling(const call_t *call, int slot, const tensor_ty
 
 static attnd_status_t read_scalings(call_t *call, problem_t *problem) {
     int64_t m = SIZE(call, TOKENS), g = problem->num_weights, n = problem->n;
-    int64_t n_blocks = ceil_div(n, SCALE_BLOCK), k_blocks = ceil_div(problem->k, SCALE_BLOCK);
+    int64_t n_blocks = ceil_div(n, GEMM_SCALE_BLOCK),
+            k_blocks = ceil_div(problem->k, GEMM_SCALE_BLOCK);
     const tensor_type_t x_shapes[] = {
         {ATTND_FP32, 1, {1}}, {ATTND_FP32, 1, {m}}, {ATTND_FP32, 2, {m, k_blocks}}};
     const tensor_type_t w_shapes[] = {

@@ -47,6 +47,7 @@ enum {
     WIDE = 1 << 4,       /* with INDICES: as int64_t */
     SHARED = 1 << 5,     /* the same for all jobs of a launch, where others are joined */
     REPLY_ONLY = 1 << 6, /* an output that the op's `finish` remakes on the host */
+    ANY_RANK = 1 << 7,   /* the shape is only the usual one, and the op checks it */
 };
 
 enum { SPEC_MAX_RANK = 4, MAX_PARAMETERS = 8, MAX_BATCH_SIZE = 1 << 20 };

@@ -73,7 +73,7 @@ static attnd_status_t check_type(call_t *call, int slot, origins_t *origins) {
 static attnd_status_t check_shape(call_t *call, int slot, origins_t *origins) {
     const tensor_spec_t *spec = &call->op->tensors[slot];
     const tensor_type_t *type = &call->args[slot].type;
-    int rank = spec_rank(spec);
+    int rank = spec->flags & ANY_RANK ? 0 : spec_rank(spec);
     if (rank && type->rank != rank)
         return refuse_shape(call, slot, "use %s", spec_text(spec).text);
     for (int i = 0; i < rank; i++) {

@@ -1,5 +1,7 @@
 """The ops as plain PyTorch in FP32, to check results against."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -56,10 +58,35 @@ def attention(
     return o.flatten(1, 2), lse.T
 
 
-def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
-    y = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(topk_ids.flatten().tolist()) - {-1}:
-        gate, up = (x.float() @ w_gate_up[expert].float().T).chunk(2, -1)
-        weights = (topk_weights * (topk_ids == expert)).sum(-1, keepdim=True)
-        y += weights * ((torch.nn.functional.silu(gate) * up) @ w_down[expert].float().T)
+def from_fp8_blocks(codes: Tensor, scales: Tensor) -> Tensor:
+    factors = scales.float().repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return codes.float() * factors[..., : codes.shape[-2], : codes.shape[-1]]
+
+
+def from_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).view(*exponents.shape, 32).long()
+    values = torch.cat([magnitudes, -magnitudes])[nibbles]
+    return (values * torch.exp2(exponents.float() - 127)[..., None]).flatten(-2)
+
+
+def moe(
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, w_gate_up: Tensor, w_down: Tensor, **options: Any
+) -> Tensor:
+    """Takes the options of attnd.kernels.moe, and ignores quantize_activations."""
+
+    def project(rows: Tensor, name: str, w: Tensor, expert: int) -> Tensor:
+        matrix, scales, biases = w[expert], options.get(f"w_{name}_scale"), options.get(f"b_{name}")
+        if scales is not None:
+            matrix = (from_mxfp4 if w.dtype == torch.uint8 else from_fp8_blocks)(matrix, scales[expert])
+        return rows.float() @ matrix.float().T + (0 if biases is None else biases[expert].float())
+
+    y, limit = torch.zeros_like(x, dtype=torch.float32), options.get("activation_limit") or torch.inf
+    ids = topk_ids - options.get("expert_offset", 0)
+    for expert in set(ids.flatten().tolist()) & set(range(len(w_down))):
+        both = project(x, "gate_up", w_gate_up, expert)
+        gate, up = (both[:, ::2], both[:, 1::2]) if options.get("gate_interleaved") else both.chunk(2, -1)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + options.get("activation_offset", 0)
+        hidden = gate * torch.sigmoid(options.get("activation_alpha", 1) * gate) * up
+        y += (topk_weights * (ids == expert)).sum(-1, keepdim=True) * project(hidden, "down", w_down, expert)
     return y

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from attnd import kernels
@@ -122,6 +123,44 @@ def moe(on: Target, tokens: int, experts: int, top_k: int, hidden: int, inner: i
         flop=6 * tokens * top_k * hidden * inner,
         bytes=2 * x.nbytes + len(set(ids.flatten().tolist())) * 3 * w_down[0].nbytes,
         peers={"PyTorch": lambda: composed},
+    )
+
+
+def quantised_moe(
+    on: Target, tokens: int, experts: int, top_k: int, hidden: int, inner: int, types: str
+) -> Trial:
+    """`types` is MXFP4, for gpt-oss's layer; FP8; or FP8 activations."""
+    x = on.randn(tokens, hidden)
+    logits, choices = on.randn(tokens, experts, dtype=torch.float32).topk(top_k)
+    weights, ids = logits.softmax(-1), choices.int()
+    tensors: dict[str, Any] = {}
+    options: dict[str, Any] = {"quantize_activations": types == "FP8 activations"}
+    for name, n, k in ("gate_up", 2 * inner, hidden), ("down", hidden, inner):
+        if types == "MXFP4":
+            random_bytes = partial(torch.randint, dtype=torch.uint8, device=on.device)
+            tensors[f"w_{name}"] = random_bytes(0, 256, (experts, n, k // 2))
+            tensors[f"w_{name}_scale"] = random_bytes(118, 122, (experts, n, k // 32))
+            tensors[f"b_{name}"] = on.randn(experts, n)
+            options |= dict(weight_format="mxfp4", gate_interleaved=True)
+            options |= dict(activation_alpha=1.702, activation_limit=7, activation_offset=1)
+        else:
+            tensors[f"w_{name}"] = on.randn(experts, n, k, dtype=FP8)
+            tensors[f"w_{name}_scale"] = (
+                torch.rand(experts, n // 128, k // 128, device=on.device) + 0.5
+            ) / k**0.5
+    plan = kernels.MoePlan(on.device, kernels=on.kernels).plan(x, ids, tensors["w_down"], **options)
+    rows = sample(tokens, 2)
+    roundings = 24 if options["quantize_activations"] else 4
+    return Trial(
+        plan.kernel,
+        partial(plan.run, x, ids, weights, **tensors),
+        wrongness=lambda y: wrongness(
+            y[rows], formulas.moe(x[rows], ids[rows], weights[rows], **tensors, **options), roundings
+        ),
+        flop=6 * tokens * top_k * hidden * inner,
+        bytes=2 * x.nbytes
+        + len(set(ids.flatten().tolist())) * sum(tensor[0].nbytes for tensor in tensors.values()),
+        fp8=options["quantize_activations"],
     )
 
 

@@ -200,6 +200,18 @@ def moe() -> Iterator[Case]:
     for layer, tokens in itertools.product([(128, 8, 2048, 768), (8, 2, 4096, 14336)], [64, 4096]):
         shape: Shape = dict(zip(["Experts", "Top", "K", "I", "Tokens"], [*layer, tokens], strict=True))
         yield Case("moe", shape, partial(matrices.moe, GPU, tokens, *layer))
+    layers = {
+        "MXFP4": (128, 4, 2880, 2880),
+        "FP8": (256, 8, 2048, 512),
+        "FP8 activations": (256, 8, 2048, 512),
+    }
+    for (types, layer), tokens in itertools.product(layers.items(), [1, 64, 8192]):
+        shape = {
+            "Types": types,
+            **dict(zip(["Experts", "Top", "K", "I", "Tokens"], [*layer, tokens], strict=True)),
+        }
+        build = partial(matrices.quantised_moe, GPU, tokens, *layer, types)
+        yield Case("moe-quantised", shape, build, recorded_as=f"moe {types} {tokens}")
 
 
 def _fmha(

@@ -3,6 +3,7 @@
  *   gemm_tilings measure REPEATS             on the GPU, cold; first prints "SMS BYTES_PER_US NAME"
  *   gemm_tilings estimate SMS BYTES_PER_US [COST...]   by the cost model, with gemm_costs_t's
  *                                            fields in order; without any, with the built-in ones
+ *   gemm_tilings choose SMS BYTES_PER_US   only the planner's choice if it is not told the lengths
  *
  * Each line of input is a problem, "TYPES LENGTHS GROUPS ROWS K N", and is answered by a line of
  * "SHAPE/TOKEN_SPLITS/K_SPLITS=MICROSECONDS". */
@@ -116,10 +117,29 @@ static attnd_status_t measure(stopwatch_t *watch, int repeats) {
     return ATTND_OK;
 }
 
+static attnd_device_t parse_device(char **arguments) {
+    return (attnd_device_t){.num_units = (int)strtol(arguments[0], NULL, 10),
+                            .dram_bytes_per_us = strtod(arguments[1], NULL)};
+}
+
+static attnd_status_t choose(char **arguments) {
+    static problem_t p;
+    attnd_device_t device = parse_device(arguments);
+    for (char line[128]; fgets(line, sizeof line, stdin); puts("")) {
+        TRY(parse(line, &device, &p));
+        attnd_grouped_gemm_problem_t *problem = &p.gemm.problem;
+        problem->expected_indptr = NULL;
+        gemm_candidate_t chosen = gemm_sm90_apply(
+            &device, problem, &p.segments, gemm_choose_tiling(&device, FAMILY_SM90, problem));
+        print_time(&chosen.tiling, 4,
+                   gemm_estimate_us(&gemm_fitted_costs, &device, problem, &p.segments, &chosen));
+    }
+    return ATTND_OK;
+}
+
 static attnd_status_t estimate(char **arguments, int num_costs) {
     static problem_t p;
-    attnd_device_t device = {.num_units = (int)strtol(arguments[0], NULL, 10),
-                             .dram_bytes_per_us = strtod(arguments[1], NULL)};
+    attnd_device_t device = parse_device(arguments);
     gemm_costs_t costs = gemm_fitted_costs;
     double given[NUM_COSTS];
     for (int i = 0; i < num_costs; i++)
@@ -138,9 +158,12 @@ static attnd_status_t estimate(char **arguments, int num_costs) {
 static attnd_status_t run_command(int argc, char **argv) {
     if ((argc == 4 || argc == 4 + NUM_COSTS) && strcmp(argv[1], "estimate") == 0)
         return estimate(argv + 2, argc - 4);
+    if (argc == 4 && strcmp(argv[1], "choose") == 0)
+        return choose(argv + 2);
     int repeats = argc == 3 && strcmp(argv[1], "measure") == 0 ? (int)strtol(argv[2], NULL, 10) : 0;
     if (repeats < 1)
-        return INVALID("use `measure REPEATS`, or `estimate SMS BYTES_PER_US` and 0 or %d costs",
+        return INVALID("use `measure REPEATS`, `choose SMS BYTES_PER_US`, or `estimate SMS "
+                       "BYTES_PER_US` and 0 or %d costs",
                        NUM_COSTS);
     stopwatch_t watch;
     attnd_status_t status = measure(&watch, repeats);

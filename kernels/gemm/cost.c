@@ -82,20 +82,32 @@ double gemm_estimate_us(const gemm_costs_t *costs, const attnd_device_t *device,
     return tiling->token_splits > 1 && shape->tokens == GEMM_MAX_TOKENS ? 1.01 * us : us;
 }
 
+/* Without a hint the segments may be random, as a router makes them, or equal, as padding does. A
+ * tile that suits one can be a third slower for the other, so the choice weighs both. */
 static gemm_tiling_t choose_for_sm90(const attnd_device_t *device,
                                      const attnd_grouped_gemm_problem_t *problem,
-                                     const gemm_segments_t *segments) {
-    gemm_candidate_t candidates[GEMM_MAX_CANDIDATES];
-    size_t count = gemm_sm90_candidates(device, problem, segments, candidates), best = 0;
-    double best_us = INFINITY;
-    for (size_t i = 0; i < count; i++) {
-        double us = gemm_estimate_us(&gemm_fitted_costs, device, problem, segments, &candidates[i]);
-        if (us < best_us) {
-            best = i;
-            best_us = us;
+                                     const gemm_segments_t *expected) {
+    gemm_segments_t cases[] = {*expected, gemm_equal_segments(problem)};
+    int num_cases = problem->expected_indptr || problem->num_segments == 1 ? 1 : 2;
+    gemm_tiling_t best = {0};
+    double best_product = INFINITY;
+    for (int own = 0; own < num_cases; own++) {
+        gemm_candidate_t candidates[GEMM_MAX_CANDIDATES];
+        size_t count = gemm_sm90_candidates(device, problem, &cases[own], candidates);
+        for (const gemm_candidate_t *c = candidates; c < candidates + count; c++) {
+            double product = gemm_estimate_us(&gemm_fitted_costs, device, problem, &cases[own], c);
+            if (num_cases > 1) {
+                const gemm_segments_t *other = &cases[1 - own];
+                gemm_candidate_t applied = gemm_sm90_apply(device, problem, other, c->tiling);
+                product *= gemm_estimate_us(&gemm_fitted_costs, device, problem, other, &applied);
+            }
+            if (product < best_product) {
+                best = c->tiling;
+                best_product = product;
+            }
         }
     }
-    return candidates[best].tiling;
+    return best;
 }
 
 /* The large tile multiplies 1.5 times as fast as the small one. It wins if it is more than half
@@ -123,4 +135,18 @@ gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
     gemm_segments_t segments = gemm_expected_segments(problem);
     return family == FAMILY_SM90 ? choose_for_sm90(device, problem, &segments)
                                  : choose_for_portable(device, problem, &segments);
+}
+
+double gemm_rough_us(const attnd_device_t *device, double multiply_adds, double bytes) {
+    double unit_multiply_adds_per_us = device->family == FAMILY_SM90 ? 2.5e6 : 0.8e6;
+    return fmax(multiply_adds / (unit_multiply_adds_per_us * device->num_units),
+                bytes / device->dram_bytes_per_us);
+}
+
+int32_t gemm_count_slices(const attnd_plan_t *plan, double us, int64_t waves) {
+    enum { MOST_SLICES = 1 << 20 };
+    if (plan->options.slice_us == 0)
+        return 1;
+    return (int32_t)fmax(
+        1, fmin(ceil(us / plan->options.slice_us), (double)min64(waves, MOST_SLICES)));
 }

@@ -35,4 +35,10 @@ double gemm_estimate_us(const gemm_costs_t *costs, const attnd_device_t *device,
 gemm_tiling_t gemm_choose_tiling(const attnd_device_t *device, family_t family,
                                  const attnd_grouped_gemm_problem_t *problem);
 
+/* For sizing slices on either GPU family: the time of a GEMM, to within a factor of about two. */
+double gemm_rough_us(const attnd_device_t *device, double multiply_adds, double bytes);
+
+/* How many slices the plan's options ask for, of work that takes `us` in `waves` of tiles. */
+int32_t gemm_count_slices(const attnd_plan_t *plan, double us, int64_t waves);
+
 END_C

@@ -10,6 +10,7 @@
 #include "kernels/simd/slices.h"
 
 #include <assert.h>
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -37,7 +38,7 @@ static_assert(DEPTH <= TILE_COLUMNS, "scratch_t.rows holds rows of x too");
 typedef struct {
     const cpu_gemm_t *gemm;
     const simd_t *simd;
-    int64_t tile_columns, tasks_per_slot, num_tasks;
+    int64_t tile_columns, tasks_per_slot, num_tasks, first_task;
 } tiling_t;
 
 typedef struct {
@@ -58,8 +59,8 @@ static tiling_t choose_tiling(const attnd_device_t *device, const cpu_gemm_t *ge
     int64_t slots = p->m / TILE_ROWS + p->num_segments, least_tiles = ceil_div(p->m, TILE_ROWS);
     int64_t cuts = ceil_div((int64_t)TASKS_PER_THREAD * device->num_units, max64(least_tiles, 1));
     int64_t columns = min64(round_up(ceil_div(p->n, cuts), STRIP_COLUMNS), TILE_COLUMNS);
-    return (tiling_t){gemm, simd_best(), columns, ceil_div(p->n, columns),
-                      slots * ceil_div(p->n, columns)};
+    return (tiling_t){
+        gemm, simd_best(), columns, ceil_div(p->n, columns), slots * ceil_div(p->n, columns), 0};
 }
 
 static float x_scale(const cpu_gemm_t *gemm, int64_t row, int64_t k) {
@@ -74,7 +75,8 @@ static float w_scale(const cpu_gemm_t *gemm, int64_t weight, int64_t column, int
     const float *scales = gemm->tensors.w_scale;
     if (p->w_scaling == ATTND_SCALE_BLOCK) {
         int64_t block_row = weight * ceil_div(p->n, GEMM_SCALE_BLOCK) + column / GEMM_SCALE_BLOCK;
-        return scales[block_row * ceil_div(p->k, GEMM_SCALE_BLOCK) + k / GEMM_SCALE_BLOCK];
+        return dtype_load(gemm->w_scale_dtype, scales,
+                          block_row * ceil_div(p->k, GEMM_SCALE_BLOCK) + k / GEMM_SCALE_BLOCK);
     }
     return scales ? scales[p->w_scaling == ATTND_SCALE_ROW ? weight * p->n + column : weight] : 1;
 }
@@ -95,11 +97,30 @@ static void load_x_row(const tile_t *tile, float *to, int64_t row, int64_t k, in
     }
 }
 
+/* `first` counts values from the start of all the weights. */
+static void widen_mxfp4(const cpu_gemm_t *gemm, float *to, int64_t first, int64_t count) {
+    static const float values[] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                   -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    const uint8_t *codes = (const uint8_t *)gemm->tensors.w + first / 2;
+    const uint8_t *exponent = (const uint8_t *)gemm->tensors.w_scale + first / GEMM_MXFP4_GROUP;
+    for (const float *end = to + count; to < end; exponent++) {
+        float scale = ldexpf(1, *exponent - 127);
+        for (int i = 0; i < GEMM_MXFP4_GROUP / 2; i++, codes++) {
+            *to++ = values[*codes & 15] * scale;
+            *to++ = values[*codes >> 4] * scale;
+        }
+    }
+}
+
 /* Also starts loading as much again from `ahead` elements on. */
 static void load_w_row(const tile_t *tile, float *to, int64_t column, int64_t k, int64_t depth,
                        int64_t ahead) {
     const cpu_gemm_t *gemm = tile->gemm;
     const attnd_grouped_gemm_problem_t *p = &gemm->problem;
+    if (gemm->w_is_mxfp4) {
+        widen_mxfp4(gemm, to, (tile->weight * p->n + column) * p->k + k, depth);
+        return;
+    }
     int64_t size = (int64_t)dtype_size(p->dtype);
     const char *from = (const char *)gemm->tensors.w + (tile->weight * p->n + column) * p->k * size;
     simd_prefetch(from + (k + ahead) * size, depth * size);
@@ -163,13 +184,17 @@ static void multiply_few_rows(const tile_t *tile) {
     int64_t k_end = tile->gemm->problem.k;
     memset(y, 0, (size_t)tile->rows * TILE_COLUMNS * sizeof *y);
     for (int64_t k = 0; k < k_end; k += FEW_ROWS_DEPTH) {
-        int64_t depth = min64(FEW_ROWS_DEPTH, k_end - k);
-        for (int64_t i = 0; i < tile->rows; i++)
-            load_x_row(tile, x + i * depth, tile->first_row + i, k, depth);
+        int64_t depth = min64(FEW_ROWS_DEPTH, k_end - k), width = round_up(depth, SIMD_WIDTH);
+        size_t padding_bytes = (size_t)(width - depth) * sizeof(float);
+        memset(w + depth, 0, padding_bytes);
+        for (int64_t i = 0; i < tile->rows; i++) {
+            load_x_row(tile, x + i * width, tile->first_row + i, k, depth);
+            memset(x + i * width + depth, 0, padding_bytes);
+        }
         for (int64_t j = 0; j < tile->columns; j++) {
             load_w_row(tile, w, tile->first_column + j, k, depth, 2 * k_end);
             for (int64_t i = 0; i < tile->rows; i++)
-                y[i * TILE_COLUMNS + j] += tile->simd->dot(x + i * depth, w, depth);
+                y[i * TILE_COLUMNS + j] += tile->simd->dot(x + i * width, w, width);
         }
     }
     for (int64_t i = 0; i < tile->rows; i++)
@@ -210,6 +235,7 @@ static int64_t segment_of_slot(const cpu_gemm_t *gemm, int64_t slot) {
 static void tile_task(void *context, int64_t task, void *scratch) {
     const tiling_t *tiling = context;
     const cpu_gemm_t *gemm = tiling->gemm;
+    task += tiling->first_task;
     const attnd_grouped_gemm_tensors_t *t = &gemm->tensors;
     int64_t slot = task / tiling->tasks_per_slot, segment = segment_of_slot(gemm, slot);
     tile_t tile = {.gemm = gemm,
@@ -228,15 +254,26 @@ static void tile_task(void *context, int64_t task, void *scratch) {
     (tile.rows <= FEW_ROWS && !gemm->problem.w_is_kn ? multiply_few_rows : multiply)(&tile);
 }
 
-void cpu_gemm(const attnd_device_t *device, const cpu_gemm_t *gemm) {
+int64_t cpu_gemm_count_tasks(const attnd_device_t *device, const cpu_gemm_t *gemm) {
+    return choose_tiling(device, gemm).num_tasks;
+}
+
+void cpu_gemm(const attnd_device_t *device, const cpu_gemm_t *gemm, int64_t share, int64_t shares) {
     tiling_t tiling = choose_tiling(device, gemm);
-    parallel_for(device, tiling.num_tasks, tile_task, &tiling);
+    int64_t each = ceil_div(tiling.num_tasks, shares);
+    tiling.first_task = min64(share * each, tiling.num_tasks);
+    parallel_for(device, min64(each, tiling.num_tasks - tiling.first_task), tile_task, &tiling);
+}
+
+double cpu_gemm_cost(const attnd_grouped_gemm_problem_t *p) {
+    enum { WIDENING = 8 }; /* what loading a weight costs */
+    return ((double)p->m + WIDENING * (double)min64(p->m, p->num_segments)) * p->n * p->k;
 }
 
 static attnd_status_t plan_gemm(attnd_plan_t *plan) {
     const attnd_grouped_gemm_problem_t *p = &plan->problem.gemm;
     tiling_t tiling = choose_tiling(plan->device, &(cpu_gemm_t){.problem = *p});
-    cpu_plan_slices(plan, tiling.num_tasks, (double)p->m * p->n * p->k);
+    cpu_plan_slices(plan, tiling.num_tasks, cpu_gemm_cost(p));
     return ATTND_OK;
 }
 
@@ -244,7 +281,8 @@ static attnd_status_t run_gemm(const attnd_plan_t *plan, const void *tensors,
                                const attnd_launch_t *launch) {
     cpu_gemm_t gemm = {.problem = plan->problem.gemm,
                        .tensors = *(const attnd_grouped_gemm_tensors_t *)tensors,
-                       .x_dtype = plan->problem.gemm.dtype};
+                       .x_dtype = plan->problem.gemm.dtype,
+                       .w_scale_dtype = ATTND_FP32};
     tiling_t tiling = choose_tiling(plan->device, &gemm);
     cpu_run_slice(plan, launch, tiling.num_tasks, tile_task, &tiling);
     return ATTND_OK;

@@ -1,4 +1,4 @@
-/* What both GPU families do to a sum before storing it: FP8 scales, and the gate of an expert. */
+/* What both GPU families do to a sum before storing it: FP8 scales, and rounding. */
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -47,11 +47,6 @@ struct gemm_scales {
         apply_to_totals = of_totals(x.scaling) || of_totals(w.scaling);
     }
 };
-
-/* silu(gate) * up */
-__device__ __forceinline__ float gate_by_silu(float gate, float up) {
-    return gate * fast_reciprocal(1 + fast_exp2(-LOG2_E * gate)) * up;
-}
 
 /* Two values of a 16-bit output whose type is known at run time. */
 __device__ __forceinline__ uint32_t pack_output(attnd_dtype_t dtype, float first, float second) {

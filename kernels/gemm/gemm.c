@@ -36,10 +36,11 @@ static attnd_status_t check_types(attnd_grouped_gemm_problem_t *problem) {
 
 static attnd_status_t check_sizes(const attnd_grouped_gemm_problem_t *problem) {
     TRY(check_range("m", problem->m, 0, GEMM_MAX_EXTENT));
-    TRY(check_multiple("n", problem->n, 16));
-    TRY(check_multiple("k", problem->k, 16));
-    TRY(check_range("n", problem->n, 16, GEMM_MAX_EXTENT));
-    TRY(check_range("k", problem->k, 16, GEMM_MAX_EXTENT));
+    int multiple = gemm_side_multiple(problem->dtype);
+    TRY(check_multiple("n", problem->n, multiple));
+    TRY(check_multiple("k", problem->k, multiple));
+    TRY(check_range("n", problem->n, multiple, GEMM_MAX_EXTENT));
+    TRY(check_range("k", problem->k, multiple, GEMM_MAX_EXTENT));
     TRY(check_range("m x n", (int64_t)problem->m * problem->n, 0, GEMM_MAX_OUTPUTS));
     TRY(check_range("num_segments", problem->num_segments, problem->m > 0, GEMM_MAX_EXTENT));
     return check_range("num_weights", problem->num_weights, problem->m > 0, GEMM_MAX_EXTENT);

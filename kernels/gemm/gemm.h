@@ -11,6 +11,14 @@ extern const kernel_t gemm_sm90, gemm_portable, gemm_cpu;
 /* The side of a block under ATTND_SCALE_BLOCK. */
 enum { GEMM_SCALE_BLOCK = 128 };
 
+/* The values of k that share a scale in MXFP4. */
+enum { GEMM_MXFP4_GROUP = 32 };
+
+/* What n and k are multiples of, so that every row is a multiple of 16 bytes. */
+static inline int gemm_side_multiple(attnd_dtype_t dtype) {
+    return dtype == ATTND_FP8_E4M3 ? 16 : 8;
+}
+
 /* The most rows of x, and the largest n or k. It leaves room to round up in 32 bits. */
 enum { GEMM_MAX_EXTENT = 1 << 30 };
 

@@ -16,8 +16,12 @@ attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
     job->num_clusters =
         (int32_t)min64(most_items, gemm_resident_clusters(plan->device, job->family, shape));
     double weights = (double)min64(min64(problem->num_segments, problem->num_weights), problem->m);
-    job->evict_first = l2_evicts_stream_first(plan->device, weights * problem->n * problem->k *
-                                                                (double)dtype_size(problem->dtype));
+    double weight_bytes = weights * problem->n * problem->k * (double)dtype_size(problem->dtype);
+    job->evict_first = l2_evicts_stream_first(plan->device, weight_bytes);
+    double outputs = (double)problem->m * problem->n;
+    double us = gemm_rough_us(plan->device, outputs * problem->k, weight_bytes + 2 * outputs);
+    plan->info.num_slices = job->num_slices =
+        gemm_count_slices(plan, us, most_items / max64(job->num_clusters, 1));
     if (tiling->k_splits == 1)
         return ATTND_OK;
     size_t rows = (size_t)job->num_clusters * (size_t)(shape->cluster_size * shape->weight_rows);
@@ -41,15 +45,6 @@ attnd_status_t gemm_force_tiling(attnd_plan_t *plan, const gemm_tiling_t *tiling
 
 #if ATTND_HAVE_CUDA
 
-attnd_status_t gemm_job_launch(const gemm_job_t *job, const attnd_grouped_gemm_tensors_t *tensors,
-                               const attnd_launch_t *launch) {
-#if ATTND_HAVE_SM90
-    if (job->family == FAMILY_SM90)
-        return gemm_sm90_launch(job, tensors, launch);
-#endif
-    return gemm_portable_launch(job, tensors, launch);
-}
-
 static attnd_status_t plan_gemm(attnd_plan_t *plan) {
     gemm_job_t *job = PLAN_STATE(plan, gemm_job_t);
     job->family = plan->device->family;
@@ -61,7 +56,12 @@ static attnd_status_t plan_gemm(attnd_plan_t *plan) {
 
 static attnd_status_t run_gemm(const attnd_plan_t *plan, const void *tensors,
                                const attnd_launch_t *launch) {
-    return gemm_job_launch(PLAN_STATE(plan, const gemm_job_t), tensors, launch);
+    const gemm_job_t *job = PLAN_STATE(plan, const gemm_job_t);
+#if ATTND_HAVE_SM90
+    if (job->family == FAMILY_SM90)
+        return gemm_sm90_launch(job, tensors, launch);
+#endif
+    return gemm_portable_launch(job, tensors, launch);
 }
 
 const kernel_t gemm_sm90 = {"sm90_gemm", FAMILY_SM90, NULL, plan_gemm, run_gemm};

@@ -22,7 +22,6 @@ struct params {
     tile_schedule schedule;
     int n, k;
     attnd_dtype_t out_dtype;
-    bool gated;
     gemm_scales scales;
 };
 
@@ -66,10 +65,9 @@ struct loader {
         if constexpr (V::weights_kn) {
             w += ((int64_t)row * p.n + first_row) * 2;
             w_pass_bytes = (int64_t)PASS_ROWS * p.n * 2;
-        } else { /* a gated tile alternates eight gate rows with their eight up rows */
-            w += (p.gated ? first_row / 2 + row / 8 * (p.n / 2) + row % 8 : first_row + row) *
-                 row_bytes;
-            w_pass_bytes = (p.gated ? PASS_ROWS / 2 : PASS_ROWS) * row_bytes;
+        } else {
+            w += (first_row + row) * row_bytes;
+            w_pass_bytes = PASS_ROWS * row_bytes;
         }
     }
 
@@ -251,13 +249,9 @@ __device__ __noinline__ void store_block(const params &p, int weight, int token,
                          p.scales.w.of_total(weight, row + pair + i / 2 * 8 + i % 2);
     }
     int64_t index = (int64_t)token * p.n + row;
-    if (!V::is_fp8 && !V::weights_kn && p.gated) {
-        store_pair(p, index / 2 + pair, gate_by_silu(values[0], values[2]),
-                   gate_by_silu(values[1], values[3]));
-    } else {
-        store_pair(p, index + pair, values[0], values[1]);
+    store_pair(p, index + pair, values[0], values[1]);
+    if (row + 8 < p.n)
         store_pair(p, index + pair + 8, values[2], values[3]);
-    }
 }
 
 template <typename V>
@@ -309,11 +303,10 @@ attnd_status_t gemm_portable_launch(const gemm_job_t *job,
     params p = {.x = (const char *)tensors->x,
                 .w = (const char *)tensors->w,
                 .y = tensors->y,
-                .schedule = tile_schedule(*job, *tensors),
+                .schedule = tile_schedule(*job, *tensors, *launch),
                 .n = problem.n,
                 .k = problem.k,
                 .out_dtype = problem.out_dtype,
-                .gated = job->gated,
                 .scales = gemm_scales(problem, *tensors)};
     return cuda_launch(kernel, {dim3(job->num_clusters), THREADS, SHARED_BYTES}, launch->stream, p);
 }

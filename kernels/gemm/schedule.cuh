@@ -14,14 +14,17 @@ struct tile_schedule {
     uint32_t num_segments, m;
     uint32_t tokens, columns, k_steps;
     uint32_t num_clusters, token_splits, k_splits;
+    uint32_t slice, num_slices; /* the launch takes that share of the waves; from 0 */
 
     tile_schedule() = default;
-    tile_schedule(const gemm_job_t &job, const attnd_grouped_gemm_tensors_t &tensors)
+    tile_schedule(const gemm_job_t &job, const attnd_grouped_gemm_tensors_t &tensors,
+                  const attnd_launch_t &launch)
         : seg_indptr(tensors.seg_indptr), weight_indices(tensors.weight_indices),
           num_segments(job.problem.num_segments), m(job.problem.m), tokens(job.tiling.shape.tokens),
           columns(gemm_columns(&job.problem, &job.tiling.shape)),
           k_steps(gemm_k_steps(&job.problem)), num_clusters(job.num_clusters),
-          token_splits(job.tiling.token_splits), k_splits(job.tiling.k_splits) {
+          token_splits(job.tiling.token_splits), k_splits(job.tiling.k_splits),
+          slice(max(launch.slice - 1, 0)), num_slices(launch.slice ? job.num_slices : 1) {
     }
 };
 
@@ -46,6 +49,8 @@ class tile_walker {
         for (uint32_t first = 32; first < s.num_segments; first += 32)
             strips += __reduce_add_sync(ALL_LANES, strips_of(rows_of(first + lane_id())));
         share_out(strips * s.columns);
+        if (s.num_slices > 1)
+            narrow_to_slice();
     }
 
     __device__ gemm_tile next() {
@@ -127,6 +132,12 @@ class tile_walker {
             stride = divide_up(tiles, waves + 1);
             num_items = item < stride ? tiles : 0;
         }
+    }
+
+    __device__ void narrow_to_slice() {
+        uint32_t items = divide_up(divide_up(num_items, stride), s.num_slices) * stride;
+        item += s.slice * items;
+        num_items = min(num_items, (s.slice + 1) * items);
     }
 
     /* Indices must not fall from one call to the next. */

@@ -24,27 +24,21 @@ static kernel_function choose_instance(const attnd_grouped_gemm_problem_t &probl
 /* A stage takes 128 bytes of a row, but DRAM is faster if the next stage's come with them. */
 constexpr CUtensorMapL2promotion TWO_STEPS = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
 
-/* [G, N, K] weights are seen as pairs of eight rows: neighbours, or gate rows and their up rows. */
 static attnd_status_t map_weights(CUtensorMap *map, const gemm_job_t &job, const void *w) {
     int bytes = (int)dtype_size(job.problem.dtype), step = GEMM_STEP_BYTES / bytes;
     int64_t n = job.problem.n, k = job.problem.k;
     tensor_axis weights = {job.problem.num_weights, n * k, 1};
     if (job.problem.w_is_kn)
         return tensor_map_encode(map, w, bytes, {{n, 1, GEMM_GROUP_ROWS}, {k, n, step}, weights});
-    tensor_axis in_pair = {2, (job.gated ? n / 2 : 8) * k, 2};
-    tensor_axis pairs = {n / 16, (job.gated ? 8 : 16) * k, job.tiling.shape.weight_rows / 16};
-    return tensor_map_encode(map, w, bytes, {{k, 1, step}, {8, k, 8}, in_pair, pairs, weights}, 128,
-                             TWO_STEPS);
+    tensor_axis rows = {n, k, job.tiling.shape.weight_rows};
+    return tensor_map_encode(map, w, bytes, {{k, 1, step}, rows, weights}, 128, TWO_STEPS);
 }
 
 /* With clipped_rows, because a segment's last store must spare the next segment. */
 static attnd_status_t map_output(params &p, const gemm_job_t &job, void *y) {
-    int box = GEMM_GROUP_ROWS / (job.gated ? 2 : 1);
-    p.y_width = job.problem.n / (job.gated ? 2 : 1);
-    return tensor_map_encode(
-        &p.y, y, 2,
-        {{p.y_width, 1, box}, {p.y_box_rows, p.y_width, p.y_box_rows}, LOW_AXIS, HIGH_AXIS},
-        box * 2);
+    tensor_axis columns = {job.problem.n, 1, GEMM_GROUP_ROWS},
+                rows = {p.y_box_rows, job.problem.n, p.y_box_rows};
+    return tensor_map_encode(&p.y, y, 2, {columns, rows, LOW_AXIS, HIGH_AXIS});
 }
 
 static attnd_status_t map_tensors(params &p, const gemm_job_t &job,
@@ -98,11 +92,11 @@ attnd_status_t gemm_sm90_launch(const gemm_job_t *job, const attnd_grouped_gemm_
     const attnd_grouped_gemm_problem_t &problem = job->problem;
     const gemm_shape_t &shape = job->tiling.shape;
     params p = {};
-    p.likely = guess_first_rows(*job, *tensors);
-    p.schedule = tile_schedule(*job, *tensors);
+    if (launch->slice <= 1)
+        p.likely = guess_first_rows(*job, *tensors);
+    p.schedule = tile_schedule(*job, *tensors, *launch);
     p.groups = shape.weight_rows / GEMM_GROUP_ROWS;
     p.cluster_size = shape.cluster_size;
-    p.gated = job->gated;
     p.out_dtype = problem.out_dtype;
     p.n = problem.n;
     p.y_fp32 = (float *)tensors->y;

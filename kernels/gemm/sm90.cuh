@@ -43,9 +43,8 @@ struct params {
     uint32_t stages, staging_bytes, stages_at, stage_bytes;
     l2_policy w_policy;
     bool paired_steps; /* load two stages at a time */
-    bool gated;
     attnd_dtype_t out_dtype;
-    int n, y_width, y_box_rows;
+    int n, y_box_rows;
     float *y_fp32;
     gemm_scales scales;
     uint32_t *counters; /* [blocks][groups] */
@@ -144,7 +143,7 @@ __device__ __forceinline__ void load_tile(const params &p, const gemm_tile &tile
         }
         mbarrier_arrive_expect(at.full(), weight_bytes + tokens * GEMM_STEP_BYTES);
         if constexpr (Multiplier::weights == major::k) {
-            tma_load(at.data(0), &p.w, {k, 0, 0, row >> 4, tile.weight}, at.full(), p.w_policy);
+            tma_load(at.data(0), &p.w, {k, row, tile.weight}, at.full(), p.w_policy);
         } else {
             tma_load(at.data(0), &p.w, {row, k, tile.weight}, at.full(), p.w_policy);
             if (p.groups > 1)
@@ -239,8 +238,8 @@ __device__ __forceinline__ void through_staging(const params &p, int group, Stag
 /* Stores a box of y that starts `token` tokens into the tile, clipped to the tile. */
 __device__ __forceinline__ void store_box(const params &p, const gemm_tile &tile, int token,
                                           int column, const char *box) {
-    clipped_rows rows((int64_t)(tile.first_token + token) * p.y_width,
-                      min(tile.tokens - token, p.y_box_rows), p.y_box_rows, p.y_width);
+    clipped_rows rows((int64_t)(tile.first_token + token) * p.n,
+                      min(tile.tokens - token, p.y_box_rows), p.y_box_rows, p.n);
     tma_store(&p.y, {column, rows.row, rows.low, rows.high}, box);
 }
 

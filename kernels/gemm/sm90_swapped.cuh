@@ -17,8 +17,7 @@ constexpr int ROUND_SUBTILES = GEMM_STAGED_TOKENS / GEMM_SUBTILE,
 /* A subtile of 16-bit output, which stmatrix transposes into [32 tokens][64 columns] with the
  * 128-byte swizzle. */
 template <typename T>
-struct plain_subtile {
-    static constexpr int ROWS_PER_COLUMN = 1;
+struct output_subtile {
     uint32_t pairs[8];
 
     __device__ void pack(const float *sums) {
@@ -31,24 +30,6 @@ struct plain_subtile {
         to += swizzle_128b(lane / 16 * 8 + lane % 8, chunk, GEMM_SUBTILE);
         stmatrix_x4_trans(to, pairs);
         stmatrix_x4_trans(to + SUBTILE_BYTES / 2, pairs + 4);
-    }
-};
-
-/* The same into [32 tokens][32 columns] with the 64-byte swizzle. The weights' map alternates eight
- * gate rows with their eight up rows, so a thread holds both. */
-template <typename T>
-struct gated_subtile {
-    static constexpr int ROWS_PER_COLUMN = 2;
-    uint32_t pairs[4];
-
-    __device__ void pack(const float *sums) {
-#pragma unroll
-        for (int i = 0; i < 4; i++, sums += 4)
-            pairs[i] = pack_pair<T>(gate_by_silu(sums[0], sums[2]), gate_by_silu(sums[1], sums[3]));
-    }
-    __device__ void stage(uint32_t to) const {
-        uint32_t token = lane_id(), chunk = group_thread() / 32;
-        stmatrix_x4_trans(to + token * 64 + (chunk ^ token / 2 % 4) * 16, pairs);
     }
 };
 
@@ -141,12 +122,10 @@ class swapped_multiplier {
             float *round = sums + token / 2;
             if (scaled)
                 scales.apply_to_round(group, token, round);
-            if (!is_fp8 && Weights == major::k && p.gated)
-                store_round<gated_subtile<T>>(token, round);
-            else if (p.out_dtype == ATTND_BF16)
-                store_round<plain_subtile<bfloat16>>(token, round);
+            if (p.out_dtype == ATTND_BF16)
+                store_round<bfloat16>(token, round);
             else if (p.out_dtype == ATTND_FP16)
-                store_round<plain_subtile<half>>(token, round);
+                store_round<half>(token, round);
             else
                 store_fp32_round(token, round);
             __syncwarp();
@@ -231,9 +210,9 @@ class swapped_multiplier {
     }
 
     /* Packs first, while TMA may still be reading the round before. */
-    template <typename Subtile>
+    template <typename Output>
     __device__ __forceinline__ void store_round(int token, const float *sums) const {
-        Subtile subtiles[ROUND_SUBTILES];
+        output_subtile<Output> subtiles[ROUND_SUBTILES];
 #pragma unroll
         for (int i = 0; i < ROUND_SUBTILES; i++) {
             subtiles[i].pack(sums + i * SUBTILE_SUMS);
@@ -243,24 +222,24 @@ class swapped_multiplier {
 #pragma unroll
             for (int i = 0; i < ROUND_SUBTILES; i++)
                 if (token + i * GEMM_SUBTILE < tile.tokens)
-                    subtiles[i].stage(to + i * SUBTILE_BYTES / Subtile::ROWS_PER_COLUMN);
+                    subtiles[i].stage(to + i * SUBTILE_BYTES);
         };
-        through_staging(p, group, stage, [&](const char *box) {
-            store_box(p, tile, token, first_row / Subtile::ROWS_PER_COLUMN, box);
-        });
+        through_staging(p, group, stage,
+                        [&](const char *box) { store_box(p, tile, token, first_row, box); });
     }
 
     /* Straight from the registers: a warp's store fills whole sectors. */
     __device__ __forceinline__ void store_fp32_round(int token, const float *sums) const {
-        int row = first_row + row_in_group(), tokens = row < p.n ? tile.tokens : 0;
+        int row = first_row + row_in_group();
+        int upper = row < p.n ? tile.tokens : 0, lower = row + 8 < p.n ? tile.tokens : 0;
         token += group_thread() % 4 * 2;
         float *y = p.y_fp32 + (int64_t)(tile.first_token + token) * p.n + row;
 #pragma unroll
         for (int i = 0; i < ROUND_SUMS; i += 4, token += 8, y += 8 * (int64_t)p.n) {
-            if (token < tokens)
-                y[0] = sums[i], y[8] = sums[i + 2];
-            if (token + 1 < tokens)
-                y[p.n] = sums[i + 1], y[p.n + 8] = sums[i + 3];
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                if (token + j % 2 < (j < 2 ? upper : lower))
+                    y[j % 2 * (int64_t)p.n + j / 2 * 8] = sums[i + j];
         }
     }
 };

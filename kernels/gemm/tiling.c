@@ -65,6 +65,13 @@ gemm_segments_t gemm_expected_segments(const attnd_grouped_gemm_problem_t *probl
     return segments;
 }
 
+gemm_segments_t gemm_equal_segments(const attnd_grouped_gemm_problem_t *problem) {
+    gemm_segments_t segments = {0};
+    int64_t occupied = min64(problem->m, problem->num_segments);
+    add_segments(&segments, ceil_div(problem->m, occupied), (double)occupied);
+    return segments;
+}
+
 gemm_tiles_t gemm_count_tiles(const attnd_grouped_gemm_problem_t *problem,
                               const gemm_segments_t *segments, const gemm_shape_t *shape) {
     double strips = 0, subtiles = 0, most = 0;
@@ -81,6 +88,23 @@ gemm_tiles_t gemm_count_tiles(const attnd_grouped_gemm_problem_t *problem,
     return (gemm_tiles_t){llround(strips) * gemm_columns(problem, shape), subtiles / strips, most};
 }
 
+static int64_t most_splits(const attnd_device_t *device, const gemm_shape_t *shape,
+                           gemm_tiles_t tiles) {
+    int64_t clusters = gemm_resident_clusters(device, FAMILY_SM90, shape);
+    int64_t last_wave = tiles.count % clusters;
+    return last_wave ? clusters / last_wave : 1;
+}
+
+gemm_candidate_t gemm_sm90_apply(const attnd_device_t *device,
+                                 const attnd_grouped_gemm_problem_t *problem,
+                                 const gemm_segments_t *segments, gemm_tiling_t tiling) {
+    gemm_tiles_t tiles = gemm_count_tiles(problem, segments, &tiling.shape);
+    int64_t room = most_splits(device, &tiling.shape, tiles);
+    tiling.token_splits = (int32_t)min64(room, tiling.token_splits);
+    tiling.k_splits = (int32_t)min64(room / tiling.token_splits, tiling.k_splits);
+    return (gemm_candidate_t){tiling, tiles};
+}
+
 size_t gemm_sm90_candidates(const attnd_device_t *device,
                             const attnd_grouped_gemm_problem_t *problem,
                             const gemm_segments_t *segments,
@@ -93,12 +117,10 @@ size_t gemm_sm90_candidates(const attnd_device_t *device,
         if (!gemm_shape_suits(FAMILY_SM90, problem, shape))
             continue;
         gemm_tiles_t tiles = gemm_count_tiles(problem, segments, shape);
-        int64_t clusters = gemm_resident_clusters(device, FAMILY_SM90, shape);
-        int64_t last_wave = tiles.count % clusters;
-        int64_t most_splits = last_wave ? clusters / last_wave : 1;
+        int64_t room = most_splits(device, shape, tiles);
         for (size_t j = 0; j < COUNT_OF(splits); j++) {
             gemm_tiling_t tiling = {*shape, splits[j][0], splits[j][1]};
-            if ((int64_t)tiling.token_splits * tiling.k_splits <= most_splits &&
+            if ((int64_t)tiling.token_splits * tiling.k_splits <= room &&
                 tiling.k_splits <= gemm_k_steps(problem))
                 candidates[count++] = (gemm_candidate_t){tiling, tiles};
         }

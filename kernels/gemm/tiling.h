@@ -84,6 +84,9 @@ typedef struct {
 /* Without expected_indptr, each row is taken to have chosen its segment at random. */
 gemm_segments_t gemm_expected_segments(const attnd_grouped_gemm_problem_t *problem);
 
+/* The same if all segments are equally long. */
+gemm_segments_t gemm_equal_segments(const attnd_grouped_gemm_problem_t *problem);
+
 /* What a shape cuts the segments into. A cluster's blocks count as one tile. */
 typedef struct {
     int64_t count;
@@ -97,6 +100,12 @@ typedef struct {
     gemm_tiling_t tiling;
     gemm_tiles_t tiles;
 } gemm_candidate_t;
+
+/* What the kernel makes of a tiling if the segments turn out so: it splits only as far as the last
+ * wave has room. */
+gemm_candidate_t gemm_sm90_apply(const attnd_device_t *device,
+                                 const attnd_grouped_gemm_problem_t *problem,
+                                 const gemm_segments_t *segments, gemm_tiling_t tiling);
 
 /* Lists every tiling that is worth considering on Hopper, and returns their number. */
 enum { GEMM_MAX_CANDIDATES = 60 };

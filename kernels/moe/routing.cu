@@ -1,152 +1,275 @@
-#include "kernels/moe/routing.h"
-
+/* The kernels round the GEMMs of a mixture-of-experts layer; launches.h has the terms. */
 #include "kernels/device/cuda.cuh"
+#include "kernels/moe/launches.h"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace {
 
-constexpr int ROW_THREADS = 256, CHUNK = 8; /* a thread moves 16 bytes of a row */
+constexpr int THREADS = 256, CHUNK = 8; /* a thread moves 16 bytes of a 16-bit row */
+constexpr int THREAD_SLOTS = 4, BLOCK_SLOTS = THREADS * THREAD_SLOTS, SHARED_EXPERTS = 1024;
 
-/* A counting sort in which blocks need not communicate: block e reads all the ids, and places the
- * slots of expert e. Each warp takes a stretch of them. An id of -1 is above every expert's. */
-__global__ void __launch_bounds__(1024) sort_slots(const moe_routing_t r) {
-    __shared__ uint32_t lower_of_warp[32], equal_of_warp[32];
-    uint32_t expert = blockIdx.x, slots = r.problem.num_tokens * r.problem.top_k;
-    uint32_t lane = lane_id(), warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    uint32_t stretch = (slots + blockDim.x - 1) / blockDim.x * 32, first = warp * stretch + lane;
-    auto id_at = [&](uint32_t slot) { return slot < slots ? r.tensors.topk_ids[slot] : ~0u; };
-    follow_previous_kernel();
+/* ---- Converting rows ---- */
 
-    uint32_t lower = 0, equal = 0;
-#pragma unroll 8
-    for (uint32_t i = 0; i < stretch; i += 32) {
-        uint32_t id = id_at(first + i);
-        lower += id < expert;
-        equal += id == expert;
+constexpr int LANES = GEMM_SCALE_BLOCK / CHUNK; /* that share a scale */
+
+/* Gives the codes and their scale, and replaces the values by what those stand for. */
+template <typename T>
+__device__ __forceinline__ void quantize(uint32_t (&pairs)[CHUNK / 2], uint32_t (&codes)[2],
+                                         float &scale) {
+    float values[CHUNK], largest = 0;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i += 2) {
+        float2 pair = unpack_pair<T>(pairs[i / 2]);
+        values[i] = pair.x, values[i + 1] = pair.y;
+        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     }
-    lower_of_warp[warp] = __reduce_add_sync(ALL_LANES, lower);
-    equal_of_warp[warp] = __reduce_add_sync(ALL_LANES, equal);
-    __syncthreads();
-
-    uint32_t before = lane < warps ? lower_of_warp[lane] + (lane < warp) * equal_of_warp[lane] : 0;
-    uint32_t row = __reduce_add_sync(ALL_LANES, before);
-    if (threadIdx.x == 0 && expert == 0)
-        r.expert_indptr[0] = 0;
-    if (threadIdx.x == blockDim.x - 1)
-        r.expert_indptr[expert + 1] = row + equal_of_warp[warp];
-#pragma unroll 8
-    for (uint32_t i = 0; i < stretch; i += 32) {
-        bool mine = id_at(first + i) == expert;
-        uint32_t lanes = __ballot_sync(ALL_LANES, mine);
-        if (mine)
-            r.row_of_slot[first + i] = row + __popc(lanes & ((1u << lane) - 1));
-        row += __popc(lanes);
+    scale = moe_activation_scale(lanes_max<1, LANES / 2>(largest));
+    float factor = 1 / scale;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i += 4)
+        codes[i / 4] = pack_fp8x4(values[i] * factor, values[i + 1] * factor,
+                                  values[i + 2] * factor, values[i + 3] * factor);
+#pragma unroll
+    for (int i = 0; i < CHUNK / 2; i++) {
+        float2 pair = unpack_pair<half>(widen_fp8x2<half>(codes[i / 2] >> i % 2 * 16));
+        pairs[i] = pack_pair<T>(pair.x * scale, pair.y * scale);
     }
 }
 
-/* The part of x or y that a thread of the two kernels below takes. */
-struct token_chunk {
-    const moe_routing_t &r;
-    int64_t index, token;
-    int chunks;
+__device__ __forceinline__ void convert_chunk(const moe_conversion_t &c, uint32_t block) {
+    int64_t chunk = (int64_t)block * THREADS + threadIdx.x, row = chunk / (c.padded_width / CHUNK);
+    int first = (int)(chunk * CHUNK - row * c.padded_width);
+    bool exists = row < c.num_rows;
+    const uint16_t *from = c.from + row * c.width;
+    uint32_t pairs[CHUNK / 2] = {};
+    if (c.order != ATTND_WEIGHTS_PLAIN) {
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            int k = first / MOE_STEP * MOE_STEP +
+                    moe_permuted_k(c.order, threadIdx.x % (MOE_STEP / CHUNK) * CHUNK + i);
+            pairs[i / 2] |= (uint32_t)(exists && k < c.width ? from[k] : 0) << i % 2 * 16;
+        }
+    } else if (exists && first < c.width) {
+        uint4 four = *(const uint4 *)(from + first);
+        pairs[0] = four.x, pairs[1] = four.y, pairs[2] = four.z, pairs[3] = four.w;
+    }
+    uint32_t codes[2] = {};
+    float scale = 1;
+    if (c.quantizes && c.dtype == ATTND_FP16)
+        quantize<half>(pairs, codes, scale);
+    else if (c.quantizes)
+        quantize<bfloat16>(pairs, codes, scale);
+#pragma unroll 4
+    for (int i = 0; exists && i < (c.row_of_slot ? c.top_k : 1); i++) {
+        int64_t to_row = c.row_of_slot ? __ldcg(c.row_of_slot + row * c.top_k + i) : row;
+        int64_t to = (to_row * c.padded_width + first) / CHUNK;
+        if (to_row >= 0 && c.scales) {
+            ((uint2 *)c.to)[to] = {codes[0], codes[1]};
+            c.scales[to / LANES] = scale;
+        } else if (to_row >= 0) {
+            ((uint4 *)c.to)[to] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    }
+}
 
-    __device__ explicit token_chunk(const moe_routing_t &r)
-        : r(r), index((int64_t)blockIdx.x * ROW_THREADS + threadIdx.x),
-          chunks(r.problem.hidden_size / CHUNK) {
-        token = index / chunks;
+__global__ void __launch_bounds__(THREADS) convert(const __grid_constant__ moe_conversion_t c) {
+    follow_previous_kernel();
+    convert_chunk(c, blockIdx.x);
+}
+
+unsigned count_blocks(const moe_conversion_t &c) {
+    return (unsigned)ceil_div(c.num_rows * c.padded_width / CHUNK, THREADS);
+}
+
+/* ---- Routing: a counting sort. The order of an expert's rows varies, which changes no result. */
+
+__host__ __device__ uint32_t count_slots(const moe_routing_t &r) {
+    return r.problem.num_tokens * r.problem.top_k;
+}
+
+/* A single block keeps its counts in shared memory, and needs no second launch. */
+__host__ __device__ bool fits_one_block(const moe_routing_t &r) {
+    return count_slots(r) <= BLOCK_SLOTS && r.problem.num_experts <= SHARED_EXPERTS;
+}
+
+__device__ __forceinline__ int expert_of(const moe_routing_t &r, uint32_t slot) {
+    return slot < count_slots(r) ? moe_local_expert(&r.problem, r.tensors.topk_ids[slot]) : -1;
+}
+
+__device__ __forceinline__ void place(const moe_routing_t &r, uint32_t slot, uint32_t row) {
+    r.row_of_slot[slot] = row;
+    r.token_of_row[row] = slot / r.problem.top_k;
+}
+
+/* Whole block. Returns the sum of `own` over the threads before this one, plus `total`, to which it
+ * then adds that of all. */
+__device__ __forceinline__ uint2 exclusive_sums(uint2 own, uint2 &total) {
+    __shared__ uint2 of_warp[THREADS / 32];
+    uint2 sums = {warp_inclusive_sum(own.x), warp_inclusive_sum(own.y)}, before = {};
+    if (lane_id() == 31)
+        of_warp[threadIdx.x / 32] = sums;
+    __syncthreads();
+#pragma unroll
+    for (uint32_t warp = 0; warp < THREADS / 32; warp++) {
+        before = warp == threadIdx.x / 32 ? total : before;
+        total = {total.x + of_warp[warp].x, total.y + of_warp[warp].y};
     }
-    __device__ bool exists() const {
-        return token < r.problem.num_tokens;
+    __syncthreads();
+    return {before.x + sums.x - own.x, before.y + sums.y - own.y};
+}
+
+/* Whole block. Clears `counts`, and then fills `first_rows`, which may be the same array. */
+__device__ __forceinline__ void list_strips(const moe_routing_t &r, volatile uint32_t *counts,
+                                            volatile uint32_t *first_rows) {
+    uint32_t tokens = r.tile_tokens, band_rows = MOE_BAND_STRIPS * tokens;
+    uint2 total = {};
+    for (int first = 0; first < r.problem.num_experts; first += THREADS) {
+        int expert = first + threadIdx.x;
+        uint32_t rows = expert < r.problem.num_experts ? counts[expert] : 0;
+        uint32_t strips = (rows + tokens - 1) / tokens;
+        uint2 before = exclusive_sums({rows, strips}, total);
+        if (rows > 0) {
+            counts[expert] = 0;
+            first_rows[expert] = before.x;
+        }
+        for (uint32_t i = 0; i < strips; i++) {
+            uint32_t band = i / MOE_BAND_STRIPS, skipped = band * band_rows;
+            uint32_t count = min(strips - band * MOE_BAND_STRIPS, (uint32_t)MOE_BAND_STRIPS);
+            r.strips[before.y + i] = {expert, (int)(before.x + skipped),
+                                      (int)min(rows - skipped, band_rows),
+                                      (uint16_t)(i % MOE_BAND_STRIPS), (uint16_t)count};
+        }
     }
-    __device__ int64_t slot(int choice) const {
-        return token * r.problem.top_k + choice;
+    if (threadIdx.x == 0)
+        *r.num_strips = total.y;
+}
+
+/* The first `sorting_blocks` give each slot its rank among its expert's, and the last of them to
+ * finish lists the strips. The other blocks convert x. */
+__global__ void __launch_bounds__(THREADS)
+    route(const __grid_constant__ moe_routing_t r, const __grid_constant__ moe_conversion_t x,
+          uint32_t sorting_blocks) {
+    __shared__ uint32_t shared_counts[SHARED_EXPERTS];
+    for (int i = threadIdx.x; i < SHARED_EXPERTS; i += THREADS)
+        shared_counts[i] = 0;
+    follow_previous_kernel();
+    if (blockIdx.x >= sorting_blocks)
+        return convert_chunk(x, blockIdx.x - sorting_blocks);
+
+    uint32_t first = blockIdx.x * BLOCK_SLOTS + threadIdx.x;
+    uint32_t *counts = fits_one_block(r) ? shared_counts : r.counters;
+    int experts[THREAD_SLOTS], ranks[THREAD_SLOTS];
+#pragma unroll
+    for (int i = 0; i < THREAD_SLOTS; i++)
+        experts[i] = expert_of(r, first + i * THREADS);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < THREAD_SLOTS; i++)
+        ranks[i] = experts[i] < 0 ? -1 : (int)atomicAdd(counts + experts[i], 1);
+#pragma unroll
+    for (int i = 0; i < THREAD_SLOTS; i++)
+        if (first + i * THREADS < count_slots(r))
+            r.row_of_slot[first + i * THREADS] = ranks[i];
+    __syncthreads();
+
+    if (!fits_one_block(r)) {
+        uint32_t *finished = r.counters + r.problem.num_experts;
+        if (__syncthreads_or(threadIdx.x == 0 && arrives_last(finished, sorting_blocks)))
+            list_strips(r, counts, r.first_rows);
+        return;
     }
-    /* The same part of the row for one of the token's choices; NULL if that is skipped. */
-    __device__ uint4 *in_rows(int choice) const {
-        int64_t row = r.row_of_slot[slot(choice)];
-        bool skipped =
-            (uint32_t)r.tensors.topk_ids[slot(choice)] >= (uint32_t)r.problem.num_experts;
-        return skipped ? nullptr : (uint4 *)r.rows + (row - token) * chunks + index;
+    list_strips(r, shared_counts, shared_counts);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < THREAD_SLOTS; i++)
+        if (experts[i] >= 0)
+            place(r, first + i * THREADS, shared_counts[experts[i]] + ranks[i]);
+}
+
+/* Turns ranks into rows, once all blocks have counted. */
+__global__ void __launch_bounds__(THREADS) place_slots(const __grid_constant__ moe_routing_t r) {
+    uint32_t slot = blockIdx.x * THREADS + threadIdx.x;
+    follow_previous_kernel();
+    if (int expert = expert_of(r, slot); expert >= 0)
+        place(r, slot, r.first_rows[expert] + r.row_of_slot[slot]);
+}
+
+/* ---- The weighted sum ---- */
+
+/* Slots go in batches, so that their loads are in flight together. */
+constexpr int BATCH = 8;
+
+struct slot_batch {
+    int rows[BATCH];
+    float weights[BATCH];
+
+    __device__ __forceinline__ slot_batch(const moe_routing_t &r, int64_t token, int first) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            int64_t slot = token * r.problem.top_k + first + i;
+            rows[i] = first + i < r.problem.top_k ? __ldcg(r.row_of_slot + slot) : -1;
+            weights[i] = first + i < r.problem.top_k ? r.tensors.topk_weights[slot] : 0;
+        }
     }
 };
 
-/* Choices go in batches, so that their loads are in flight together. */
-constexpr int BATCH = 8;
-
-__global__ void __launch_bounds__(ROW_THREADS)
-    copy_to_experts(const __grid_constant__ moe_routing_t r) {
-    token_chunk at(r);
-    follow_previous_kernel();
-    if (!at.exists())
-        return;
-    uint4 values = __ldcs((const uint4 *)r.tensors.x + at.index);
-    for (int first = 0; first < r.problem.top_k; first += BATCH) {
-        uint4 *rows[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            rows[i] = first + i < r.problem.top_k ? at.in_rows(first + i) : nullptr;
-#pragma unroll
-        for (uint4 *row : rows)
-            if (row)
-                *row = values;
-    }
-}
-
+/* Routing ended before the previous kernel began, so the first batch need not wait for that. */
 template <typename T>
-__global__ void __launch_bounds__(ROW_THREADS)
-    sum_experts(const __grid_constant__ moe_routing_t r) {
-    token_chunk at(r);
+__global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ moe_routing_t r) {
+    int chunks = r.problem.hidden_size / CHUNK;
+    int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x, token = index / chunks;
+    slot_batch batch(r, min(token, r.problem.num_tokens - 1L), 0);
     follow_previous_kernel();
-    if (!at.exists())
+    if (token >= r.problem.num_tokens)
         return;
+    const uint4 *column = (const uint4 *)r.outputs + (index - token * chunks);
     float2 sums[4] = {};
     for (int first = 0; first < r.problem.top_k; first += BATCH) {
-        const uint4 *rows[BATCH];
+        if (first > 0)
+            batch = slot_batch(r, token, first);
         uint4 values[BATCH];
-        float weights[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            rows[i] = first + i < r.problem.top_k ? at.in_rows(first + i) : nullptr;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            values[i] = rows[i] ? __ldcs(rows[i]) : uint4{};
-            weights[i] = rows[i] ? r.tensors.topk_weights[at.slot(first + i)] : 0;
-        }
+            values[i] =
+                batch.rows[i] < 0 ? uint4{} : __ldcs(column + (int64_t)batch.rows[i] * chunks);
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             uint32_t pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
+            float weight = batch.rows[i] < 0 ? 0 : batch.weights[i];
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 float2 pair = unpack_pair<T>(pairs[j]);
-                sums[j] = {fmaf(weights[i], pair.x, sums[j].x),
-                           fmaf(weights[i], pair.y, sums[j].y)};
+                sums[j] = {fmaf(weight, pair.x, sums[j].x), fmaf(weight, pair.y, sums[j].y)};
             }
         }
     }
     auto packed = [&](int j) { return pack_pair<T>(sums[j].x, sums[j].y); };
-    ((uint4 *)r.tensors.y)[at.index] = {packed(0), packed(1), packed(2), packed(3)};
+    ((uint4 *)r.tensors.y)[index] = {packed(0), packed(1), packed(2), packed(3)};
 }
 
-launch_shape over_chunks(const moe_routing_t &r) {
-    int64_t chunks = (int64_t)r.problem.num_tokens * (r.problem.hidden_size / CHUNK);
-    return {.grid = (unsigned)ceil_div(chunks, ROW_THREADS),
-            .threads = ROW_THREADS,
-            .dependent = r.overlaps};
+launch_shape over_blocks(int64_t blocks, bool overlaps) {
+    return {.grid = (unsigned)blocks, .threads = THREADS, .dependent = overlaps};
 }
 
 } // namespace
 
-attnd_status_t moe_dispatch(const moe_routing_t *r, void *stream) {
-    int slots = r->problem.num_tokens * r->problem.top_k;
-    launch_shape over_experts = {.grid = (unsigned)r->problem.num_experts,
-                                 .threads = slots <= 2048 ? 256 : 1024,
-                                 .dependent = r->overlaps};
-    TRY(cuda_launch(sort_slots, over_experts, stream, *r));
-    return cuda_launch(copy_to_experts, over_chunks(*r), stream, *r);
+attnd_status_t moe_route(const moe_routing_t *r, const moe_conversion_t *x, void *stream) {
+    uint32_t sorting_blocks = (uint32_t)ceil_div(count_slots(*r), BLOCK_SLOTS);
+    TRY(cuda_launch(route, over_blocks(sorting_blocks + count_blocks(*x), r->overlaps), stream, *r,
+                    *x, sorting_blocks));
+    if (fits_one_block(*r))
+        return ATTND_OK;
+    return cuda_launch(place_slots, over_blocks(ceil_div(count_slots(*r), THREADS), r->overlaps),
+                       stream, *r);
+}
+
+attnd_status_t moe_convert(const moe_conversion_t *rows, bool overlaps, void *stream) {
+    return cuda_launch(convert, over_blocks(count_blocks(*rows), overlaps), stream, *rows);
 }
 
 attnd_status_t moe_combine(const moe_routing_t *r, void *stream) {
-    auto kernel = r->problem.dtype == ATTND_FP16 ? sum_experts<half> : sum_experts<bfloat16>;
-    return cuda_launch(kernel, over_chunks(*r), stream, *r);
+    int64_t chunks = (int64_t)r->problem.num_tokens * (r->problem.hidden_size / CHUNK);
+    return cuda_launch(r->problem.dtype == ATTND_FP16 ? combine<half> : combine<bfloat16>,
+                       over_blocks(ceil_div(chunks, THREADS), r->overlaps), stream, *r);
 }

@@ -61,6 +61,16 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void *from, bool 
         : "memory");
 }
 
+/* Unless `copies`, does nothing. It has no branch, so the compiler can overlap a series of these.
+ */
+__device__ __forceinline__ void cp_async_16_if(bool copies, uint32_t to, const void *from,
+                                               bool valid) {
+    asm volatile("{ .reg .pred p, q; setp.eq.u32 p, %2, 0; setp.ne.u32 q, %3, 0;\n"
+                 "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
+                 "l"(from), "r"((uint32_t)valid), "r"((uint32_t)copies)
+                 : "memory");
+}
+
 /* The same for 8 bytes, which can only go through L1. */
 __device__ __forceinline__ void cp_async_8(uint32_t to, const void *from, bool valid) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
@@ -71,6 +81,13 @@ __device__ __forceinline__ void cp_async_8(uint32_t to, const void *from, bool v
 /* Four aligned bytes, through L1. */
 __device__ __forceinline__ void cp_async_4(uint32_t to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/* The same, but reads only the first `bytes` of the four, and writes zeros for the others. */
+__device__ __forceinline__ void cp_async_4(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
 }
 
 /* Closes this thread's group of copies; an empty group counts too. */
@@ -87,12 +104,9 @@ __device__ __forceinline__ void cp_async_wait() {
 
 /* ---- Through registers ---- */
 
-__device__ __forceinline__ uint4 load_shared_16(uint32_t from) {
-    uint4 value;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "r"(from)
-                 : "memory");
+__device__ __forceinline__ uint32_t load_shared_4(uint32_t from) {
+    uint32_t value;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
     return value;
 }
 
@@ -100,6 +114,15 @@ __device__ __forceinline__ uint2 load_shared_8(uint32_t from) {
     uint2 value;
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                  : "=r"(value.x), "=r"(value.y)
+                 : "r"(from)
+                 : "memory");
+    return value;
+}
+
+__device__ __forceinline__ uint4 load_shared_16(uint32_t from) {
+    uint4 value;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                  : "r"(from)
                  : "memory");
     return value;

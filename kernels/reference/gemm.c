@@ -119,7 +119,7 @@ attnd_status_t gemm_case_check(gemm_case_t *c, int64_t row_samples, int64_t bloc
     comparison_t y = compare_rows("y", tolerance(p), 0);
     double *x, want[COLUMN_BLOCK];
     TRY(FIXTURE_ARRAY(c->x.fixture, x, p->k));
-    int64_t blocks = p->n / COLUMN_BLOCK, segment = 0;
+    int64_t width = min64(COLUMN_BLOCK, p->n), blocks = ceil_div(p->n, width), segment = 0;
     for (int64_t i = 0; i < min64(row_samples, p->m); i++) {
         int64_t row = sample_row(i, row_samples, p->m);
         while (row >= c->indptr[segment + 1])
@@ -127,10 +127,11 @@ attnd_status_t gemm_case_check(gemm_case_t *c, int64_t row_samples, int64_t bloc
         int64_t weight = c->weight_indices ? c->weight_indices[segment] : segment;
         buffer_read(&c->x, row * p->k, p->k, x);
         for (int64_t j = 0; j < min64(block_samples, blocks); j++) {
-            int64_t column = (sample_row(j, block_samples, blocks) + 7 * i) % blocks * COLUMN_BLOCK;
-            for (int64_t at = 0; at < COLUMN_BLOCK; at++)
+            int64_t column = (sample_row(j, block_samples, blocks) + 7 * i) % blocks * width;
+            column = min64(column, p->n - width);
+            for (int64_t at = 0; at < width; at++)
                 want[at] = product(c, x, row, weight, column + at);
-            compare_row(&y, &c->y, row * p->n + column, want, COLUMN_BLOCK,
+            compare_row(&y, &c->y, row * p->n + column, want, width,
                         "row %" PRId64 " (segment %" PRId64 "), column %" PRId64, row, segment,
                         column);
         }

@@ -32,6 +32,11 @@ def test_the_chosen_tilings_are_near_the_fastest(samples):
         assert sample.slowdowns().mean() < 1.025
 
 
+def test_without_the_lengths_no_benchmark_case_is_far_from_its_fastest_tiling(samples):
+    slowdowns = samples[1].unhinted_slowdowns()
+    assert len(slowdowns) == 160 and slowdowns.mean() < 1.015 and slowdowns.max() < 1.12
+
+
 def test_estimates_follow_the_devices_bandwidth(samples):
     _, benchmark = samples
     units, bandwidth = benchmark.device

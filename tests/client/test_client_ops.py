@@ -69,6 +69,30 @@ def test_grouped_gemm_in_fp8(client):
     assert_close(y, 6 * wide(x)[0] @ wide(w)[0][1].T)
 
 
+def test_moe_on_mxfp4_weights(client):
+    def ones(n):  # each byte is two codes of 1
+        return np.full((1, n, 16), 0x22, np.uint8)
+
+    x = np.full((1, 32), 0.25, np.float16)
+    scales = dict(
+        w_gate_up_scale=np.full((1, 64, 1), 127, np.uint8), w_down_scale=np.full((1, 32, 1), 122, np.uint8)
+    )
+    activation = dict(activation_alpha=1.702, activation_limit=7, activation_offset=1, gate_interleaved=True)
+    routing = [[5, 4]], np.ones((1, 2), np.float32)
+    y = client.moe(
+        x,
+        *routing,
+        ones(64),
+        ones(32),
+        weight_format="mxfp4",
+        expert_offset=5,
+        b_down=x,
+        **scales,
+        **activation,
+    ).y
+    assert_close(y, np.full((1, 32), 7 * 8 + 0.25), 1e-3)
+
+
 def test_moe_on_stacked_weights(client):
     x, gate_up, down = random(3, 32), random(2, 32, 32) / 4, random(2, 32, 16) / 4
     for expert in range(2):

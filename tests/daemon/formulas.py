@@ -67,12 +67,16 @@ def grouped_gemm(x, w, seg_indptr, weight_indices=None):
     return y
 
 
-def moe(x, topk_ids, topk_weights, w_gate_up, w_down):
-    y, inner = np.zeros(x.shape), w_down.shape[2]
+def moe(x, topk_ids, topk_weights, w_gate_up, w_down, b_gate_up=None, b_down=None, **options):
+    y, limit = np.zeros(x.shape), options.get("activation_limit", np.inf)
     for expert in range(len(w_down)):
-        share = np.where(topk_ids == expert, topk_weights, 0).sum(axis=1, keepdims=True)
-        gate, up = x @ w_gate_up[expert, :inner].T, x @ w_gate_up[expert, inner:].T
-        y += share * ((gate * up * (1 + np.tanh(gate / 2)) / 2) @ w_down[expert].T)
+        chosen = topk_ids == expert + options.get("expert_offset", 0)
+        share = np.where(chosen, topk_weights, 0).sum(axis=1, keepdims=True)
+        both = x @ w_gate_up[expert].T + (0 if b_gate_up is None else b_gate_up[expert])
+        gate, up = (both[:, ::2], both[:, 1::2]) if options.get("gate_interleaved") else np.split(both, 2, 1)
+        gate, up = np.minimum(gate, limit), up.clip(-limit, limit) + options.get("activation_offset", 0)
+        hidden = gate * up * (1 + np.tanh(options.get("activation_alpha", 1) * gate / 2)) / 2
+        y += share * (hidden @ w_down[expert].T + (0 if b_down is None else b_down[expert]))
     return y
 
 

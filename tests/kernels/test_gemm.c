@@ -96,6 +96,45 @@ TEST(multiplies_uneven_and_empty_segments) {
     }
 }
 
+TEST(takes_16_bit_sides_that_are_odd_multiples_of_8) {
+    for (int i = 0; i < 24; i++) {
+        attnd_grouped_gemm_problem_t types = random_types(i % 4);
+        types.out_dtype = (attnd_dtype_t[]){ATTND_FP16, ATTND_BF16, ATTND_FP32}[i % 3];
+        gemm_case_t c =
+            random_case(types, 3, TEST_ONE_OF(4, 70, 300), 8 + 16 * TEST_ONE_OF(0, 1, 4, 8, 17),
+                        8 + 16 * TEST_ONE_OF(0, 3, 4, 64));
+        check_case(&c, NULL);
+    }
+}
+
+TEST(slices_give_the_bits_of_the_whole) {
+    int num_units = test_fixture->device->num_units;
+    for (int variant = 0; variant < NUM_VARIANTS; variant++) {
+        gemm_case_t c = random_case(random_types(variant), 4, 1, 1552, 400);
+        c.lengths = (int32_t[]){700, 0, 33, 1100};
+        buffer_t sliced;
+        CHECK_OK(gemm_case_make(test_fixture, &c));
+        CHECK_OK(buffer_poisoned(test_fixture, &sliced, c.y.dtype, c.y.count));
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 5});
+        if (device_is_gpu(test_fixture->device))
+            test_fixture->device->num_units = 10;
+        load_plan(&c, NULL);
+        test_fixture->device->num_units = num_units;
+        int32_t slices = attnd_plan_info(test_fixture->plan)->num_slices;
+        CHECK(slices > 1);
+        run(&c);
+        c.tensors.y = sliced.data;
+        for (int32_t slice = 1; slice <= slices; slice++) {
+            test_fixture->launch.slice = slice;
+            run(&c);
+            CHECK(slice > 1 || isnan(buffer_at(&sliced, sliced.count - 1)));
+        }
+        test_fixture->launch.slice = 0;
+        CHECK_OK(compare_bits("y of a sliced run", &sliced, &c.y));
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
 TEST(applies_every_pair_of_scalings) {
     for (int i = 0; i < 16; i++) {
         attnd_grouped_gemm_problem_t types = random_types(TEST_ONE_OF(4, 5));
@@ -282,7 +321,8 @@ TEST(refuses_bad_problems_and_tensors) {
     } while (0)
     CHECK_REFUSED(p.dtype = ATTND_FP32, "dtype is FP32");
     CHECK_REFUSED(p.out_dtype = ATTND_FP8_E4M3, "out_dtype is FP8_E4M3");
-    CHECK_REFUSED(p.k = 24, "k is 24");
+    CHECK_REFUSED(p.k = 20, "k is 20");
+    CHECK_REFUSED((p.dtype = ATTND_FP8_E4M3, p.k = 24), "k is 24");
     CHECK_REFUSED(p.n = 0, "n is 0");
     CHECK_REFUSED(p.num_segments = 0, "num_segments is 0");
     CHECK_REFUSED(p.m = p.n = 1 << 20, "m x n");

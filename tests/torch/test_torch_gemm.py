@@ -46,3 +46,62 @@ def test_moe_skips_absent_experts_and_adds_repeats(device, tokens):
     assert_close(
         kernels.moe(x, ids, weights, w_gate_up, w_down), formulas.moe(x, ids, weights, w_gate_up, w_down)
     )
+
+
+def quantised_experts(device, is_mxfp4):
+    inputs = {}
+    for name, n, k in (("gate_up", 2 * 96, 160), ("down", 160, 96)):
+        if is_mxfp4:
+            inputs[f"w_{name}"] = torch.randint(256, (4, n, k // 32, 16), dtype=torch.uint8, device=device)
+            scales = torch.randint(120, 124, (4, n, k // 32), dtype=torch.uint8, device=device)
+        else:
+            inputs[f"w_{name}"] = randn(device, 4, n, k).to(torch.float8_e4m3fn)
+            scales = (torch.rand(4, -(-n // 128), -(-k // 128), device=device).bfloat16() + 0.5) / 8
+        inputs |= {f"w_{name}_scale": scales, f"b_{name}": torch.randn(4, n, device=device)}
+    return inputs
+
+
+@pytest.mark.parametrize("is_mxfp4", [False, True])
+def test_moe_takes_a_shard_of_quantised_experts(device, is_mxfp4):
+    tokens = (
+        randn(device, 50, 160),
+        torch.randint(-1, 9, (50, 3), device=device),
+        torch.rand(50, 3, device=device),
+    )
+    inputs = quantised_experts(device, is_mxfp4) | {"weight_format": "mxfp4" if is_mxfp4 else "auto"}
+    inputs |= dict(gate_interleaved=True, activation_alpha=1.702, activation_limit=1.5, activation_offset=1.0)
+    y = kernels.moe(*tokens, **inputs, expert_offset=2)
+    assert_close(y, formulas.moe(*tokens, **inputs, expert_offset=2))
+    compiled = torch.compile(
+        lambda: kernels.moe(*tokens, **inputs, expert_offset=2), backend="aot_eager", fullgraph=True
+    )
+    assert torch.equal(compiled(), y)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight_format": "auto"}, "weight_format"),
+        ({"w_down_scale": None}, "w_down_scale is missing"),
+        (
+            {"w_down_scale": torch.zeros(4, 160, 4, dtype=torch.uint8)},
+            r"w_down_scale has shape .* use \[4, 160, 3\]",
+        ),
+        ({"quantize_activations": True}, "quantize_activations"),
+        ({"activation_alpha": 0}, "activation_alpha"),
+        ({"activation": "gelu"}, "no option 'activation'"),
+    ],
+)
+def test_moe_refuses_what_does_not_fit(change, message):
+    tokens = randn("cpu", 1, 160), torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
+    with pytest.raises((ValueError, TypeError), match=message):
+        kernels.moe(*tokens, **quantised_experts("cpu", True) | {"weight_format": "mxfp4"} | change)
+
+
+@pytest.mark.parametrize("layout", ["nk", "kn"])
+def test_gemm_sides_are_multiples_of_8(device, layout):
+    x, w = randn(device, M, 40), randn(device, 3, 24, 40)
+    stored = w if layout == "nk" else w.mT.contiguous()
+    assert_close(
+        kernels.grouped_gemm(x, stored, SEGMENTS, WEIGHTS, w_layout=layout), products(x, w), roundings=1
+    )

@@ -58,8 +58,7 @@ TEST(every_choice_is_one_that_the_kernel_can_run) {
         device.num_units = between(2, 160);
         attnd_plan_t *plan;
         CHECK_OK(attnd_plan_create(&device, &plan));
-        gemm_job_t job = {i % 4 ? FAMILY_SM90 : FAMILY_PORTABLE, random_problem(indptr),
-                          .gated = false};
+        gemm_job_t job = {i % 4 ? FAMILY_SM90 : FAMILY_PORTABLE, .problem = random_problem(indptr)};
         test_case("case %d: m %d, n %d, k %d", i, job.problem.m, job.problem.n, job.problem.k);
         CHECK_OK(gemm_job_plan(plan, &job));
         const gemm_shape_t *shape = &job.tiling.shape;

@@ -16,7 +16,7 @@ typedef enum attnd_scaling {
 typedef struct attnd_grouped_gemm_problem {
     attnd_dtype_t dtype;     /* of x and w: FP16, BF16 or FP8_E4M3 */
     attnd_dtype_t out_dtype; /* FP16, BF16 or FP32; default: dtype, or BF16 for FP8 */
-    int32_t m, n, k;         /* n and k are multiples of 16 */
+    int32_t m, n, k;         /* n and k are multiples of 8; 16 in FP8 */
     int32_t num_segments, num_weights;
     bool w_is_kn;    /* w is [G, K, N], not [G, N, K]; 16-bit types only */
     bool fast_accum; /* FP8 partial sums need not be promoted to FP32 */
@@ -37,20 +37,49 @@ typedef struct attnd_grouped_gemm_tensors {
 ATTND_PLAN_FUNCTION(attnd_grouped_gemm_plan, attnd_grouped_gemm_problem_t);
 ATTND_RUN_FUNCTION(attnd_grouped_gemm_run, attnd_grouped_gemm_tensors_t);
 
-/* y = sum over a token's experts of weight (silu(x gate^T) * (x up^T)) down^T */
+/* How a matrix [N, K] of each of E experts is stored, and its scales. */
+typedef enum attnd_weight_format {
+    ATTND_WEIGHTS_PLAIN, /* [E, N, K] in the type of x; no scales */
+    /* FP8_E4M3 [E, N, K], times scales [E, ceil(N/128), ceil(K/128)] */
+    ATTND_WEIGHTS_FP8_BLOCK,
+    /* Bytes [E, N, K/2] of two E2M1 codes, even k in the low half, times 2^(s - 127) for bytes s
+     * [E, N, K/32] */
+    ATTND_WEIGHTS_MXFP4,
+} attnd_weight_format_t;
+
+/* y = sum over a token's experts of weight (h down^T + b_down), where
+ *
+ *     g = min(x gate^T + b_gate, limit)    u = clamp(x up^T + b_up, -limit, limit)
+ *     h = g sigmoid(alpha g) (u + offset) */
 typedef struct attnd_moe_problem {
-    attnd_dtype_t dtype; /* FP16 or BF16 */
+    attnd_dtype_t dtype; /* of x and y: FP16 or BF16 */
     int32_t num_tokens, top_k, num_experts;
-    int32_t hidden_size, intermediate_size; /* K and I, multiples of 16 */
+    int32_t hidden_size, intermediate_size; /* K and I: multiples of 8; 16 in FP8, 32 in MXFP4 */
+    attnd_weight_format_t weight_format;
+    attnd_dtype_t scale_dtype; /* of FP8 blocks: FP32 (the default) or BF16 */
+    attnd_dtype_t bias_dtype;  /* FP16, BF16 or FP32; default: dtype */
+    float activation_alpha;    /* positive; default: 1 */
+    float activation_limit;    /* 0 for none */
+    float activation_offset;
+    int32_t expert_offset; /* the id of the first of these experts */
+    bool gate_interleaved; /* even rows of w_gate_up are gate, and odd rows up */
+    /* With FP8 blocks: round x and h to FP8 too, with a scale for every 128 values of a row. It is
+     * faster for many tokens, and changes y by a few percent. */
+    bool quantize_activations;
+    uint8_t reserved[2];
 } attnd_moe_problem_t;
 
 typedef struct attnd_moe_tensors {
-    const void *x;             /* [T, K] */
-    const int32_t *topk_ids;   /* [T, top_k]; -1 is skipped, and repeats add up */
-    const float *topk_weights; /* [T, top_k] */
-    const void *w_gate_up;     /* [E, 2I, K], gate first */
-    const void *w_down;        /* [E, K, I] */
-    void *y;                   /* [T, K] */
+    const void *x; /* [T, K] */
+    /* [T, top_k]. An id that is not one of these experts', such as -1, is skipped. Repeats add up.
+     */
+    const int32_t *topk_ids;
+    const float *topk_weights;                  /* [T, top_k] */
+    const void *w_gate_up;                      /* [E, 2I, K], gate first unless interleaved */
+    const void *w_down;                         /* [E, K, I] */
+    void *y;                                    /* [T, K] */
+    const void *w_gate_up_scale, *w_down_scale; /* of quantised weights */
+    const void *b_gate_up, *b_down;             /* optional [E, 2I] and [E, K] */
 } attnd_moe_tensors_t;
 
 ATTND_PLAN_FUNCTION(attnd_moe_plan, attnd_moe_problem_t);

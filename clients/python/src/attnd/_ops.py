@@ -182,11 +182,34 @@ class Ops:
         topk_weights: Input,
         w_gate_up: Input,
         w_down: Input,
+        *,
+        w_gate_up_scale: Input = None,
+        w_down_scale: Input = None,
+        b_gate_up: Input = None,
+        b_down: Input = None,
+        weight_format: str | None = None,
+        gate_interleaved: bool | None = None,
+        activation_alpha: float | None = None,
+        activation_limit: float | None = None,
+        activation_offset: float | None = None,
+        quantize_activations: bool | None = None,
+        expert_offset: int | None = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """A mixture-of-experts feed-forward layer. Returns `y`."""
         inputs = dict(x=x, w_gate_up=w_gate_up, w_down=w_down, topk_ids=topk_ids, topk_weights=topk_weights)
-        return infer("moe", inputs, {}, options)
+        inputs.update(w_gate_up_scale=w_gate_up_scale, w_down_scale=w_down_scale)
+        inputs.update(b_gate_up=b_gate_up, b_down=b_down)
+        parameters = dict(
+            weight_format=weight_format,
+            gate_interleaved=gate_interleaved,
+            activation_alpha=activation_alpha,
+            activation_limit=activation_limit,
+            activation_offset=activation_offset,
+            quantize_activations=quantize_activations,
+            expert_offset=expert_offset,
+        )
+        return infer("moe", inputs, parameters, options)
 
     @method
     def qkv_split(

@@ -17,8 +17,9 @@ from ._attention import (
 )
 from ._batch import Bounds, Lengths, PagedBatch
 from ._fmha import FmhaPlan, fmha
-from ._gemm import GroupedGemmPlan, MoePlan, grouped_gemm, moe
+from ._gemm import GroupedGemmPlan, grouped_gemm
 from ._mla import MlaPlan, mla
+from ._moe import MoePlan, moe
 from ._movement import kv_append, qkv_split
 from ._plan import family
 from ._profile import profile_trace

@@ -15,6 +15,7 @@ SONAME = "libattnd_kernels.so.0"
 STATUS_INVALID_ARGUMENT, STATUS_OUT_OF_MEMORY = 1, 2
 FP16, BF16, FP32, FP8_E4M3 = 1, 2, 3, 4
 SCALE_NONE, SCALE_TENSOR, SCALE_ROW, SCALE_BLOCK = 0, 1, 2, 3
+WEIGHTS_PLAIN, WEIGHTS_FP8_BLOCK, WEIGHTS_MXFP4 = 0, 1, 2
 MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
 MAX_PAGE_SIZE = 4096
 
@@ -225,6 +226,16 @@ MoeProblem = _struct(
     num_experts=c_int32,
     hidden_size=c_int32,
     intermediate_size=c_int32,
+    weight_format=c_int32,
+    scale_dtype=c_int32,
+    bias_dtype=c_int32,
+    activation_alpha=c_float,
+    activation_limit=c_float,
+    activation_offset=c_float,
+    expert_offset=c_int32,
+    gate_interleaved=c_bool,
+    quantize_activations=c_bool,
+    reserved=c_uint8 * 2,
 )
 MoeTensors = _struct(
     "moe_tensors",
@@ -234,6 +245,10 @@ MoeTensors = _struct(
     w_gate_up=c_void_p,
     w_down=c_void_p,
     y=c_void_p,
+    w_gate_up_scale=c_void_p,
+    w_down_scale=c_void_p,
+    b_gate_up=c_void_p,
+    b_down=c_void_p,
 )
 
 KvAppend = _struct(

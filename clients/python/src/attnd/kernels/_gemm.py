@@ -1,4 +1,4 @@
-"""Grouped GEMM and the mixture-of-experts layer. Tensors are contiguous."""
+"""Grouped GEMM. Tensors are contiguous."""
 
 import functools
 from typing import Literal
@@ -156,57 +156,6 @@ class GroupedGemmPlan(Plan):
         return out
 
 
-class MoePlan(Plan):
-    """y = sum over a token's experts of weight * (silu(x @ gate.T) * (x @ up.T)) @ down.T"""
-
-    _op = "moe"
-
-    def plan(self, x: Tensor, topk_ids: Tensor, w_down: Tensor) -> Self:
-        """Plans for tensors of these shapes and types."""
-        tokens, hidden = shape_of("x", x, [None, None])
-        _, top_k = shape_of("topk_ids", topk_ids, [tokens, None])
-        experts, _, intermediate = shape_of("w_down", w_down, [None, hidden, None])
-        self._plan(
-            _abi.MoeProblem(
-                dtype=dtype_code("x", x.dtype),
-                num_tokens=tokens,
-                top_k=top_k,
-                num_experts=experts,
-                hidden_size=hidden,
-                intermediate_size=intermediate,
-            )
-        )
-        self._dtype, self._sizes = x.dtype, (tokens, top_k, experts, hidden, intermediate)
-        return self
-
-    @torch_op("moe_run", lambda x, **_: x.new_empty(x.shape), mutates=["out"])
-    def run(
-        self,
-        x: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        w_gate_up: Tensor,
-        w_down: Tensor,
-        *,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """w_gate_up is [E, 2I, K], gate first, and w_down [E, K, I]. An id of -1 is skipped."""
-        a, dtype = self._arguments(), self._dtype
-        tokens, top_k, experts, hidden, intermediate = self._sizes
-        out = a.new(out, dtype, tokens, hidden)
-        self._run(
-            _abi.MoeTensors(
-                x=a.packed("x", x, dtype, tokens, hidden),
-                topk_ids=a.indices("topk_ids", topk_ids, [tokens, top_k], range(-1, experts)),
-                topk_weights=a.packed("topk_weights", topk_weights, torch.float32, tokens, top_k),
-                w_gate_up=a.packed("w_gate_up", w_gate_up, dtype, experts, 2 * intermediate, hidden),
-                w_down=a.packed("w_down", w_down, dtype, experts, hidden, intermediate),
-                y=a.packed("out", out, dtype, tokens, hidden),
-            )
-        )
-        return out
-
-
 def _new_y(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, w_layout: Layout, **_: object) -> Tensor:
     return x.new_empty(x.shape[0], w.shape[1 if w_layout == "nk" else 2], dtype=_out_dtype(x, out_dtype))
 
@@ -236,9 +185,3 @@ def grouped_gemm(
         fast_accum=fast_accum,
     )
     return plan.run(x, w, seg_indptr, weight_indices, x_scale=x_scale, w_scale=w_scale)
-
-
-@torch_op("moe", lambda x, **_: x.new_empty(x.shape))
-def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
-    """Plans and runs a MoePlan."""
-    return MoePlan(x.device).plan(x, topk_ids, w_down).run(x, topk_ids, topk_weights, w_gate_up, w_down)
