@@ -7,7 +7,7 @@
 #include "core/arena.h"
 #include "core/log.h"
 #include "storage/checkpoint.h"
-#include "storage/tensor_set.h"
+#include "storage/expert_scales.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -35,6 +35,9 @@ typedef struct {
     const char *target; /* the resident tensor's name */
     int64_t place;      /* among its shares */
     int num_parts;      /* shares for each expert; 0 outside a stack */
+    bool is_fused;      /* the entry is a stack already */
+    tensor_type_t type; /* of the part of the entry that is read */
+    size_t skipped_bytes, bytes;
     char *device;
 } share_t;
 
@@ -98,6 +101,37 @@ static attnd_status_t place_expert(loader_t *loader, share_t *share) {
     return ATTND_OK;
 }
 
+/* Whether the name is <prefix>experts.<field>, for a field such as gate_up_proj_blocks. */
+static bool names_fused_experts(const char *name) {
+    const char *field = strrchr(name, '.'), *parent = field;
+    if (!field ||
+        (strncmp(field, ".gate_up_proj", 13) != 0 && strncmp(field, ".down_proj", 10) != 0))
+        return false;
+    while (parent > name && parent[-1] != '.')
+        parent--;
+    return strncmp(parent, "experts.", strlen("experts.")) == 0;
+}
+
+/* Narrows a tensor whose first side counts experts to those in the range. */
+static attnd_status_t cut_fused_experts(const loader_t *loader, share_t *share) {
+    expert_range_t range = loader->experts;
+    int64_t count = share->type.rank > 0 ? share->type.sides[0] : 0;
+    share->is_fused = true;
+    if (range.last < 0)
+        return ATTND_OK;
+    if (range.last >= count)
+        return INVALID("%s has shape %s, so it lacks expert %" PRId64, share->entry->name,
+                       shape_text(&share->type).text, range.last);
+    if (share->bytes % (size_t)count)
+        return INVALID("%s cannot be cut, since its experts do not end on whole bytes",
+                       share->entry->name);
+    size_t expert_bytes = share->bytes / (size_t)count;
+    share->type.sides[0] = range.last - range.first + 1;
+    share->skipped_bytes = (size_t)range.first * expert_bytes;
+    share->bytes = (size_t)share->type.sides[0] * expert_bytes;
+    return ATTND_OK;
+}
+
 static attnd_status_t list_shares(loader_t *loader) {
     const checkpoint_t *checkpoint = &loader->checkpoint;
     size_t count = 0, num_stacked = 0;
@@ -110,21 +144,27 @@ static attnd_status_t list_shares(loader_t *loader) {
          shard++) {
         for (size_t i = 0; i < shard->header.num_entries; i++) {
             const safetensors_entry_t *entry = &shard->header.entries[i];
-            share_t share = {.shard = shard, .entry = entry, .target = entry->name};
+            share_t share = {.shard = shard,
+                             .entry = entry,
+                             .target = entry->name,
+                             .type = entry->type,
+                             .bytes = entry->bytes};
             if (check_name("tensor", entry->name) != ATTND_OK)
                 return INVALID("%s: %s", shard->path, attnd_last_error());
             if (loader->experts.stacks)
-                TRY(place_expert(loader, &share));
+                TRY(names_fused_experts(entry->name) ? cut_fused_experts(loader, &share)
+                                                     : place_expert(loader, &share));
             if (!share.target)
                 continue;
             loader->shares[loader->num_shares++] = share;
-            loader->total_bytes += entry->bytes;
-            num_stacked += share.num_parts > 0;
+            loader->total_bytes += share.bytes;
+            num_stacked += share.num_parts > 0 || share.is_fused;
         }
     }
     if (loader->experts.stacks && num_stacked == 0)
         return INVALID("--stack-experts is given, but the weights have no tensor like "
-                       "experts.%" PRId64 ".gate_proj.weight or experts.%" PRId64 ".w1.weight",
+                       "experts.%" PRId64 ".gate_proj.weight, experts.%" PRId64
+                       ".w1.weight or experts.gate_up_proj",
                        loader->experts.first, loader->experts.first);
     return ATTND_OK;
 }
@@ -155,7 +195,7 @@ static attnd_status_t target_type(const loader_t *loader, const share_t *shares,
         TRY(check_stackable(shares[i].entry->name, &shares[i].entry->type, first->name,
                             &first->type));
     }
-    *type = first->type;
+    *type = shares[0].type;
     if (num_parts == 0)
         return ATTND_OK;
 
@@ -182,9 +222,9 @@ static attnd_status_t allocate(loader_t *loader) {
         TRY(tensor_set_add(&loader->tensors, memory, share->target, &type));
         char *data = loader->tensors.items[loader->tensors.count - 1]->block.data;
         for (; count > 0; count--, share++)
-            share->device = data + (size_t)share->place * share->entry->bytes;
+            share->device = data + (size_t)share->place * share->bytes;
     }
-    return ATTND_OK;
+    return loader->experts.stacks ? check_expert_scales(&loader->tensors) : ATTND_OK;
 }
 
 /* ---- Reading ---- */
@@ -200,8 +240,9 @@ static void show_progress(loader_t *loader) {
 static attnd_status_t read_share(void *context, void *host, size_t offset, size_t bytes) {
     loader_t *loader = context;
     const share_t *share = loader->current;
-    TRY(shard_read(share->shard, share->shard->data_offset + share->entry->offset + offset, host,
-                   bytes));
+    TRY(shard_read(share->shard,
+                   share->shard->data_offset + share->entry->offset + share->skipped_bytes + offset,
+                   host, bytes));
     loader->loaded_bytes += bytes;
     show_progress(loader);
     return ATTND_OK;
@@ -216,7 +257,7 @@ static attnd_status_t load(loader_t *loader, const char *const *paths, size_t nu
     qsort(loader->shares, loader->num_shares, sizeof(share_t), by_source);
     for (size_t i = 0; i < loader->num_shares; i++) {
         const share_t *share = loader->current = &loader->shares[i];
-        TRY(transfer_in(&loader->transfer, share->device, share->entry->bytes, read_share, loader));
+        TRY(transfer_in(&loader->transfer, share->device, share->bytes, read_share, loader));
     }
     return tensor_set_publish(&loader->tensors, loader->store);
 }
