@@ -4,6 +4,9 @@
 
 enum { MULTIPLY_ADDS_PER_THREAD_US = 30000, LEAST_TASKS_PER_THREAD = 4, MOST_SLICES = 1 << 20 };
 
+/* Beyond this, ending a slice soon matters more than keeping the threads evenly busy. */
+enum { LONG_TASK_US = 10000 };
+
 int32_t cpu_count_slices(const attnd_plan_t *plan, double multiply_adds) {
     if (plan->options.slice_us == 0)
         return 1;
@@ -14,7 +17,8 @@ int32_t cpu_count_slices(const attnd_plan_t *plan, double multiply_adds) {
 void cpu_plan_slices(attnd_plan_t *plan, int64_t num_tasks, double multiply_adds) {
     int threads = plan->device->num_units;
     int64_t wanted = cpu_count_slices(plan, multiply_adds);
-    int64_t possible = num_tasks / LEAST_TASKS_PER_THREAD / threads;
+    double task_us = multiply_adds / MULTIPLY_ADDS_PER_THREAD_US / (double)max64(num_tasks, 1);
+    int64_t possible = num_tasks / (task_us > LONG_TASK_US ? 1 : LEAST_TASKS_PER_THREAD) / threads;
     plan->info.num_slices = (int32_t)max64(1, min64(wanted, possible));
 }
 

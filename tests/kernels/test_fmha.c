@@ -201,7 +201,9 @@ TEST(one_long_head_is_cut_into_slices) {
     for (int32_t dim = 64; dim <= 128; dim *= 2) {
         fmha_case_t c = describe((int32_t[]){1 << 20, 3}, 2, 1, dim, 0.1f, dim == 128);
         CHECK_OK(attnd_fmha_fwd_plan(test_fixture->plan, &c.problem));
-        CHECK(attnd_plan_info(test_fixture->plan)->num_slices >= 16);
+        int64_t cpu_rounds = (1 << 20) / 256 / test_fixture->device->num_units;
+        CHECK(attnd_plan_info(test_fixture->plan)->num_slices >=
+              (device_is_gpu(test_fixture->device) ? 16 : cpu_rounds));
         CHECK_OK(attnd_fmha_bwd_plan(test_fixture->plan, &c.problem));
         CHECK(attnd_plan_info(test_fixture->plan)->num_slices >= 16);
     }
