@@ -1,7 +1,5 @@
-find_library(SODIUM_LIBRARY sodium REQUIRED)
-
 attnd_module(attnd_api FOLDERS . infer ops request routes telemetry
-  PUBLIC attnd_scheduler attnd_storage attnd_ops ${SODIUM_LIBRARY})
+  PUBLIC attnd_scheduler attnd_storage attnd_ops)
 
 # routes/openapi.c includes components.json as a list of bytes.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS routes/components.json)

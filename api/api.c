@@ -8,6 +8,8 @@
 #include "core/log.h"
 #include "storage/weights.h"
 
+#include <sodium.h>
+
 static void wake(void *context) {
     api_t *api = context;
     api->config.sched.wake(api->config.sched.context);
@@ -23,6 +25,9 @@ static attnd_status_t start(api_t *api) {
     sched_config.context = api;
     sched_config.wake = wake;
     sched_config.remove_saved_state = remove_saved_state;
+    sched_config.has_disk_worker = config->spill_dir != NULL;
+    if (sodium_init() < 0) /* which picks the fastest hash for this CPU */
+        return FAIL(ATTND_IO_ERROR, "libsodium cannot start");
     api->routes = routes;
     api->num_routes = num_routes;
     TRY(telemetry_init(&api->telemetry, num_routes));
@@ -33,7 +38,11 @@ static attnd_status_t start(api_t *api) {
     if (device_is_gpu(api->store->device))
         buffers_allow_large(api->store->buffers, config->max_inflight_bytes);
     TRY(state_dir_open(config->state_dir, api->store, &api->state_dir));
-    return weights_load(api->store, config->weights, config->num_weights, config->stack_experts);
+    TRY(tiers_open(&api->tiers, api->sched, config->spill_dir, config->host_limit_bytes));
+    TRY(weights_load(api->store, config->weights, config->num_weights, config->stack_experts));
+    for (size_t i = 0; i < api->store->caches.count; i++)
+        tiers_write_behind(api->store->caches.items[i]);
+    return ATTND_OK;
 }
 
 attnd_status_t api_create(const api_config_t *config, api_t **result) {
@@ -55,6 +64,7 @@ void api_destroy(api_t *api) {
     requests_free(&api->spare_requests);
     state_dir_close(api->state_dir);
     sched_destroy(api->sched);
+    tiers_close(&api->tiers);
     telemetry_free(&api->telemetry);
     mem_free(api);
 }

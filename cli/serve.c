@@ -169,6 +169,8 @@ static attnd_status_t create_api(server_t *server, const settings_t *settings) {
         .num_weights = settings->weights.count,
         .stack_experts = settings->stack_experts,
         .state_dir = settings->state_dir,
+        .spill_dir = settings->spill_dir,
+        .host_limit_bytes = settings->host_limit,
     };
     if (!config.sched.launch_timeout_ms && device_is_gpu(server->device))
         config.sched.launch_timeout_ms = GPU_LAUNCH_TIMEOUT_MS;

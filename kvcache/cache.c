@@ -28,6 +28,8 @@ attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part) {
 
 static void destroy(void *object) {
     cache_t *cache = object;
+    if (cache->tiers)
+        cache->destroy_tiers(cache->tiers);
     memory_free(cache->resource.memory, &cache->block);
     kv_destroy(&cache->kv);
     map_destroy(&cache->queues);
@@ -67,8 +69,10 @@ static attnd_status_t allocate(cache_t *cache, kv_shared_t *shared) {
     TRY(kv_init(&cache->kv, shared, (int32_t)config->num_pages, (int32_t)config->page_size,
                 (int32_t)config->num_layers));
     cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
+    cache->kv.keep_tokens = (int32_t)config->keep_tokens;
+    cache->kv.pool.keeps_published = config->prefix_cache;
     cache->kv.now_ns = now_ns();
-    return ATTND_OK;
+    return config->prefix_cache ? kv_add_index(&cache->kv) : ATTND_OK;
 }
 
 attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *name,
@@ -138,4 +142,19 @@ attnd_status_t cache_read_rows(const cache_t *cache, transfer_t *transfer, const
 attnd_status_t cache_write_rows(const cache_t *cache, transfer_t *transfer,
                                 const cache_rows_t *rows, const void *from) {
     return move_rows(cache, transfer, rows, (char *)from, true);
+}
+
+attnd_status_t cache_copy_page(const cache_t *cache, transfer_t *transfer, int32_t page, char *host,
+                               bool to_device) {
+    size_t bytes = cache->page_bytes, stride = (size_t)cache->config.num_pages * bytes;
+    size_t layers = (size_t)cache->config.num_layers;
+    char *paged = cache_page(cache, 0, page);
+    if (transfer->ring && stride <= INT32_MAX) /* the most that a strided copy takes */
+        return to_device
+                   ? device_copy_rows(paged, stride, host, bytes, bytes, layers, transfer->stream)
+                   : device_copy_rows(host, bytes, paged, stride, bytes, layers, transfer->stream);
+    for (size_t i = 0; i < layers; i++, paged += stride, host += bytes)
+        TRY(attnd_copy(transfer->device, to_device ? paged : host, to_device ? host : paged, bytes,
+                       transfer->stream));
+    return ATTND_OK;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kvcache/kinds.h"
+#include "kvcache/pages/prefix.h"
 #include "tensors/memory.h"
 #include "tensors/transfer.h"
 
@@ -23,7 +24,10 @@ typedef struct cache {
     block_t block;
     atomic_int num_mappings; /* connections that have mapped the block */
     list_t arrival_order;    /* requests on their way to those queues; see api/request/request.h */
-    int64_t num_expired;     /* sequences */
+    struct cache_tiers *tiers; /* see storage/tiers.h; or NULL */
+    void (*destroy_tiers)(struct cache_tiers *tiers);
+    int64_t asked_tokens, hit_tokens[NUM_TIERS]; /* of matches with a target */
+    int64_t num_expired;                         /* sequences */
 
     /* The scheduler's. */
     map_t queues;       /* id -> the last job that waits for that sequence */
@@ -55,3 +59,8 @@ attnd_status_t cache_read_rows(const cache_t *cache, transfer_t *transfer, const
                                void *to);
 attnd_status_t cache_write_rows(const cache_t *cache, transfer_t *transfer,
                                 const cache_rows_t *rows, const void *from);
+
+/* Starts copying one page, in all layers, from or to [layer][page_bytes] in pinned memory, with the
+ * copy engines. */
+attnd_status_t cache_copy_page(const cache_t *cache, transfer_t *transfer, int32_t page, char *host,
+                               bool to_device);

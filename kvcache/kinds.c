@@ -73,6 +73,10 @@ attnd_status_t cache_check_config(const cache_config_t *config) {
     TRY(check_range("num_pages", config->num_pages, 1, INT32_MAX));
     TRY(check_page_size(config->page_size));
     TRY(check_range("num_layers", config->num_layers, 1, KV_MAX_LAYERS));
+    TRY(check_range("keep_tokens", config->keep_tokens, 0, KV_MAX_LENGTH));
+    if ((config->host_bytes || config->disk_bytes) && !config->prefix_cache)
+        return INVALID(
+            "host_bytes and disk_bytes hold published pages; set prefix_cache to true as well");
     if (!(config->ttl_s >= 0 && config->ttl_s <= 1e9))
         return INVALID("ttl_s is %g; use 0 for never, or up to 1e9 seconds", config->ttl_s);
     for (int part = 0; part < MAX_PARTS; part++)
@@ -90,7 +94,9 @@ attnd_status_t cache_check_config(const cache_config_t *config) {
 bool cache_same_config(const cache_config_t *a, const cache_config_t *b) {
     bool same = a->kind == b->kind && a->dtype == b->dtype && a->num_pages == b->num_pages &&
                 a->page_size == b->page_size && a->num_layers == b->num_layers &&
-                a->ttl_s == b->ttl_s;
+                a->ttl_s == b->ttl_s && a->prefix_cache == b->prefix_cache &&
+                a->host_bytes == b->host_bytes && a->disk_bytes == b->disk_bytes &&
+                a->keep_tokens == b->keep_tokens;
     for (const kind_field_t *field = a->kind->fields; field->name; field++)
         same &= *config_field(a, field) == *config_field(b, field);
     for (int part = 0; part < MAX_PARTS; part++)

@@ -16,7 +16,9 @@ typedef struct {
     attnd_dtype_t dtype;
     int64_t num_pages, page_size, num_layers;
     int64_t num_kv_heads, head_dim, head_dim_v, latent_dim,
-        rope_dim;                           /* 0 unless among the kind's fields */
+        rope_dim; /* 0 unless among the kind's fields */
+    bool prefix_cache;
+    int64_t host_bytes, disk_bytes, keep_tokens;
     double ttl_s;                           /* 0 for never */
     float scales[MAX_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
     char metadata[MAX_METADATA_BYTES + 1];  /* the client's, such as its model's identity */

@@ -67,11 +67,13 @@ typedef enum {
     LANE_QUICK, /* short jobs, merged, on high-priority streams */
     LANE_BULK,  /* long jobs, one at a time, in slices */
     LANE_TASK,
+    LANE_DISK,
     LANE_APPLY,
     /* These wait for the loop, which handles one group of entries in each iteration. */
     LANE_JOIN,    /* a huge job, and later ones on its cache, joining their queues */
     LANE_RESERVE, /* a huge job taking its pages */
     LANE_SAVED,   /* changes that wait for the saved state to be removed */
+    LANE_PAGES,   /* jobs that wait for dirty pages to be copied to host memory */
     NUM_LANES,
 } lane_t;
 
@@ -83,6 +85,7 @@ struct job {
     attnd_status_t (*apply)(job_t *job);
     attnd_status_t (*task)(job_t *job, transfer_t *transfer);
     const op_runner_t *op;
+    bool waits_for_disk; /* such tasks have a thread of their own */
 
     /* The sequences that an apply or an op touches, if any. An apply needs only the entries' ids
      * and `writes`. Repeated ids are refused. */
@@ -159,3 +162,7 @@ static inline double job_count_pairs(const job_t *job, int64_t rows, int64_t len
 /* For an apply on one sequence, or a fork's source and target: marks the one that `status` is about
  * as at fault, and returns `status`. */
 attnd_status_t job_blame(job_t *job, attnd_status_t status);
+
+static inline bool lane_runs_tasks(lane_t lane) {
+    return lane == LANE_TASK || lane == LANE_DISK;
+}

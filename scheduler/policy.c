@@ -51,7 +51,7 @@ static double estimate_ns(const policy_t *policy, const job_t *job) {
 
 void policy_place(const policy_t *policy, job_t *job) {
     if (!job->op) {
-        job->lane = job->apply ? LANE_APPLY : LANE_TASK;
+        job->lane = job->apply ? LANE_APPLY : job->waits_for_disk ? LANE_DISK : LANE_TASK;
         return;
     }
     if (job->access.num_entries > KV_GROUP_ENTRIES) {

@@ -22,8 +22,9 @@ struct sched {
     store_t store;
     worker_pool_t pool;
     policy_t policy;
-    int num_workers;                   /* not counting the last one, which does tasks */
-    worker_t workers[MAX_WORKERS + 1]; /* the quick ones first */
+    int num_workers;                   /* that run ops */
+    int num_threads;                   /* those, the task worker, and any disk worker */
+    worker_t workers[MAX_WORKERS + 2]; /* the quick ones first */
 
     list_t waiting; /* BLOCKED and READY, by waiting_link */
     list_t ready[NUM_LANES];
@@ -52,14 +53,18 @@ static attnd_status_t start(sched_t *sched) {
                                           : 2;
     assert(count >= 1 && count <= MAX_WORKERS);
     sched->num_workers = count;
+    sched->num_threads = count + 1 + sched->config.has_disk_worker;
     TRY(memory_create(device, sched->config.memory_limit_bytes, &sched->store.memory));
     TRY(buffers_create(device, &sched->store.buffers));
 
     size_t share = memory_limit(sched->store.memory) / 8 / (size_t)count;
     pool->workspace_bytes = (size_t)min64((int64_t)share, 256 * MIB) / 256 * 256;
     sched->policy = policy_for(device, pool->workspace_bytes);
-    for (int i = 0; i <= count; i++) {
-        lane_t lane = i == count ? LANE_TASK : i == count - 1 && i > 0 ? LANE_BULK : LANE_QUICK;
+    for (int i = 0; i < sched->num_threads; i++) {
+        lane_t lane = i > count                 ? LANE_DISK
+                      : i == count              ? LANE_TASK
+                      : i == count - 1 && i > 0 ? LANE_BULK
+                                                : LANE_QUICK;
         TRY(worker_start(&sched->workers[i], pool, i, lane));
     }
     return ATTND_OK;
@@ -87,7 +92,7 @@ void sched_destroy(sched_t *sched) {
     if (!sched)
         return;
     assert(!sched_load(sched).waiting && !sched_load(sched).running);
-    for (int i = 0; i <= sched->num_workers; i++)
+    for (int i = 0; i < sched->num_threads; i++)
         worker_stop(&sched->workers[i]);
     store_t *store = &sched->store;
     registry_destroy(&store->caches);
@@ -228,14 +233,29 @@ static void start_removal(sched_t *sched) {
     wait_again(sched, &sched->removal, LANE_TASK);
 }
 
-/* Ends a job that will not run on a worker, unless only the saved state is in its way. */
+/* Ends a job that will not run on a worker, unless what is in its way is about to go. */
 static void finish_or_retry(sched_t *sched, job_t *job, attnd_status_t status) {
     if (status == ATTND_OVERLOADED && sched->store.page_tables.is_saved) {
         wait_again(sched, job, LANE_SAVED);
         start_removal(sched);
+    } else if (status == ATTND_OUT_OF_PAGES && job->cache &&
+               job->cache->kv.shortage.needed <= pages_unheld(&job->cache->kv.pool)) {
+        wait_again(sched, job, LANE_PAGES);
     } else {
         finish(sched, job, status);
     }
+}
+
+bool sched_lacks_pages(const sched_t *sched, const cache_t *cache) {
+    for (link_t *link = sched->ready[LANE_PAGES].first; link; link = link->next)
+        if (CONTAINER_OF(link, job_t, link)->cache == cache)
+            return true;
+    return false;
+}
+
+void sched_retry_for_pages(sched_t *sched) {
+    for (job_t *job; (job = LIST_ITEM(list_shift(&sched->ready[LANE_PAGES]), job_t, link));)
+        make_ready(sched, job);
 }
 
 /* ---- Jobs that come back from a worker ---- */
@@ -297,7 +317,7 @@ static void apply(sched_t *sched, job_t *job) {
 /* A lone worker serves both lanes, first the job that has been in its lane longer. */
 static list_t *lane_of(sched_t *sched, const worker_t *worker) {
     list_t *own = &sched->ready[worker->lane], *bulk = &sched->ready[LANE_BULK];
-    if (sched->num_workers > 1 || worker->lane == LANE_TASK || !bulk->first)
+    if (sched->num_workers > 1 || lane_runs_tasks(worker->lane) || !bulk->first)
         return own;
     const job_t *quick_job = LIST_ITEM(own->first, job_t, link);
     const job_t *bulk_job = CONTAINER_OF(bulk->first, job_t, link);
@@ -329,7 +349,7 @@ static bool dispatch(sched_t *sched, worker_t *worker) {
 
 static void advance(sched_t *sched) {
     read_clock(sched);
-    worker_t *workers = sched->workers, *end = workers + sched->num_workers + 1;
+    worker_t *workers = sched->workers, *end = workers + sched->num_threads;
     for (worker_t *worker = workers; worker < end; worker++)
         if (worker->state == WORKER_DONE)
             collect(sched, worker);
@@ -498,7 +518,7 @@ int64_t sched_poll(sched_t *sched) {
 }
 
 bool sched_step(sched_t *sched, int worker) {
-    assert(sched->config.is_simulated && worker <= sched->num_workers);
+    assert(sched->config.is_simulated && worker < sched->num_threads);
     if (sched->workers[worker].state != WORKER_BUSY)
         return false;
     worker_work(&sched->workers[worker]);

@@ -14,7 +14,8 @@ typedef struct {
     size_t memory_limit_bytes; /* 0 for the default */
     size_t max_queue; /* jobs that may wait; only those of ops and on sequences are refused */
     int64_t poll_us;  /* how long an idle worker spins before it sleeps */
-    int64_t launch_timeout_ms;    /* a launch that lasts longer is a device fault; 0 for no limit */
+    int64_t launch_timeout_ms; /* a launch that lasts longer is a device fault; 0 for no limit */
+    bool has_disk_worker;
     size_t sequence_memory_bytes; /* see kv_shared_t; 0 for no limit */
 
     void *context;
@@ -47,6 +48,11 @@ attnd_status_t sched_submit(sched_t *sched, job_t *job);
  * stops before its next slice: KV rows that it has written stay, and it keeps no output. `done`
  * follows either way. */
 void sched_cancel(sched_t *sched, job_t *job);
+
+/* A job that lacks pages which only dirty ones could supply waits for them. This says whether any
+ * does; the next lets them try again, and is due whenever dirty pages have been cleaned. */
+bool sched_lacks_pages(const sched_t *sched, const cache_t *cache);
+void sched_retry_for_pages(sched_t *sched);
 
 /* Collects finished work, starts more, enforces timeouts and ttl_s, and calls `done`. Cheap when
  * there is nothing to do. Call it at the end of each iteration of the loop; it returns the

@@ -76,6 +76,20 @@ static attnd_status_t pass_count(state_codec_t *codec, const char *what, int64_t
     return ATTND_OK;
 }
 
+static attnd_status_t pass_position(state_codec_t *codec, const char *what, int32_t *position) {
+    int64_t wide = *position;
+    TRY(pass_count(codec, what, &wide, KV_MAX_LENGTH));
+    *position = (int32_t)wide;
+    return ATTND_OK;
+}
+
+static attnd_status_t pass_flag(state_codec_t *codec, const char *what, bool *flag) {
+    int64_t wide = *flag;
+    TRY(pass_count(codec, what, &wide, 1));
+    *flag = wide;
+    return ATTND_OK;
+}
+
 static attnd_status_t pass_string(state_codec_t *codec, char *string, int64_t most_bytes) {
     int64_t length = codec->writes ? (int64_t)strlen(string) : 0;
     TRY(pass_count(codec, "the length of a name", &length, most_bytes));
@@ -161,8 +175,13 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
     TRY(pass(codec, &config->ttl_s, sizeof config->ttl_s));
     for (int part = 0; part < MAX_PARTS; part++)
         TRY(pass(codec, config->scales[part], (size_t)config->num_layers * sizeof(float)));
-    if (codec->version > 1)
+    if (codec->version > 1) {
         TRY(pass_string(codec, config->metadata, MAX_METADATA_BYTES));
+        TRY(pass_flag(codec, "prefix_cache", &config->prefix_cache));
+        TRY(pass_count(codec, "host_bytes", &config->host_bytes, INT64_MAX));
+        TRY(pass_count(codec, "disk_bytes", &config->disk_bytes, INT64_MAX));
+        TRY(pass_count(codec, "keep_tokens", &config->keep_tokens, KV_MAX_LENGTH));
+    }
     TRY(pass_count(codec, "the number of sequences", num_sequences, KV_MAX_ID));
     return pass_checksum(codec);
 }
@@ -170,16 +189,24 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
 /* A sequence that is read gets the codec's list. Its layers are the codec's either way. */
 static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) {
     TRY(pass_count(codec, "a sequence's id", &sequence->id, KV_MAX_ID));
-    if (codec->version > 1)
+    if (codec->version > 1) {
         TRY(pass_count(codec, "a sequence's epoch", &sequence->epoch, KV_MAX_ID));
-    for (int i = 0; i < codec->config.num_layers; i++) {
-        int64_t length = codec->layers[i].length;
-        TRY(pass_count(codec, "a layer's length", &length, KV_MAX_LENGTH));
-        TRY(pass_count(codec, "a layer's step", &codec->layers[i].step, INT64_MAX));
-        codec->layers[i].length = (int32_t)length;
+        TRY(pass_position(codec, "first_pos", &sequence->first_pos));
+        TRY(pass_position(codec, "a sequence's published pages", &sequence->num_published));
+        TRY(pass(codec, &sequence->last_key, sizeof sequence->last_key));
+    }
+    for (kv_layer_t *layer = codec->layers; layer < codec->layers + codec->config.num_layers;
+         layer++) {
+        TRY(pass_position(codec, "a layer's length", &layer->length));
+        TRY(pass_count(codec, "a layer's step", &layer->step, INT64_MAX));
+        if (codec->version > 1)
+            TRY(pass_position(codec, "a layer's start_pos", &layer->start_pos));
+        else
+            layer->start_pos = 0;
     }
     int64_t num_pages = sequence->num_pages;
-    TRY(pass_count(codec, "a sequence's number of pages", &num_pages, codec->config.num_pages));
+    TRY(pass_count(codec, "a sequence's number of pages", &num_pages,
+                   codec->config.num_pages + sequence->first_pos));
     if (!codec->writes) {
         TRY(RESERVE(codec->list, codec->list_capacity, (size_t)num_pages));
         sequence->pages = codec->list;
@@ -188,6 +215,47 @@ static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) 
     if (num_pages > 0)
         TRY(pass(codec, sequence->pages, (size_t)num_pages * sizeof *sequence->pages));
     return pass_checksum(codec);
+}
+
+static attnd_status_t pass_published(state_codec_t *codec, const cache_t *cache, int64_t *page,
+                                     page_entry_t *entry) {
+    TRY(pass_count(codec, "a published page", page, cache->config.num_pages - 1));
+    TRY(pass(codec, &entry->key, sizeof entry->key));
+    TRY(pass(codec, &entry->parent, sizeof entry->parent));
+    TRY(pass_flag(codec, "whether a page was reused", &entry->is_reused));
+    return pass_checksum(codec);
+}
+
+/* Held pages first, and then the cached ones in their order of eviction. None is dirty by now. */
+static attnd_status_t write_index(state_codec_t *codec, const cache_t *cache) {
+    const page_pool_t *pool = &cache->kv.pool;
+    TRY(pass_count(codec, "the number of published pages", &(int64_t){(int64_t)pool->by_key.count},
+                   INT32_MAX));
+    TRY(pass_checksum(codec));
+    for (int64_t page = 0; page < pool->num_touched; page++)
+        if (page_entry(pool, (int32_t)page) && pool->holders[page] > 0)
+            TRY(pass_published(codec, cache, &page, &pool->entries[page]));
+    for (size_t i = 0; i < COUNT_OF(pool->cached); i++)
+        for (link_t *link = pool->cached[i].first; link; link = link->next) {
+            page_entry_t *entry = CONTAINER_OF(link, page_entry_t, link);
+            TRY(pass_published(codec, cache, &(int64_t){entry - pool->entries}, entry));
+        }
+    return ATTND_OK;
+}
+
+static attnd_status_t read_index(state_codec_t *codec, cache_t *cache) {
+    page_pool_t *pool = &cache->kv.pool;
+    int64_t count = 0, page = 0;
+    TRY(pass_count(codec, "the number of published pages", &count, pool->num_pages));
+    TRY(pass_checksum(codec));
+    for (int64_t i = 0; i < count; i++) {
+        page_entry_t entry = {0};
+        TRY(pass_published(codec, cache, &page, &entry));
+        TRY(kv_add_index(&cache->kv));
+        if (!page_restore_published(pool, (int32_t)page, &entry))
+            return INVALID("it is damaged: page %" PRId64 " cannot be published", page);
+    }
+    return ATTND_OK;
 }
 
 /* One part of one layer of the first `num_pages` in codec->pages. */
@@ -214,7 +282,7 @@ static attnd_status_t pass_part(state_codec_t *codec, const cache_t *cache, int3
     for (int32_t page = 0; page < pool->num_touched;) {
         int32_t count = 0;
         for (; page < pool->num_touched && count < CHUNK_PAGES; page++)
-            if (pool->holders[page] > 0)
+            if (pool->holders[page] > 0 || page_entry(pool, page))
                 codec->pages[count++] = page;
         TRY(pass_rows(codec, cache, layer, part, count));
     }
@@ -240,6 +308,7 @@ static attnd_status_t write_cache(state_codec_t *codec, cache_t *cache) {
         memcpy(codec->layers, sequence->layers, (size_t)kv->num_layers * sizeof(kv_layer_t));
         TRY(pass_sequence(codec, sequence));
     }
+    TRY(write_index(codec, cache));
     return pass_pages(codec, cache);
 }
 
@@ -261,6 +330,8 @@ static attnd_status_t read_cache(state_codec_t *codec) {
         TRY(pass_sequence(codec, &saved));
         TRY(kv_restore(&cache->kv, &saved, codec->layers));
     }
+    if (codec->version > 1)
+        TRY(read_index(codec, cache));
     page_pool_restored(&cache->kv.pool);
     return pass_pages(codec, cache);
 }

@@ -18,6 +18,7 @@ static attnd_status_t check(call_t *call) {
                            slot_name(call, rows), has_two ? " and " : "",
                            has_two ? slot_name(call, rows + 1) : "");
     *(attnd_dtype_t *)call->settings = call->dtype;
+    call->job->access.window = 1; /* it reads no earlier rows */
     return check_cache_access(call, rows, rows);
 }
 

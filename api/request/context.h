@@ -6,6 +6,7 @@
 #include "api/telemetry/telemetry.h"
 #include "scheduler/scheduler.h"
 #include "storage/state_dir.h"
+#include "storage/tiers.h"
 
 #include <stdatomic.h>
 
@@ -18,6 +19,8 @@ typedef struct {
     const char *const *weights;
     size_t num_weights;
     const char *stack_experts; /* or NULL */
+    const char *spill_dir;     /* or NULL */
+    size_t host_limit_bytes;   /* 0 for the default */
     const char *state_dir;     /* or NULL */
 
 } api_config_t;
@@ -29,6 +32,7 @@ typedef struct {
     sched_t *sched;
     store_t *store;
     state_dir_t *state_dir; /* or NULL */
+    tiers_t tiers;
     telemetry_t telemetry;
     request_t *tracing;      /* the request that waits for a trace, or NULL */
     int64_t region_sweep_ns; /* when regions_poll is next due; 0 for never */

@@ -44,8 +44,9 @@ static attnd_status_t submit(request_t *r) {
     job_t *job = &r->job;
     job->spent_ns = job->timeout_us ? now_ns() - r->arrived_ns : 0;
     TRY(sched_submit(r->api->sched, job));
-    request_suspend(r, job->apply ? NULL : cancel);
-    if (r->is_detached && !job->apply)
+    bool is_cancellable = !job->apply && !job->waits_for_disk;
+    request_suspend(r, is_cancellable ? cancel : NULL);
+    if (r->is_detached && is_cancellable)
         cancel(r);
     return ATTND_OK;
 }
@@ -65,6 +66,13 @@ static attnd_status_t run_task(job_t *job, transfer_t *transfer) {
 attnd_status_t request_task(request_t *r, task_t task, step_t next) {
     r->task = task;
     request_new_job(r)->task = run_task;
+    return request_submit(r, next);
+}
+
+attnd_status_t request_disk_task(request_t *r, task_t task, step_t next) {
+    r->task = task;
+    request_new_job(r)->task = run_task;
+    r->job.waits_for_disk = true;
     return request_submit(r, next);
 }
 

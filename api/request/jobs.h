@@ -18,6 +18,9 @@ attnd_status_t request_submit(request_t *r, step_t next);
 /* The same for a new job that runs a blocking task on the task thread... */
 attnd_status_t request_task(request_t *r, task_t task, step_t next);
 
+/* ...or on the disk thread, where it runs even if its client leaves... */
+attnd_status_t request_disk_task(request_t *r, task_t task, step_t next);
+
 /* ...and for one that runs `apply` on the loop, once it is first in the queues of a few distinct
  * sequences. `cache` may be NULL if there are none. */
 attnd_status_t request_apply(request_t *r, cache_t *cache, const int64_t *seq_ids, size_t count,

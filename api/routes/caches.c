@@ -38,9 +38,14 @@ static void put_cache(text_t *text, const cache_t *cache) {
         json_put_int(text, field->name, *config_field(config, field));
     for (int part = 0; part < config->kind->num_scales; part++)
         put_scales(text, config, part);
+    json_put_bool(text, "prefix_cache", config->prefix_cache);
+    json_put_int(text, "host_bytes", config->host_bytes);
+    json_put_int(text, "disk_bytes", config->disk_bytes);
+    json_put_int(text, "keep_tokens", config->keep_tokens);
     json_put_string(text, "metadata", config->metadata);
     json_put_int(text, "byte_size", (int64_t)cache->bytes);
-    json_put_int(text, "free_pages", pages_free(&cache->kv.pool));
+    json_put_int(text, "free_pages", pages_unheld(&cache->kv.pool));
+    json_put_int(text, "cached_pages", pages_cached(&cache->kv.pool));
     json_put_int(text, "num_sequences", (int64_t)cache->kv.sequences.count);
     json_end_object(text);
 }
@@ -68,12 +73,26 @@ static attnd_status_t apply_delete(request_t *r) {
     TRY(request_find_cache(r, r->name, &cache));
     TRY(kv_may_change(&r->api->store->page_tables));
     registry_remove(&r->api->store->caches, r->name);
+    tiers_abandon(cache);
+    r->state = cache;
     log_info("deleted the cache %s", r->name);
     return ATTND_OK;
 }
 
+static attnd_status_t remove_files(request_t *r, transfer_t *transfer) {
+    (void)transfer;
+    return tiers_remove_files(&r->api->tiers, r->name);
+}
+
+static attnd_status_t after_delete(request_t *r) {
+    const cache_t *cache = r->state;
+    bool has_files = cache->config.disk_bytes && r->api->tiers.spill_dir;
+    return has_files ? request_disk_task(r, remove_files, request_reply_empty)
+                     : request_reply_empty(r);
+}
+
 attnd_status_t route_delete_cache(request_t *r) {
-    return request_apply(r, NULL, NULL, 0, true, apply_delete, request_reply_empty);
+    return request_apply(r, NULL, NULL, 0, true, apply_delete, after_delete);
 }
 
 /* ---- Reading a configuration ---- */
@@ -112,7 +131,8 @@ static attnd_status_t read_scales(const cJSON *body, int part, cache_config_t *c
 static attnd_status_t check_keys(const cJSON *body, const char *what, const cache_kind_t *kinds,
                                  int num_kinds) {
     const char *keys[16 + NUM_CACHE_KINDS * (MAX_KIND_FIELDS + MAX_PARTS)] = {
-        "kind", "datatype", "num_pages", "page_size", "num_layers", "ttl_s", "metadata"};
+        "kind",     "datatype",     "num_pages",  "page_size",  "num_layers", "ttl_s",
+        "metadata", "prefix_cache", "host_bytes", "disk_bytes", "keep_tokens"};
     const char **key = keys;
     while (*key)
         key++;
@@ -153,6 +173,11 @@ static attnd_status_t read_metadata(const cJSON *value, cache_config_t *config) 
     return ATTND_OK;
 }
 
+static attnd_status_t read_optional(const cJSON *body, const char *key, int64_t *value) {
+    return json_get(body, key) ? json_as_int(json_get(body, key), key, 0, JSON_MAX_INT, value)
+                               : ATTND_OK;
+}
+
 static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
     TRY(read_kind(body, config));
     config->dtype = dtype_parse(json_text(json_get(body, "datatype")));
@@ -171,6 +196,11 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
         TRY(read_scales(body, part, config));
     if (json_get(body, "metadata"))
         TRY(read_metadata(json_get(body, "metadata"), config));
+    if (json_get(body, "prefix_cache"))
+        TRY(json_as_bool(json_get(body, "prefix_cache"), "prefix_cache", &config->prefix_cache));
+    TRY(read_optional(body, "host_bytes", &config->host_bytes));
+    TRY(read_optional(body, "disk_bytes", &config->disk_bytes));
+    TRY(read_optional(body, "keep_tokens", &config->keep_tokens));
     return cache_check_config(config);
 }
 
@@ -179,6 +209,7 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
 typedef struct {
     cache_config_t config;
     cache_t *cache;
+    bool is_registered;
     attnd_status_t status;
     char message[ERROR_MESSAGE_BYTES];
 } creation_t;
@@ -194,7 +225,8 @@ static attnd_status_t describe_existing(request_t *r, cache_t *existing) {
                     "the cache \"%s\" exists with other settings, which GET shows; delete it "
                     "first, or choose another name",
                     r->name);
-    /* A cache with no metadata takes the first that it is given. */
+    /* A cache with no metadata takes the first that it is given, unless its disk may hold
+     * pages of an unknown model. */
     char *own = existing->config.metadata;
     const char *given = creation->config.metadata;
     if (*own && *given && strcmp(own, given) != 0)
@@ -202,7 +234,7 @@ static attnd_status_t describe_existing(request_t *r, cache_t *existing) {
                     "the cache \"%s\" exists with other metadata, which GET shows, and may hold "
                     "another model's KV; delete it first, or choose another name",
                     r->name);
-    if (!*own && *given) {
+    if (!*own && *given && !existing->config.disk_bytes) {
         TRY(kv_may_change(&r->api->store->page_tables));
         memcpy(own, given, strlen(given) + 1);
     }
@@ -217,13 +249,15 @@ static attnd_status_t allocate(request_t *r, transfer_t *transfer) {
     creation_t *creation = r->state;
     creation->status = cache_create(r->api->store->memory, &r->api->store->page_tables, r->name,
                                     &creation->config, &creation->cache);
+    if (creation->status == ATTND_OK)
+        creation->status = tiers_attach(&r->api->tiers, creation->cache);
     if (creation->status != ATTND_OK)
         snprintf(creation->message, sizeof creation->message, "%s", attnd_last_error());
     return ATTND_OK;
 }
 
 static attnd_status_t register_cache(request_t *r) {
-    const creation_t *creation = r->state;
+    creation_t *creation = r->state;
     registry_t *caches = &r->api->store->caches;
     cache_t *existing = registry_find(caches, r->name);
     if (existing)
@@ -234,12 +268,31 @@ static attnd_status_t register_cache(request_t *r) {
     put_cache(&r->text, creation->cache);
     TRY(text_status(&r->text));
     TRY(registry_put(caches, creation->cache));
+    creation->is_registered = true;
     log_info("created the cache %s, of %zu bytes", r->name, creation->cache->bytes);
     return ATTND_OK;
 }
 
+static attnd_status_t load_disk(request_t *r, transfer_t *transfer) {
+    (void)transfer;
+    tiers_load_disk(((creation_t *)r->state)->cache);
+    return ATTND_OK;
+}
+
+static attnd_status_t use_disk(request_t *r) {
+    tiers_use_disk(((creation_t *)r->state)->cache);
+    return request_reply(r);
+}
+
+/* The files have the cache's name, so only the cache that was registered may open them. */
+static attnd_status_t after_registration(request_t *r) {
+    const creation_t *creation = r->state;
+    bool opens_files = creation->is_registered && creation->config.disk_bytes;
+    return opens_files ? request_disk_task(r, load_disk, use_disk) : request_reply(r);
+}
+
 static attnd_status_t queue_registration(request_t *r) {
-    return request_apply(r, NULL, NULL, 0, true, register_cache, request_reply);
+    return request_apply(r, NULL, NULL, 0, true, register_cache, after_registration);
 }
 
 attnd_status_t route_create_cache(request_t *r) {

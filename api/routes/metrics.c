@@ -92,16 +92,50 @@ static void put_caches(text_t *text, const registry_t *caches) {
         {"attnd_cache_sequences", "gauge", "A cache's sequences."},
         {"attnd_cache_bytes", "gauge", "A cache's device memory."},
         {"attnd_cache_expired_sequences_total", "counter", "Sequences that ttl_s has deleted."},
+        {"attnd_prefix_asked_tokens_total", "counter",
+         "Tokens that matches with a target asked for."},
     };
     for (size_t family = 0; family < COUNT_OF(families); family++) {
         put_family(text, families[family].name, families[family].type, families[family].help);
         for (size_t i = 0; i < caches->count; i++) {
             const cache_t *cache = caches->items[i];
-            size_t values[] = {(size_t)cache->config.num_pages, (size_t)pages_free(&cache->kv.pool),
-                               cache->kv.sequences.count, cache->bytes,
-                               (size_t)cache->num_expired};
+            size_t values[] = {
+                (size_t)cache->config.num_pages, (size_t)pages_unheld(&cache->kv.pool),
+                cache->kv.sequences.count,       cache->bytes,
+                (size_t)cache->num_expired,      (size_t)cache->asked_tokens};
             text_printf(text, "%s{cache=\"%s\"} %zu\n", families[family].name, cache->named.name,
                         values[family]);
+        }
+    }
+}
+
+static void put_tiers(text_t *text, const registry_t *caches) {
+    static const char *const tiers[NUM_TIERS] = {"device", "host", "disk"};
+    static const struct {
+        const char *name, *type, *help;
+    } families[] = {
+        {"attnd_prefix_hit_tokens_total", "counter", "Tokens that matches with a target found."},
+        {"attnd_prefix_used_bytes", "gauge", "Published pages."},
+        {"attnd_prefix_limit_bytes", "gauge", "Room for pages."},
+        {"attnd_prefix_evicted_pages_total", "counter", "Published pages that made room."},
+        {"attnd_prefix_written_bytes_total", "counter", "Bytes copied down to a tier."},
+        {"attnd_prefix_read_bytes_total", "counter", "Bytes copied from a tier to the device."},
+    };
+    for (size_t family = 0; family < COUNT_OF(families); family++) {
+        put_family(text, families[family].name, families[family].type, families[family].help);
+        for (size_t i = 0; i < caches->count * NUM_TIERS; i++) {
+            const cache_t *cache = caches->items[i / NUM_TIERS];
+            tier_usage_t usage = tiers_usage(cache, (tier_t)(i % NUM_TIERS));
+            int64_t values[] = {cache->hit_tokens[i % NUM_TIERS],
+                                usage.used_bytes,
+                                usage.limit_bytes,
+                                usage.evicted_pages,
+                                usage.written_bytes,
+                                usage.read_bytes};
+            if (cache->kv.pool.entries && usage.limit_bytes)
+                text_printf(text, "%s{cache=\"%s\",tier=\"%s\"} %" PRId64 "\n",
+                            families[family].name, cache->named.name, tiers[i % NUM_TIERS],
+                            values[family]);
         }
     }
 }
@@ -114,6 +148,7 @@ static void put_holdings(text_t *text, const api_t *api) {
     sched_load_t load = sched_load(api->sched);
 
     put_caches(text, &store->caches);
+    put_tiers(text, &store->caches);
     put_gauge(text, "attnd_tensors", "Resident tensors.", store->tensors.count);
     put_gauge(text, "attnd_tensor_bytes", "The device memory of resident tensors.", tensor_bytes);
     put_gauge(text, "attnd_regions", "Registered shared-memory regions.", store->regions.count);

@@ -33,6 +33,10 @@ attnd_status_t route_fork_sequence(request_t *r);
 attnd_status_t route_truncate_sequence(request_t *r);
 attnd_status_t route_claim_sequence(request_t *r);
 
+/* prefixes.c */
+attnd_status_t route_publish_sequence(request_t *r);
+attnd_status_t route_match_prefix(request_t *r);
+
 /* leases.c */
 attnd_status_t route_map_cache(request_t *r);
 attnd_status_t route_take_lease(request_t *r);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #define VERSION_KEY "attnd_kv_version"
-#define VERSION "1"
+#define FIRST_POS_KEY "first_pos"
 
 typedef struct {
     safetensors_stream_t stream;
@@ -17,7 +17,8 @@ typedef struct {
     sequence_t *sequence; /* a snapshot, or a draft until it is installed */
     int32_t *places;      /* for each entry of the header: layer * num_parts + part */
     kv_layer_t *layers;   /* of an import */
-    int64_t epoch;
+    int64_t epoch, first_pos;
+    char first_pos_text[16];
 } sequence_file_t;
 
 typedef struct {
@@ -55,7 +56,7 @@ static cache_rows_t rows_of(const sequence_file_t *file, const stream_part_t *pa
         .part = place % count_parts(cache),
     };
     size_t row_bytes = file->cache->parts[rows.part].row_bytes;
-    rows.first = (int32_t)(part->offset / row_bytes);
+    rows.first = file->sequence->first_pos + (int32_t)(part->offset / row_bytes);
     rows.count = (int32_t)(part->bytes / row_bytes);
     return rows;
 }
@@ -86,10 +87,16 @@ static attnd_status_t download_rows(request_t *r, transfer_t *transfer, const st
 /* Borrows the reply's text, which is still empty. */
 static attnd_status_t list_notes(request_t *r, const cache_config_t *config,
                                  safetensors_t *header) {
-    header->notes = arena_zalloc(&r->arena, 1 + MAX_PARTS, sizeof *header->notes);
+    header->notes = arena_zalloc(&r->arena, 2 + MAX_PARTS, sizeof *header->notes);
     if (!header->notes)
         return ATTND_OUT_OF_MEMORY;
-    header->notes[header->num_notes++] = (safetensors_note_t){VERSION_KEY, VERSION};
+    sequence_file_t *file = r->state;
+    int32_t first_pos = file->sequence->first_pos;
+    snprintf(file->first_pos_text, sizeof file->first_pos_text, "%d", first_pos);
+    header->notes[header->num_notes++] = (safetensors_note_t){VERSION_KEY, first_pos ? "2" : "1"};
+    if (first_pos)
+        header->notes[header->num_notes++] =
+            (safetensors_note_t){FIRST_POS_KEY, file->first_pos_text};
     for (int part = 0; part < config->kind->num_scales && config->dtype == ATTND_FP8_E4M3; part++) {
         for (int layer = 0; layer < config->num_layers; layer++)
             json_put_float(&r->text, NULL, config->scales[part][layer]);
@@ -116,8 +123,9 @@ static attnd_status_t send_file(request_t *r) {
         file->places[place] = place;
         names[place] = name_of(cache, place);
         header->entries[place].name = names[place].text;
-        header->entries[place].type =
-            type_of(cache, place, file->sequence->layers[place / count_parts(cache)].length);
+        header->entries[place].type = type_of(
+            cache, place,
+            file->sequence->layers[place / count_parts(cache)].length - file->sequence->first_pos);
     }
     TRY(list_notes(r, &cache->config, header));
     file->stream.move = download_rows;
@@ -232,7 +240,7 @@ static attnd_status_t queue_install(request_t *r) {
 
 static attnd_status_t take_pages(request_t *r) {
     sequence_file_t *file = r->state;
-    return kv_draft(&file->cache->kv, file->layers, &file->sequence);
+    return kv_draft(&file->cache->kv, file->layers, (int32_t)file->first_pos, &file->sequence);
 }
 
 static attnd_status_t read_rows(request_t *r) {
@@ -245,14 +253,26 @@ static attnd_status_t check_header(request_t *r) {
     sequence_file_t *file = r->state;
     const safetensors_t *header = &file->stream.header;
     const char *version = safetensors_note(header, VERSION_KEY);
-    if (version && strcmp(version, VERSION) != 0)
-        return INVALID("the file's " VERSION_KEY " is \"%.60s\", and this attnd reads " VERSION
-                       "; use a newer attnd",
+    const char *first_pos = safetensors_note(header, FIRST_POS_KEY);
+    bool is_second = version && strcmp(version, "2") == 0;
+    if (version && !is_second && strcmp(version, "1") != 0)
+        return INVALID("the file's " VERSION_KEY
+                       " is \"%.60s\", and this attnd reads 1 and 2; use a newer attnd",
                        version);
+    if (is_second && (!first_pos || !parse_count(first_pos, &file->first_pos)))
+        return INVALID("a file whose " VERSION_KEY
+                       " is 2 needs a whole number as __metadata__." FIRST_POS_KEY);
     if (!(file->layers =
               arena_zalloc(&r->arena, (size_t)file->cache->kv.num_layers, sizeof(kv_layer_t))))
         return ATTND_OUT_OF_MEMORY;
     TRY(read_layout(file, file->layers));
+    for (kv_layer_t *layer = file->layers; layer < file->layers + file->cache->kv.num_layers;
+         layer++) {
+        if (file->first_pos > KV_MAX_LENGTH - layer->length)
+            return INVALID("the file's rows from " FIRST_POS_KEY " on reach past position %d",
+                           KV_MAX_LENGTH);
+        layer->length += (int32_t)file->first_pos;
+    }
     for (int part = 0; part < MAX_PARTS; part++)
         TRY(check_scales(file->cache, header, part));
     return request_apply(r, file->cache, NULL, 0, false, take_pages, read_rows);

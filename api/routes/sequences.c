@@ -42,7 +42,9 @@ void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence)
     for (int32_t layer = 0; layer < kv->num_layers; layer++)
         json_put_int(text, NULL, sequence->layers[layer].step);
     json_end_array(text);
-    json_put_int(text, "num_pages", sequence->num_pages);
+    json_put_int(text, "num_pages", sequence->num_pages - sequence_first_page(kv, sequence));
+    if (kv->keep_tokens || sequence->first_pos)
+        json_put_int(text, "first_pos", sequence->first_pos);
     json_put_int(text, "epoch", sequence->epoch);
     json_end_object(text);
 }

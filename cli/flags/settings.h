@@ -16,12 +16,12 @@ typedef struct {
 
     /* serve */
     words_t listen, weights, allow_host;
-    const char *api_key_file, *stack_experts, *state_dir, *socket_mode, *socket_group;
+    const char *api_key_file, *stack_experts, *state_dir, *spill_dir, *socket_mode, *socket_group;
     int allow_shm, no_auth;
     int workers; /* 0 leaves the choice to the scheduler */
     int max_queue, max_connections, poll_us, loops;
     size_t memory_limit; /* likewise */
-    size_t sequence_memory, max_body, max_inflight;
+    size_t host_limit, sequence_memory, max_body, max_inflight;
     int64_t header_timeout_ms, transfer_timeout_ms, idle_timeout_ms, drain_timeout_ms,
         launch_timeout_ms;
     int log_level, log_format;

@@ -90,10 +90,25 @@ static attnd_status_t must_fit(const kv_access_t *access, const kv_entry_t *entr
 }
 
 static attnd_status_t must_not_cut_too_far(const kv_access_t *access, const kv_entry_t *entry) {
-    if (!is_written(access, entry))
+    if (!is_checked(access, entry) || !entry->sequence)
         return ATTND_OK;
-    return sequence_check_cut(access->kv, entry->id, layer_of(access, entry).length,
+    return sequence_check_cut(access->kv, entry->sequence, layer_of(access, entry).length,
                               entry->start_pos);
+}
+
+static attnd_status_t must_not_need_freed_rows(const kv_access_t *access, const kv_entry_t *entry) {
+    if (!entry->sequence || entry->num_rows == 0 || access->layer == KV_ALL_LAYERS)
+        return ATTND_OK;
+    int64_t first_query =
+        access->writes ? entry->start_pos : layer_of(access, entry).length - entry->num_rows;
+    int64_t first_read = access->window ? max64(first_query - access->window + 1, 0) : 0;
+    if (first_read >= entry->sequence->first_pos)
+        return ATTND_OK;
+    return FAIL(ATTND_CONFLICT,
+                "the request needs sequence %" PRId64 " from position %" PRId64
+                ", and keep_tokens has freed its rows before %d; use a window_left below "
+                "keep_tokens, or truncate the sequence to 0 and send it again",
+                entry->id, first_read, entry->sequence->first_pos);
 }
 
 /* Goes backwards, so that the message is about the first entry at fault. */
@@ -109,9 +124,9 @@ static attnd_status_t mark_at_fault(const kv_access_t *access, group_t group, ru
 }
 
 static attnd_status_t check_rules(kv_t *kv, kv_access_t *access, group_t group) {
-    static const rule_t rules[] = {must_exist,          must_not_be_fenced, must_not_be_leased,
-                                   must_not_be_late,    must_leave_no_gap,  must_fit,
-                                   must_not_cut_too_far};
+    static const rule_t rules[] = {
+        must_exist,        must_not_be_fenced, must_not_be_leased,       must_not_be_late,
+        must_leave_no_gap, must_fit,           must_not_need_freed_rows, must_not_cut_too_far};
     access->kv = kv;
     for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
         entry->sequence = map_get(&kv->sequences, entry->id);
@@ -262,8 +277,11 @@ static void commit_write(kv_t *kv, const kv_access_t *access, const kv_entry_t *
     sequence_t *sequence = entry->sequence;
     kv_layer_t *layer = &sequence->layers[access->layer];
     bool shrinks = entry->length < layer->length;
-    *layer = (kv_layer_t){entry->length, entry->step < 0 ? layer->step : entry->step};
+    *layer = (kv_layer_t){entry->length, entry->step < 0 ? layer->step : entry->step,
+                          (int32_t)entry->start_pos};
     sequence->num_pages = entry->num_pages;
+    sequence_rewritten_from(kv, sequence, layer->start_pos);
+    sequence_slide_window(kv, sequence);
     if (shrinks) {
         sequence_cut(kv, sequence, KV_MAX_LENGTH);
         sequence_shrink(kv, sequence);

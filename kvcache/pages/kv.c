@@ -17,6 +17,8 @@ void kv_destroy(kv_t *kv) {
     for (link_t *link; (link = list_shift(&kv->by_use));)
         kv_discard(kv, CONTAINER_OF(link, sequence_t, by_use));
     map_destroy(&kv->sequences);
+    if (kv->pool.entries)
+        kv_refund(kv, (size_t)kv->pool.num_pages * INDEX_BYTES_PER_PAGE);
     page_pool_destroy(&kv->pool);
 }
 
@@ -28,11 +30,11 @@ attnd_status_t kv_may_change(const kv_shared_t *shared) {
 attnd_status_t kv_check_free(kv_t *kv, const char *what, int64_t needed) {
     if (needed <= pages_free(&kv->pool))
         return ATTND_OK;
-    kv->shortage = (struct kv_shortage){needed, pages_free(&kv->pool)};
+    kv->shortage = (struct kv_shortage){needed, pages_unheld(&kv->pool)};
     return FAIL(ATTND_OUT_OF_PAGES,
                 "%s %" PRId64
                 " more pages and the cache has %d free; delete sequences or use a larger cache",
-                what, needed, pages_free(&kv->pool));
+                what, needed, pages_unheld(&kv->pool));
 }
 
 attnd_status_t sequence_check_epoch(const sequence_t *sequence, int64_t epoch) {
@@ -58,16 +60,28 @@ attnd_status_t sequence_check_unleased(const sequence_t *sequence) {
 attnd_status_t kv_charge(kv_t *kv, size_t bytes) {
     size_t used = kv->shared->used_bytes, limit = kv->shared->limit_bytes;
     if (used + bytes > limit)
-        return FAIL(ATTND_OUT_OF_MEMORY,
-                    "sequences and their page lists take %zu bytes of host memory, and %zu more "
-                    "would pass the limit of %zu; delete sequences, or raise --sequence-memory",
-                    used, bytes, limit);
+        return FAIL(
+            ATTND_OUT_OF_MEMORY,
+            "sequences, page lists and prefix indexes take %zu bytes of host memory, and %zu more "
+            "would pass the limit of %zu; delete sequences, or raise --sequence-memory",
+            used, bytes, limit);
     kv->shared->used_bytes += bytes;
     return ATTND_OK;
 }
 
 void kv_refund(kv_t *kv, size_t bytes) {
     kv->shared->used_bytes -= bytes;
+}
+
+attnd_status_t kv_add_index(kv_t *kv) {
+    if (kv->pool.entries)
+        return ATTND_OK;
+    size_t bytes = (size_t)kv->pool.num_pages * INDEX_BYTES_PER_PAGE;
+    TRY(kv_charge(kv, bytes));
+    attnd_status_t status = page_pool_add_index(&kv->pool);
+    if (status != ATTND_OK)
+        kv_refund(kv, bytes);
+    return status;
 }
 
 static size_t sequence_bytes(const kv_t *kv) {
@@ -169,6 +183,13 @@ void kv_touch(kv_t *kv, sequence_t *sequence) {
 
 /* ---- Page lists ---- */
 
+int32_t kv_shortest_layer(const kv_t *kv, const kv_layer_t *layers) {
+    int32_t shortest = KV_MAX_LENGTH;
+    for (int32_t i = 0; i < kv->num_layers; i++)
+        shortest = (int32_t)min64(shortest, layers[i].length);
+    return shortest;
+}
+
 int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers) {
     int32_t longest = 0;
     for (int32_t i = 0; i < kv->num_layers; i++)
@@ -188,21 +209,56 @@ void sequence_changed_from(sequence_t *sequence, int32_t index) {
             sequence->device_copies[i].num_current = index;
 }
 
-attnd_status_t sequence_check_cut(const kv_t *kv, int64_t id, int32_t length, int64_t to) {
-    if (to < 0 || to >= length - kv->max_cut_tokens)
+attnd_status_t sequence_check_cut(const kv_t *kv, const sequence_t *sequence, int32_t length,
+                                  int64_t to) {
+    int64_t earliest = max64(length - kv->max_cut_tokens, to == 0 ? 0 : sequence->first_pos);
+    if (to < 0 || to >= earliest)
         return ATTND_OK;
     return FAIL(ATTND_CONFLICT,
-                "sequence %" PRId64 " cannot be cut to %" PRId64 " tokens; it can go back to %d",
-                id, to, length - kv->max_cut_tokens);
+                "sequence %" PRId64 " cannot be cut to %" PRId64
+                " tokens; it can go back to %" PRId64,
+                sequence->id, to, earliest);
+}
+
+void sequence_rewritten_from(const kv_t *kv, sequence_t *sequence, int32_t position) {
+    int32_t count = position / kv->page_size;
+    if (count >= sequence->num_published)
+        return;
+    const page_entry_t *last = count > sequence_first_page(kv, sequence)
+                                   ? page_entry(&kv->pool, sequence->pages[count - 1])
+                                   : NULL;
+    sequence->num_published = last ? count : 0;
+    if (last)
+        sequence->last_key = last->key;
 }
 
 void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length) {
-    for (int32_t i = 0; i < kv->num_layers; i++)
-        sequence->layers[i].length = (int32_t)min64(sequence->layers[i].length, length);
+    sequence_rewritten_from(kv, sequence, length);
+    for (kv_layer_t *layer = sequence->layers; layer < sequence->layers + kv->num_layers; layer++) {
+        layer->length = (int32_t)min64(layer->length, length);
+        layer->start_pos = (int32_t)min64(layer->start_pos, length);
+    }
     int32_t count = kv_pages_for(kv, kv_longest_layer(kv, sequence->layers));
     if (count < sequence->num_pages)
         sequence_changed_from(sequence, count);
-    /* Dropping the last page first hands the pages out again in their old order. */
-    while (sequence->num_pages > count)
-        page_drop(&kv->pool, sequence->pages[--sequence->num_pages]);
+    /* Dropping the last page first hands the pages out again in their old order, and evicts a
+     * prefix's end first. */
+    for (; sequence->num_pages > count; sequence->num_pages--)
+        if (sequence->num_pages > sequence_first_page(kv, sequence))
+            page_drop(&kv->pool, sequence->pages[sequence->num_pages - 1]);
+    if (length == 0)
+        sequence->first_pos = 0;
+}
+
+/* Copies of the list keep the old numbers, which no query reads. */
+void sequence_slide_window(kv_t *kv, sequence_t *sequence) {
+    int32_t start_pos = KV_MAX_LENGTH;
+    for (int32_t i = 0; kv->keep_tokens && i < kv->num_layers; i++)
+        start_pos = (int32_t)min64(start_pos, sequence->layers[i].start_pos);
+    int32_t first_page = kv->keep_tokens ? (start_pos - kv->keep_tokens) / kv->page_size : 0;
+    for (int32_t i = sequence_first_page(kv, sequence); i < first_page; i++) {
+        page_drop(&kv->pool, sequence->pages[i]);
+        sequence->pages[i] = 0;
+        sequence->first_pos = (i + 1) * kv->page_size;
+    }
 }

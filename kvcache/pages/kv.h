@@ -35,7 +35,8 @@ typedef struct {
 
 typedef struct {
     int32_t length;
-    int64_t step; /* the last one written; 0 at first */
+    int64_t step;      /* the last one written; 0 at first */
+    int32_t start_pos; /* of the last write */
 } kv_layer_t;
 
 /* Read-only outside this folder, but for `device_copies`. */
@@ -44,7 +45,10 @@ typedef struct sequence {
     int64_t epoch; /* a writer that carries a lower one is fenced */
     int32_t *pages;
     int32_t num_pages; /* what the longest layer needs */
+    int32_t first_pos; /* the rows before it have been freed, and their pages are listed as 0 */
     size_t page_capacity;
+    int32_t num_published; /* leading pages that were published or matched, and not cut since */
+    page_key_t last_key;   /* of the last of those */
     int64_t used_ns;
     link_t by_use;
     tree_node_t by_id;
@@ -61,6 +65,7 @@ typedef struct {
     kv_shared_t *shared;
     int32_t page_size, num_layers;
     int32_t max_cut_tokens; /* how far back from its end a layer can be cut */
+    int32_t keep_tokens;    /* behind the last write's start_pos; 0 for all */
     page_pool_t pool;
     map_t sequences; /* id -> sequence_t */
     tree_t by_id;
@@ -104,6 +109,14 @@ attnd_status_t kv_check_free(kv_t *kv, const char *what, int64_t needed);
 attnd_status_t sequence_check_epoch(const sequence_t *sequence, int64_t epoch);
 attnd_status_t sequence_check_unleased(const sequence_t *sequence);
 
+static inline int32_t sequence_first_page(const kv_t *kv, const sequence_t *sequence) {
+    return sequence->first_pos / kv->page_size;
+}
+
+/* Adds the prefix index to the pool, unless it has one. */
+attnd_status_t kv_add_index(kv_t *kv);
+
+int32_t kv_shortest_layer(const kv_t *kv, const kv_layer_t *layers);
 int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers);
 
 /* Counts host memory against the shared limit, and stops counting it. */
@@ -122,11 +135,19 @@ attnd_status_t sequence_make_room(kv_t *kv);
 void sequence_enter(kv_t *kv, sequence_t *sequence, int64_t id);
 void sequence_erase(kv_t *kv, sequence_t *sequence);
 
-/* Refuses to cut a layer of `length` tokens back to `to` if the cache's kind cannot. */
-attnd_status_t sequence_check_cut(const kv_t *kv, int64_t id, int32_t length, int64_t to);
+/* Refuses to cut a layer of `length` tokens back to `to` if the cache's kind cannot, or if the rows
+ * there have been freed. */
+attnd_status_t sequence_check_cut(const kv_t *kv, const sequence_t *sequence, int32_t length,
+                                  int64_t to);
 
 /* Cuts every layer to at most `length`, and drops the pages that no layer reaches any more. */
 void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length);
+
+/* Notes that the rows from `position` on are no longer those that were published. */
+void sequence_rewritten_from(const kv_t *kv, sequence_t *sequence, int32_t position);
+
+/* After a write: drops the pages that lie keep_tokens behind every layer's start_pos. */
+void sequence_slide_window(kv_t *kv, sequence_t *sequence);
 
 /* Notes that the page list has changed from `index` on, or only that a frontend's copy is wrong. */
 void sequence_changed_from(sequence_t *sequence, int32_t index);

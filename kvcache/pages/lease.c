@@ -19,20 +19,28 @@ static int32_t partial_page(const kv_t *kv, const kv_entry_t *entry) {
     return has_one ? entry->sequence->pages[first_own_index(kv, entry->start_pos)] : -1;
 }
 
-/* Adds `change` to the holders of the pages that the cuts will drop. Returns how many have none. */
-static int64_t adjust_cut_pages(kv_t *kv, const kv_access_t *access, int32_t change) {
+/* Adds `change` to the holders of the pages that the cuts will drop. Returns how many are then
+ * free, and counts in `dirty` those that will be once they are clean. */
+static int64_t adjust_cut_pages(kv_t *kv, const kv_access_t *access, int32_t change,
+                                int64_t *dirty) {
     int64_t unheld = 0;
     for (int32_t i = 0; i < access->num_entries; i++) {
         const kv_entry_t *entry = &access->entries[i];
-        for (int32_t at = kv_pages_for(kv, entry->start_pos);
-             entry->num_rows && at < entry->num_pages; at++)
-            unheld += (kv->pool.holders[entry->sequence->pages[at]] += change) == 0;
+        if (!entry->num_rows || !entry->sequence)
+            continue;
+        int64_t first =
+            max64(kv_pages_for(kv, entry->start_pos), sequence_first_page(kv, entry->sequence));
+        for (int64_t at = first; at < entry->num_pages; at++) {
+            int32_t page = entry->sequence->pages[at];
+            if ((kv->pool.holders[page] += change) == 0)
+                ++*(page_is_dirty(&kv->pool, page) ? dirty : &unheld);
+        }
     }
     return unheld;
 }
 
 static attnd_status_t check_pages(kv_t *kv, kv_access_t *access) {
-    int64_t needed = -adjust_cut_pages(kv, access, -1);
+    int64_t dirty = 0, needed = -adjust_cut_pages(kv, access, -1, &dirty);
     for (int32_t i = 0; i < access->num_entries; i++) {
         kv_entry_t *entry = &access->entries[i];
         int32_t partial = partial_page(kv, entry);
@@ -41,8 +49,10 @@ static attnd_status_t check_pages(kv_t *kv, kv_access_t *access) {
         entry->at_fault = wanted > 0;
         needed += wanted;
     }
-    adjust_cut_pages(kv, access, 1);
-    TRY(kv_check_free(kv, "the lease needs", needed));
+    adjust_cut_pages(kv, access, 1, &dirty);
+    attnd_status_t status = kv_check_free(kv, "the lease needs", needed);
+    kv->shortage.needed -= dirty;
+    TRY(status);
     for (int32_t i = 0; i < access->num_entries; i++)
         access->entries[i].at_fault = false;
     return ATTND_OK;
@@ -142,7 +152,10 @@ attnd_status_t lease_take(kv_t *kv, kv_access_t *access, int64_t holder, lease_t
 
 int32_t lease_page(const lease_t *lease, const lease_entry_t *entry, int32_t index) {
     int32_t own = index - first_own_index(lease->kv, entry->start_pos);
-    return own >= 0 && entry->num_pages ? entry->pages[own] : entry->sequence->pages[index];
+    if (own >= 0 && entry->num_pages)
+        return entry->pages[own];
+    return index < sequence_first_page(lease->kv, entry->sequence) ? -1
+                                                                   : entry->sequence->pages[index];
 }
 
 /* ---- Ending ---- */
@@ -161,8 +174,11 @@ static int32_t commit_entry(kv_t *kv, const lease_entry_t *entry, int32_t length
     for (int32_t i = 0; i < count; i++)
         sequence->pages[first + i] = entry->pages[i];
     sequence->num_pages = first + count;
-    for (int32_t i = 0; i < kv->num_layers; i++)
+    for (int32_t i = 0; i < kv->num_layers; i++) {
         sequence->layers[i].length = length;
+        sequence->layers[i].start_pos = entry->start_pos;
+    }
+    sequence_slide_window(kv, sequence);
     return count;
 }
 

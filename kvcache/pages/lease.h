@@ -32,7 +32,8 @@ typedef struct {
  * layer is KV_ALL_LAYERS. No job may be running on them. */
 attnd_status_t lease_take(kv_t *kv, kv_access_t *access, int64_t holder, lease_t **lease);
 
-/* Page `index` of an entry's list, which has a page for each of `length` tokens. */
+/* Page `index` of an entry's list, which has a page for every page_size of `length` tokens; -1 if
+ * keep_tokens has freed it. */
 int32_t lease_page(const lease_t *lease, const lease_entry_t *entry, int32_t index);
 
 /* Ends the lease, leaving each sequence with these `lengths`, which lie from its start_pos to its

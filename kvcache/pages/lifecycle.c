@@ -20,7 +20,7 @@ static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, int64_
         return FAIL(ATTND_CONTEXT_GAP,
                     "length is %" PRId64 ", but sequence %" PRId64 " has %d tokens; use 0 to %d",
                     length, id, longest, longest);
-    TRY(sequence_check_cut(kv, id, longest, length));
+    TRY(sequence_check_cut(kv, *sequence, longest, length));
     kv_touch(kv, *sequence);
     return ATTND_OK;
 }
@@ -32,12 +32,19 @@ static attnd_status_t share(kv_t *kv, const sequence_t *source, int64_t length,
     int32_t num_pages = kv_pages_for(kv, length);
     TRY(sequence_create(kv, num_pages, result));
     sequence_t *copy = *result;
-    for (int32_t i = 0; i < kv->num_layers; i++)
+    for (int32_t i = 0; i < kv->num_layers; i++) {
         copy->layers[i].length = (int32_t)min64(source->layers[i].length, length);
-    for (int32_t i = 0; i < num_pages; i++) {
-        page_share(&kv->pool, source->pages[i]);
-        copy->pages[i] = source->pages[i];
+        copy->layers[i].start_pos = (int32_t)min64(source->layers[i].start_pos, length);
     }
+    copy->first_pos = length ? source->first_pos : 0;
+    for (int32_t i = 0; i < num_pages; i++) {
+        copy->pages[i] = source->pages[i];
+        if (i >= sequence_first_page(kv, copy))
+            page_share(&kv->pool, source->pages[i]);
+    }
+    copy->num_published = source->num_published;
+    copy->last_key = source->last_key;
+    sequence_rewritten_from(kv, copy, (int32_t)length);
     copy->num_pages = num_pages;
     return ATTND_OK;
 }
@@ -99,12 +106,16 @@ static attnd_status_t create_with(kv_t *kv, const kv_layer_t *layers, sequence_t
     return ATTND_OK;
 }
 
-attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, sequence_t **draft) {
-    int32_t needed = kv_pages_for(kv, kv_longest_layer(kv, layers));
-    TRY(kv_check_free(kv, "the sequence needs", needed));
-    TRY(create_with(kv, layers, draft));
-    while ((*draft)->num_pages < needed)
-        (*draft)->pages[(*draft)->num_pages++] = page_take(&kv->pool);
+attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, int32_t first_pos,
+                        sequence_t **result) {
+    int32_t count = kv_pages_for(kv, kv_longest_layer(kv, layers)),
+            first = first_pos / kv->page_size;
+    TRY(kv_check_free(kv, "the sequence needs", count - first));
+    TRY(create_with(kv, layers, result));
+    sequence_t *draft = *result;
+    draft->first_pos = first_pos;
+    for (; draft->num_pages < count; draft->num_pages++)
+        draft->pages[draft->num_pages] = draft->num_pages < first ? 0 : page_take(&kv->pool);
     return ATTND_OK;
 }
 
@@ -132,6 +143,13 @@ attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *l
     if (num_pages != needed)
         return INVALID("sequence %" PRId64 " lists %" PRId64 " pages, and its lengths need %d", id,
                        num_pages, needed);
+    int32_t shortest = kv_shortest_layer(kv, layers);
+    bool is_sound =
+        saved->first_pos <= shortest && saved->num_published <= shortest / kv->page_size;
+    for (int32_t i = 0; i < kv->num_layers; i++)
+        is_sound &= layers[i].start_pos <= layers[i].length;
+    if (!is_sound)
+        return INVALID("sequence %" PRId64 " has a position beyond its end", id);
     for (int64_t i = 0; i < num_pages; i++)
         if (pages[i] < 0 || pages[i] >= kv->pool.num_pages)
             return INVALID("sequence %" PRId64 " lists page %d, which the cache does not have", id,
@@ -141,8 +159,12 @@ attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *l
     TRY(sequence_make_room(kv));
     TRY(create_with(kv, layers, &sequence));
     sequence->epoch = saved->epoch;
+    sequence->first_pos = saved->first_pos;
+    sequence->num_published = saved->num_published;
+    sequence->last_key = saved->last_key;
     for (int64_t i = 0; i < num_pages; i++) {
-        page_restore(&kv->pool, pages[i]);
+        if (i >= sequence_first_page(kv, sequence))
+            page_restore(&kv->pool, pages[i]);
         sequence->pages[sequence->num_pages++] = pages[i];
     }
     sequence_enter(kv, sequence, id);

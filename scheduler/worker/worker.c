@@ -25,7 +25,8 @@ static void give_way(executor_t *executor) {
 
 static void run_task(worker_t *worker) {
     memory_t *memory = worker->pool->store->memory;
-    memory_sweep(memory);
+    if (worker->lane == LANE_TASK)
+        memory_sweep(memory);
     if (worker->should_trim) {
         memory_trim(memory);
         malloc_trim(0); /* the C library would keep what deleted sequences took */
@@ -50,7 +51,7 @@ static void check_device(worker_t *worker) {
 
 void worker_work(worker_t *worker) {
     worker_pool_t *pool = worker->pool;
-    if (worker->lane == LANE_TASK) {
+    if (lane_runs_tasks(worker->lane)) {
         run_task(worker);
     } else {
         bool is_quick = worker->jobs[0]->lane == LANE_QUICK;
@@ -65,7 +66,7 @@ void worker_work(worker_t *worker) {
 
 /* Spins for a moment first: waking a sleeping thread costs about as much as a small request. */
 static bool await_work(worker_t *worker) {
-    int64_t poll_us = worker->lane == LANE_TASK ? 0 : worker->pool->poll_us;
+    int64_t poll_us = lane_runs_tasks(worker->lane) ? 0 : worker->pool->poll_us;
     for (int64_t until_ns = now_ns() + poll_us * 1000; now_ns() < until_ns; relax())
         if (worker->state == WORKER_BUSY)
             return true;
@@ -79,7 +80,7 @@ static bool await_work(worker_t *worker) {
 
 static void *serve(void *argument) {
     worker_t *worker = argument;
-    static const char *const names[] = {"attnd-quick", "attnd-bulk", "attnd-tasks"};
+    static const char *const names[] = {"attnd-quick", "attnd-bulk", "attnd-tasks", "attnd-disk"};
     pthread_setname_np(pthread_self(), names[worker->lane]);
     device_bind_thread(worker->pool->store->device); /* a failure shows in the first launch */
     while (await_work(worker))
@@ -101,7 +102,7 @@ attnd_status_t worker_start(worker_t *worker, worker_pool_t *pool, int index, la
     *executor = (executor_t){.store = pool->store,
                              .quantum_ns = pool->is_simulated ? 0 : QUANTUM_NS,
                              .between_slices = give_way};
-    TRY(lane == LANE_TASK
+    TRY(lane_runs_tasks(lane)
             ? transfer_init(&executor->transfer, pool->store->device, false)
             : executor_init(executor, index, lane == LANE_QUICK, pool->workspace_bytes));
     if (pool->is_simulated)

@@ -88,7 +88,7 @@ def test_a_file_that_does_not_fit_the_cache_changes_nothing(daemon):
         (pack(rows | {"layers.1.v": rows["layers.1.v"].at(slice(5))}), "layers.1.v [5, [6,"),
         (pack(rows | {"layers.1.v": normal(6, 3, 80)}), "layers.1.v BF16 FP16"),
         (pack(rows | {"layers.0.k": normal(6, 240, datatype="FP16")}), "layers.0.k 240"),
-        (pack(rows, attnd_kv_version="2"), "attnd_kv_version newer"),
+        (pack(rows, attnd_kv_version="3"), "attnd_kv_version newer"),
         (before[:-1], "layers.1.v short"),
         (before + b"x", "after"),
     ):

@@ -152,7 +152,7 @@ def test_the_file_is_as_large_as_documented(tmp_path):
         cache.append(0, cache.rows(400, 400, 400))
         for fork in range(1, 100):
             daemon.call("POST", f"{cache.path}/sequences/0/fork", {"to": fork})
-    documented = 200 * 2 * 3 * 1152 + 100 * (40 + 3 * 24 + 200 * 4)
+    documented = 200 * 2 * 3 * 1152 + 100 * (76 + 3 * 24 + 200 * 4)
     assert 0.99 * documented < (tmp_path / "caches.state").stat().st_size < documented + 1000
 
 

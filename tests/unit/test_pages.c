@@ -102,8 +102,9 @@ TEST(a_snapshot_keeps_its_pages_whatever_its_source_does) {
 TEST(an_installed_draft_replaces_its_namesake) {
     write_one(1, 0, 12);
     sequence_t *draft, *found;
-    CHECK_FAILS(kv_draft(&kv, (kv_layer_t[]){{21, 0}, {0, 0}}, &draft), ATTND_OUT_OF_PAGES, "6");
-    CHECK_OK(kv_draft(&kv, (kv_layer_t[]){{2, 0}, {5, 0}}, &draft));
+    CHECK_FAILS(kv_draft(&kv, (kv_layer_t[]){{21, .step = 0}, {.length = 0}}, 0, &draft),
+                ATTND_OUT_OF_PAGES, "6");
+    CHECK_OK(kv_draft(&kv, (kv_layer_t[]){{2, .step = 0}, {.length = 5}}, 0, &draft));
     CHECK_OK(kv_install(&kv, draft, 1, -1));
     CHECK_OK(kv_find(&kv, 1, &found));
     CHECK(found == draft);
@@ -112,7 +113,7 @@ TEST(an_installed_draft_replaces_its_namesake) {
 
 static attnd_status_t restore(int64_t id, int32_t *pages, int32_t num_pages) {
     sequence_t saved = {.id = id, .pages = pages, .num_pages = num_pages};
-    return kv_restore(&kv, &saved, (kv_layer_t[]){{8, 3}, {5, 0}});
+    return kv_restore(&kv, &saved, (kv_layer_t[]){{8, .step = 3}, {.length = 5}});
 }
 
 TEST(restoring_keeps_shared_pages_and_refuses_lies) {
