@@ -35,8 +35,6 @@ static attnd_status_t start(api_t *api) {
     api->store = sched_store(api->sched);
     if (config->allow_shm)
         memory_share_pools(api->store->memory);
-    if (device_is_gpu(api->store->device))
-        buffers_allow_large(api->store->buffers, config->max_inflight_bytes);
     TRY(state_dir_open(config->state_dir, api->store, &api->state_dir));
     TRY(tiers_open(&api->tiers, api->sched, config->spill_dir, config->host_limit_bytes));
     TRY(weights_load(api->store, config->weights, config->num_weights, config->stack_experts));

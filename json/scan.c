@@ -286,22 +286,25 @@ bool scan_number(scan_t *scan, double *value) {
     return end > at && move_past(scan, end);
 }
 
-/* A long double holds every 64-bit integer exactly. strtoll is several times as fast, and reads
- * nearly every number that a request has. */
+/* A long double holds every 64-bit integer exactly. */
 static bool scan_whole(scan_t *scan, long double low, long double high, long double *value) {
     const char *at = find_scalar(scan);
     char *end;
     if (!at)
         return false;
-    *value = (long double)strtoll(at, &end, 10);
-    bool is_plain = end - at <= 18 && *end != '.' && *end != 'e' && *end != 'E';
-    if (!is_plain)
-        *value = strtold(at, &end);
-    return end > at && (is_plain || *value == truncl(*value)) && *value >= low && *value <= high &&
+    *value = strtold(at, &end);
+    return end > at && *value == truncl(*value) && *value >= low && *value <= high &&
            move_past(scan, end);
 }
 
+/* A request has dozens of small numbers, and the loop's time for it is the daemon's limit. */
 bool scan_integer(scan_t *scan, int64_t *value) {
+    const char *at = scan->at;
+    for (*value = 0; is_digit(*at) && at - scan->at < 18; at++)
+        *value = *value * 10 + (*at - '0');
+    if (*at == ',' || *at == ']' || *at == '}')
+        return move_past(scan, at);
+
     long double whole;
     bool fits = scan_whole(scan, INT64_MIN, INT64_MAX, &whole);
     *value = fits ? (int64_t)whole : 0;

@@ -23,7 +23,7 @@ enum { MAX_OPERANDS = 20 };
 typedef enum {
     PLACE_NONE,   /* absent, or an index tensor that only the op's host code reads */
     PLACE_HOST,   /* `host`, at any alignment; fastest inside a buffer of tensors/buffers.h */
-    PLACE_TENSOR, /* an input: `tensor` */
+    PLACE_TENSOR, /* `tensor` from `offset` on; an output only if no other job has it */
     PLACE_REGION, /* `region` from `offset` on */
     PLACE_KEEP,   /* an output that becomes the resident tensor `keep_name`, of `keep_type` */
     PLACE_DEVICE, /* an output that the kernel must write and nobody wants */

@@ -1,8 +1,8 @@
 /* Pooled host memory for bodies and replies. Any thread.
  *
- * Buffers of up to 4 MiB are cut from a slab that was pinned at start, so the device reads and
- * writes them directly. Larger ones may have a second slab. The rest are ordinary memory, of which
- * a little is kept for reuse. */
+ * Small buffers are cut from one slab that was pinned at start, so the device reads and writes them
+ * directly. Large ones, and any beyond the slab, are ordinary memory, of which a little is kept for
+ * reuse. */
 #pragma once
 
 #include "kernels/device/device.h"
@@ -11,10 +11,6 @@ typedef struct buffers buffers_t;
 
 attnd_status_t buffers_create(const attnd_device_t *device, buffers_t **buffers);
 void buffers_destroy(buffers_t *buffers);
-
-/* Has the first large buffer start the pinning of that second slab, of 512 MiB or `most_bytes` at
- * most. That takes too long for the start, so it goes on in the background. */
-void buffers_allow_large(buffers_t *buffers, size_t most_bytes);
 
 /* 256-byte aligned, and holding whatever its last user left. NULL when memory is short. */
 void *buffer_take(buffers_t *buffers, size_t bytes);

@@ -6,6 +6,7 @@
 #include "api/infer/arguments.h"
 #include "api/infer/codec.h"
 #include "api/infer/indices.h"
+#include "api/infer/staging.h"
 #include "api/request/jobs.h"
 
 enum { LOOP_JSON_BYTES = 32 * KIB }; /* the most that the loop parses or prints */
@@ -100,6 +101,21 @@ static attnd_status_t check(request_t *r) {
 
 /* ---- 5. Submit the job ---- */
 
+static bool needs_finish(const call_t *call) {
+    for (int i = 0; i < call->num_replied; i++)
+        if (has_flag(call, call->replied[i], REPLY_ONLY))
+            return true;
+    return false;
+}
+
+static bool is_slow_to_encode(const call_t *call) {
+    return needs_finish(call) || infer_encoded_bound(call) > LOOP_JSON_BYTES;
+}
+
+static attnd_status_t submit_placed(request_t *r) {
+    return request_submit(r, reply);
+}
+
 static attnd_status_t submit(request_t *r) {
     call_t *call = r->state;
     job_t *job = call->job;
@@ -107,17 +123,10 @@ static attnd_status_t submit(request_t *r) {
     call_fill_job(call);
     job->timeout_us = (int64_t)call->timeout_us;
     job->may_merge &= indices_count(call) <= LOOP_INDICES;
-    return request_submit(r, reply);
+    return staging_place(r, call, !is_slow_to_encode(call), submit_placed);
 }
 
 /* ---- 6. Encode and send the reply ---- */
-
-static bool needs_finish(const call_t *call) {
-    for (int i = 0; i < call->num_replied; i++)
-        if (has_flag(call, call->replied[i], REPLY_ONLY))
-            return true;
-    return false;
-}
 
 static size_t list_tensors(request_t *r, iobuf_t tensors[REPLY_MAX_TENSORS]) {
     const call_t *call = r->state;
@@ -148,8 +157,11 @@ static attnd_status_t send_encoded(request_t *r) {
 }
 
 static attnd_status_t reply(request_t *r) {
-    size_t json_bytes = infer_encoded_bound(r->state);
-    if (needs_finish(r->state) || json_bytes > LOOP_JSON_BYTES)
+    if (staging_end_job(r)) {
+        infer_encode(r->state, &r->text);
+        return staging_reply(r);
+    }
+    if (is_slow_to_encode(r->state))
         return request_offload(r, encode_off_the_loop, send_encoded);
-    return request_reply_encoded(r, json_bytes, encode);
+    return request_reply_encoded(r, infer_encoded_bound(r->state), encode);
 }

@@ -41,6 +41,7 @@ typedef struct {
     list_t arrival_order; /* see request.h */
     list_t unblocked;     /* requests whose wait among those on a cache is over */
     int64_t connections;
+    size_t staged_bytes; /* device memory of infer/staging.h */
 
     /* Network loops use these too, with the settings, the routes and store->buffers. */
     atomic_size_t inflight_bytes;

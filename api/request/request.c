@@ -187,6 +187,9 @@ static attnd_status_t grow_body(request_t *r, size_t capacity) {
 }
 
 static attnd_status_t gather(request_t *r) {
+    bool reports_progress = r->route->on_progress && r->content_length >= LARGE_BODY_BYTES;
+    if (reports_progress && !r->is_adopted)
+        return request_on_owner(r, gather);
     r->body_bytes += r->read_bytes;
     TRY(check_body_size(r, r->body_bytes));
     if (r->has_arrived)
@@ -196,10 +199,13 @@ static attnd_status_t gather(request_t *r) {
     int64_t end = r->content_length < 0 ? (int64_t)body_limit(r) + 1 : r->content_length;
     int64_t first = min64(FIRST_CHUNK_BYTES, (int64_t)r->api->config.max_inflight_bytes / 16 + 1);
     int64_t have = (int64_t)r->body_bytes, chunk = min64(max64(have, first), end - have);
+    chunk = reports_progress ? min64(chunk, TRANSFER_CHUNK_BYTES) : chunk;
     TRY(request_charge(r, (size_t)chunk));
     bool trusts_length = r->content_length >= 0 && have > 0;
     if ((size_t)(have + chunk) > r->body_capacity)
         TRY(grow_body(r, (size_t)(trusts_length ? end : have + chunk)));
+    if (reports_progress && trusts_length)
+        TRY(r->route->on_progress(r));
     return request_read(r, r->body + have, (size_t)chunk, gather);
 }
 
@@ -594,6 +600,14 @@ attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_
                                    step_t next) {
     reply_head_t head = {
         .content_type = content_type, .content_length = total_bytes, .json_bytes = -1};
+    r->after_write = next;
+    return begin_reply(r, &head);
+}
+
+attnd_status_t request_begin_tensor_reply(request_t *r, size_t tensor_bytes, step_t next) {
+    reply_head_t head = {.content_type = CONTENT_BYTES,
+                         .content_length = r->text.length + tensor_bytes,
+                         .json_bytes = (int64_t)r->text.length};
     r->after_write = next;
     return begin_reply(r, &head);
 }

@@ -23,7 +23,7 @@
 #include "api/request/session.h"
 #include "json/json.h"
 
-enum { BODY_ALIGNMENT = 256 };
+enum { BODY_ALIGNMENT = 256, LARGE_BODY_BYTES = 8 * MIB };
 
 typedef attnd_status_t (*task_t)(request_t *r, transfer_t *transfer);
 
@@ -51,7 +51,8 @@ struct request {
     /* ---- The handler's ---- */
 
     void *state;
-    int op; /* whose statistics count the request: an index into the table of ops, or -1 */
+    void *progress; /* that of the route's on_progress */
+    int op;         /* whose statistics count the request: an index into the table of ops, or -1 */
     arena_t arena;
     text_t text; /* the start of the reply */
 
@@ -202,6 +203,8 @@ attnd_status_t request_reply_encoded(request_t *r, size_t json_bytes, encoder_t 
  * returns. A step that fails in mid-reply closes the connection. */
 attnd_status_t request_begin_reply(request_t *r, const char *content_type, size_t total_bytes,
                                    step_t next);
+/* The same where r->text is the JSON that precedes binary tensors. */
+attnd_status_t request_begin_tensor_reply(request_t *r, size_t tensor_bytes, step_t next);
 attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_t next);
 
 /* ======== For api.c ======== */

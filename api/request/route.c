@@ -129,8 +129,11 @@ attnd_status_t route_read_query(const route_t *route, char *query,
         char *value = strsep(&query, "&"), *key = strsep(&value, "=");
         if (!*key && !value)
             continue;
-        TRY(decode(key));
+        attnd_status_t decoding = decode(key);
         int slot = json_find_key(route->query, key);
+        if (slot < 0 && route->ignores_other_keys)
+            continue;
+        TRY(decoding);
         if (slot < 0) {
             set_last_error("the query has the unknown parameter \"%.80s\"; this route takes", key);
             return json_suggest_keys(route->query);

@@ -19,12 +19,16 @@ typedef struct {
      * r->name; and {id} or {lease}, which becomes r->seq_id. */
     const char *path;
     step_t step;
+    /* Optional. Told on the owner loop of each further chunk of a large gathered body whose length
+     * is known. r->body no longer moves. */
+    step_t on_progress;
     const char *id; /* in the metrics, and the OpenAPI operationId */
     const char *summary;
     /* Schemas in components.json. Without `reply`, `reply_type` is the reply's content type. */
     const char *reply, *request, *reply_type;
     body_t body;
     const char *const *query; /* the accepted keys, then NULL */
+    bool ignores_other_keys;  /* as it did before it took a query */
     bool is_public;           /* needs no key */
     bool is_probe;            /* answered even while the daemon stops or has too many connections */
     bool needs_shm, needs_unix;

@@ -1,6 +1,7 @@
 #include "api/routes/routes.h"
 
 #include "api/infer/infer.h"
+#include "api/infer/staging.h"
 
 #define ROUTE(method_, path_, step_, id_, summary_, ...)                                           \
     {                                                                                              \
@@ -33,7 +34,8 @@
 /* The first path that matches wins, so inference leads and /v2/models/stats precedes {op}. */
 const route_t routes[] = {
     ROUTE("POST", "/v2/models/{op}/infer", route_infer, "infer", "Run an op", .body = BODY_TENSORS,
-          .request = "InferenceRequest", .reply = "InferenceReply", .reply_type = CONTENT_BYTES),
+          .on_progress = staging_on_progress, .request = "InferenceRequest",
+          .reply = "InferenceReply", .reply_type = CONTENT_BYTES),
     ROUTE("GET", "/v2/models/stats", route_model_stats, "list_stats", "Statistics of every op",
           .reply = "Statistics"),
     ROUTE("GET", "/v2/models/{op}", route_model_metadata, "get_op", "Describe an op's tensors",
@@ -61,7 +63,8 @@ const route_t routes[] = {
     ROUTE("GET", SEQUENCE, route_get_sequence, "get_sequence", "Describe a sequence",
           .reply = "Sequence"),
     ROUTE("DELETE", SEQUENCE, route_delete_sequence, "delete_sequence",
-          "Delete a sequence and free its pages", QUERY("epoch"), .reply = "Empty"),
+          "Delete a sequence and free its pages", QUERY("epoch"), .ignores_other_keys = true,
+          .reply = "Empty"),
     ROUTE("POST", SEQUENCE "/fork", route_fork_sequence, "fork_sequence",
           "Start a sequence that shares this one's pages", .body = BODY_JSON,
           .request = "ForkRequest", .reply = "Sequence"),
@@ -81,7 +84,7 @@ const route_t routes[] = {
           "Read a sequence's KV as a safetensors file", .reply_type = CONTENT_BYTES),
     ROUTE("PUT", SEQUENCE "/kv", route_import_sequence, "import_sequence",
           "Create or replace a sequence from a safetensors file", QUERY("epoch"),
-          .body = BODY_STREAM, .reply = "Sequence"),
+          .ignores_other_keys = true, .body = BODY_STREAM, .reply = "Sequence"),
 
     ROUTE("POST", "/v2/caches/{cache}/map", route_map_cache, "map_cache",
           "Describe a cache's pools, and pass their file descriptor", .body = BODY_JSON,

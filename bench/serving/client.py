@@ -62,7 +62,7 @@ def large_prefill(daemon: Daemon, tokens: int, seconds: float) -> Json:
             times_us.append(round_trip_us())
         return times_us
 
-    first_us = repeat()[0]  # meanwhile the daemon pins its memory for large bodies
+    first_us = repeat()[0]  # a warm-up, for the pools of both ends
     p50, p99 = np.percentile(repeat(), [50, 99])
     size = 2 * q.nbytes + k.nbytes + v.nbytes
     times = {"p50_us": round(p50), "p99_us": round(p99), "first_us": round(first_us)}

@@ -18,7 +18,7 @@ attnd_status_t operands_prepare(const batch_t *batch) {
 /* The operand's address if it is in the device's own memory. */
 static char *local_address(const batch_t *batch, const operand_t *operand) {
     if (operand->place == PLACE_TENSOR || operand->place == PLACE_KEEP)
-        return operand->tensor->block.data;
+        return operand->tensor->block.data + operand->offset;
     if (operand->place == PLACE_REGION && operand->region->kind == REGION_CUDA)
         return operand->region->data + operand->offset;
     return operand->place == PLACE_HOST && !device_is_gpu(batch->device) ? operand->host : NULL;

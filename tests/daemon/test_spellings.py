@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from harness import Daemon, refused
+from tokens import create_cache, run_step
 
 INPUTS = [{"name": name, "datatype": "bf16", "shape": [1, 1, 32], "data": [1] * 32} for name in "qkv"]
 
@@ -33,3 +34,13 @@ def test_types_and_choices_in_either_case(daemon):
     inputs = {"x": np.ones((1, 64), "<f2"), "seg_indptr": [0, 1]}
     reply = daemon.infer("grouped_gemm", inputs, {"bind.w": "w", "out_datatype": "fp32"})
     assert reply.tensors()["y"].dtype == np.float32
+
+
+def test_routes_that_gained_a_query_still_ignore_other_keys(daemon):
+    path = f"{create_cache(daemon, 'queried')}/sequences/1"
+    run_step(daemon, "queried", 1, 0, [1])
+    file = daemon.send("GET", f"{path}/kv").body
+    assert daemon.call("PUT", f"{path}/kv?x=1&%zz", file)["lengths"] == [1]
+    with refused(400, "epoch"):
+        daemon.call("DELETE", f"{path}?x=1&epoch=soon")
+    assert daemon.call("DELETE", f"{path}?x=1") == {}

@@ -50,27 +50,6 @@ TEST(a_spare_is_reused_and_gives_way) {
     memory_free(memory, &block);
 }
 
-TEST(large_buffers_are_pinned_once_their_slab_is) {
-    buffers_t *buffers;
-    CHECK_OK(buffers_create(device, &buffers));
-    buffers_allow_large(buffers, 32 * MIB);
-    char *first;
-    for (int tries = 0; !buffer_is_pinned(buffers, first = buffer_take(buffers, 9 * MIB));
-         tries++) {
-        buffer_return(buffers, first);
-        CHECK(tries < 2000);
-        usleep(5000);
-    }
-    char *second = buffer_take(buffers, 16 * MIB), *third = buffer_take(buffers, 5 * MIB);
-    CHECK(second == first + 16 * MIB && buffer_is_pinned(buffers, second + 16 * MIB - 1));
-    CHECK(third && !buffer_is_pinned(buffers, third));
-    buffer_return(buffers, first);
-    buffer_return(buffers, second);
-    buffer_return(buffers, third);
-    CHECK(buffer_take(buffers, 32 * MIB) == first);
-    buffers_destroy(buffers);
-}
-
 TEST(buffers_never_overlap_and_the_slab_becomes_whole_again) {
     buffers_t *buffers;
     CHECK_OK(buffers_create(device, &buffers));
