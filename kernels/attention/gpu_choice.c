@@ -1,6 +1,8 @@
 /* Chooses the kernels and the shapes of their tiles for a problem. */
 #include "kernels/attention/gpu.h"
 
+#include <assert.h>
+
 /* The lengths that choices go by: the batch's, or one sequence that fills the bounds. */
 typedef struct {
     const attnd_attention_t *attention;
@@ -124,6 +126,7 @@ static bool rereads_little(const gpu_problem_t *problem, const sample_t *sample,
 static int32_t choose_decode_q_len(const attnd_plan_t *plan, const gpu_problem_t *problem,
                                    const sample_t *sample, const tile_design_t *prefill,
                                    const tile_shape_t *decode) {
+    assert(decode->tokens > 0);
     int32_t one_tile = decode->head_blocks > problem->attention.num_kv_heads ? 0 : decode->tokens;
     bool shares = problem->prefixes || problem->finds_prefixes;
     if (plan->options.batch_invariant)
@@ -167,7 +170,7 @@ void gpu_choose_kernels(attnd_plan_t *plan, const gpu_problem_t *problem, gpu_pl
         prefill.workers /= 2;
     }
     schedule->costs[PREFILL_KERNEL] = costs_of(plan, problem, &prefill, shape);
-    if (schedule->decode_q_len == INT32_MAX) {
+    if (gpu->kernels[DECODE_KERNEL] && schedule->decode_q_len == INT32_MAX) {
         gpu->kernels[PREFILL_KERNEL] = NULL;
         plan->info.kernel = gpu->kernels[DECODE_KERNEL]->name;
     }

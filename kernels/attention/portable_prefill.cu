@@ -82,17 +82,15 @@ struct kv_source {
 
 /* ---- A warp's rows ---- */
 
+/* Lane l gives the keys that the warp's row l sees, counted from the step's first. */
 template <typename S>
-__device__ __forceinline__ void mask_step(typename S::scores &s, const tile_args_t &args,
-                                          const tile_t &tile, int first_row, int key, bool before) {
+__device__ __forceinline__ void mask_step(typename S::scores &s, int own_begin, int own_end,
+                                          bool before) {
     int begins[S::M][2], ends[S::M][2];
 #pragma unroll
     for (int r = 0; r < 2 * S::M; r++) {
-        int begin, end;
-        visible_keys(args, tile, tile_row(args, tile, first_row + 8 * r + lane_id() / 4).token,
-                     begin, end);
-        begins[r / 2][r % 2] = begin - key;
-        ends[r / 2][r % 2] = end - key;
+        begins[r / 2][r % 2] = __shfl_sync(ALL_LANES, own_begin, 8 * r + lane_id() / 4);
+        ends[r / 2][r % 2] = __shfl_sync(ALL_LANES, own_end, 8 * r + lane_id() / 4);
     }
     if (before)
 #pragma unroll
@@ -107,15 +105,18 @@ template <typename S>
 __device__ __forceinline__ void weigh_keys(typename S::scores &s, typename S::output &o,
                                            online_softmax (&softmax)[S::M], float scale) {
     row_scales scales = {scale, scale};
-    float factors[S::M][2];
-    bool raised = false;
+    bool lags = false;
 #pragma unroll
     for (int m = 0; m < S::M; m++)
-        raised |= softmax[m].raise_max(s[m], scales, factors[m]);
-    if (raised)
+        lags |= softmax[m].lags(s[m], scales);
+    if (lags) {
 #pragma unroll
-        for (int m = 0; m < S::M; m++)
-            scale_rows(o[m], factors[m]);
+        for (int m = 0; m < S::M; m++) {
+            float factors[2];
+            softmax[m].raise_max(s[m], scales, factors);
+            scale_rows(o[m], factors);
+        }
+    }
 #pragma unroll
     for (int m = 0; m < S::M; m++)
         softmax[m].exponentiate(s[m], scales);
@@ -126,21 +127,28 @@ __device__ __forceinline__ void
 write_rows(typename S::output &o, const online_softmax (&softmax)[S::M], const gathering_params &p,
            const tile_t &tile, typename S::o_tile staging, int first_row) {
     const tile_args_t &args = p.args;
+    /* A quad has 2 M rows, and each of its lanes finishes one. */
+    int mine = lane_id() % (2 * S::M);
+    float max = 0, sum = 0;
 #pragma unroll
-    for (int m = 0; m < S::M; m++) {
-        float factors[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            tile_row row(args, tile, first_row + 16 * m + 8 * r + lane_id() / 4);
-            factors[r] = row.finish(args, tile, softmax[m].max[r], quad_sum(softmax[m].sum[r]),
-                                    p.scales.to_base_2, lane_id() % 4 == 0);
-            if (tile.slot != NO_SLOT)
-                row.write_partial(args, tile, o[m], r);
-        }
-        scale_rows(o[m], factors);
+    for (int r = 0; r < 2 * S::M; r++) {
+        float whole = quad_sum(softmax[r / 2].sum[r % 2]);
+        max = r == mine ? softmax[r / 2].max[r % 2] : max;
+        sum = r == mine ? whole : sum;
     }
-    if (tile.slot != NO_SLOT)
+    float factor = tile_row(args, tile, first_row + 8 * mine + lane_id() / 4)
+                       .finish(args, tile, max, sum, p.scales.to_base_2, lane_id() % 4 == mine);
+    if (tile.slot != NO_SLOT) {
+#pragma unroll
+        for (int r = 0; r < 2 * S::M; r++)
+            tile_row(args, tile, first_row + 8 * r + lane_id() / 4)
+                .write_partial(args, tile, o[r / 2], r % 2);
         return;
+    }
+#pragma unroll
+    for (int m = 0; m < S::M; m++)
+        scale_rows(o[m], {__shfl_sync(ALL_LANES, factor, 2 * m, 4),
+                          __shfl_sync(ALL_LANES, factor, 2 * m + 1, 4)});
     __syncwarp();
     store_fragments<typename S::T>(staging, first_row, o);
     __syncwarp();
@@ -200,7 +208,7 @@ __device__ __forceinline__ void attend(const gathering_params &p, const tile_t &
             for (int m = 0; m < S::M; m++)
                 cap_scores(s[m], p.scales.before_cap);
         if (key < clear_begin || key + S::KEYS > clear_end)
-            mask_step<S>(s, args, tile, first_row, key, key < clear_begin);
+            mask_step<S>(s, own_begin - key, own_end - key, key < clear_begin);
         weigh_keys<S>(s, o, softmax, p.scales.to_base_2);
         add_values<T>(o, s, v);
     }

@@ -24,24 +24,47 @@ __device__ __forceinline__ void publish_tile(const params &p, shared_storage<C> 
     }
 }
 
-/* Whole warp. Each worker starts on the tile of its own number, and takes a ticket for each later
- * one. Every tile leads to one ticket, so the last of them wraps the counter back to 0. */
+/* The claiming warp's side of the ring of tiles. The whole warp calls. */
 template <typename C>
-__device__ __forceinline__ void claim_tile(const params &p, shared_storage<C> &shared, uint32_t n) {
-    uint32_t count = tile_range(p.args, PREFILL_KERNEL).count,
-             workers = gridDim.x >> (p.blocks - 1);
-    uint32_t index = n == 0 ? blockIdx.x >> (p.blocks - 1) : workers;
-    if (n > 0 && count > workers) {
-        mbarrier_wait(&shared.tile_wanted, (n - 1) % 2);
-        if (lane_id() == 0)
+struct tile_claims {
+    static constexpr int POLL_NS = 64;
+
+    const params &p;
+    shared_storage<C> &shared;
+    bool more;      /* this is the claiming warp, and the last tile is not yet known */
+    uint32_t n = 0; /* the next tile to claim */
+
+    /* Waits for a barrier, and meanwhile claims the tiles that the loading of K asks for. */
+    __device__ __forceinline__ void wait(mbarrier_t *barrier, uint32_t parity) {
+        while (more) {
+            if (uniform(mbarrier_test(barrier, parity)))
+                return;
+            if (n == 0 || uniform(mbarrier_test(&shared.tile_wanted, (n - 1) % 2)))
+                claim();
+            else
+                __nanosleep(POLL_NS);
+        }
+        mbarrier_wait(barrier, parity);
+    }
+
+  private:
+    /* Each worker starts on the tile of its own number, and takes a ticket for each later one.
+     * Every tile leads to one ticket, so the last of them wraps the counter back to 0. */
+    __device__ __forceinline__ void claim() {
+        uint32_t count = tile_range(p.args, PREFILL_KERNEL).count;
+        uint32_t workers = gridDim.x >> (p.blocks - 1);
+        uint32_t index = n == 0 ? blockIdx.x >> (p.blocks - 1) : workers;
+        if (n > 0 && count > workers && lane_id() == 0)
             index += atomicInc(&p.args.table.counts->tickets[PREFILL_KERNEL], count - 1);
         index = uniform(index);
+        more = index < count;
+        tile_t tile = more ? find_tile<C::KEYS>(p.args, p.args.first_tile + index) : tile_t{};
+        if (lane_id() == 0)
+            publish_tile(p, shared, n, tile);
+        __syncwarp();
+        n++;
     }
-    tile_t tile = index < count ? find_tile<C::KEYS>(p.args, p.args.first_tile + index) : tile_t{};
-    if (lane_id() == 0)
-        publish_tile(p, shared, n, tile);
-    __syncwarp();
-}
+};
 
 /* ---- Q and O ---- */
 
@@ -121,32 +144,27 @@ struct row_buffer {
     }
 };
 
-/* With Q in registers, the group swaps tile n's Q for tile n - 1's O, so O leaves a tile later. The
- * next tile is then wanted after that swap, unless this one is short. */
+/* With Q in registers, the group swaps tile n's Q for tile n - 1's O, so O leaves a tile later. */
 template <typename C>
 __device__ __forceinline__ void load_q_and_store_o(const params &p, shared_storage<C> &shared,
                                                    int group) {
     constexpr uint32_t LAG = C::Q_IN_REGISTERS ? 1 : 0;
     row_buffer<C> buffer{p, shared, group};
-    bool claims = group == 0 && cluster_rank() == 0, claimed = false;
+    tile_claims<C> claims{p, shared, group == 0 && cluster_rank() == 0};
     for (uint32_t n = 0;; n++) {
-        if (claims && !claimed)
-            claim_tile(p, shared, n);
-        const tile_t &tile = shared.await_tile(n);
-        int num_steps = uniform(tile.num_steps);
-        if (num_steps > 0)
+        claims.wait(&shared.tile_full[n % TILE_SLOTS], n / TILE_SLOTS % 2);
+        const tile_t &tile = shared.tiles[n % TILE_SLOTS];
+        bool more = uniform(tile.num_steps) > 0;
+        if (more)
             buffer.load_q(tile);
         else if (LAG && n > 0)
             warp_arrive(&shared.rows_full[group]);
         else
             return;
-        claimed = claims && num_steps > 0 && (!LAG || num_steps <= CLAIM_STEPS + C::K_STAGES);
-        if (claimed)
-            claim_tile(p, shared, n + 1);
-        mbarrier_wait(&shared.rows_done[group], n % 2);
+        claims.wait(&shared.rows_done[group], n % 2);
         if (n + 1 > LAG)
             buffer.store_o(shared.tiles[(n - LAG) % TILE_SLOTS]);
-        if (num_steps == 0)
+        if (!more)
             return;
     }
 }
