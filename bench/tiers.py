@@ -104,7 +104,9 @@ def replay(daemon: Daemon, requests: list[dict[str, Any]], room: int) -> tuple[f
         daemon.call("POST", f"{path}/sequences/1/publish", tokens=ids)
         daemon.call("DELETE", f"{path}/sequences/1")
 
-        plain += min(next((at for at, key in enumerate(ids) if key not in lru), len(ids)) * BLOCK_TOKENS, length)
+        plain += min(
+            next((at for at, key in enumerate(ids) if key not in lru), len(ids)) * BLOCK_TOKENS, length
+        )
         for key in reversed(ids):
             lru[key] = None
             lru.move_to_end(key)
@@ -123,7 +125,11 @@ def main() -> None:
     with attnd.launch() as client:
         daemon = Daemon(client.address.removeprefix("unix:"))
         if arguments.trace:
-            requests = [json.loads(line) for line in arguments.trace.read_text("utf-8-sig").splitlines() if line.strip()]
+            requests = [
+                json.loads(line)
+                for line in arguments.trace.read_text("utf-8-sig").splitlines()
+                if line.strip()
+            ]
             for room in (500_000, 3_000_000, 10_000_000):
                 ours, plain = replay(daemon, requests, room // BLOCK_TOKENS)
                 print(f"room for {room:,} tokens: {ours:.1%} hit; plain LRU {plain:.1%}", flush=True)
