@@ -145,7 +145,7 @@ static void wait_again(sched_t *sched, job_t *job, lane_t lane) {
 
 /* Ends one group of the job's entries, and the job itself after the last. */
 static void end_group(sched_t *sched, job_t *job) {
-    if (job->access.num_reserved > 0) {
+    if (job->cache && job->access.num_reserved > 0) {
         job->cache->kv.now_ns = sched->now_ns;
         (job->took_effect ? kv_commit : kv_abort)(&job->cache->kv, &job->access);
     }

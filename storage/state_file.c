@@ -160,7 +160,7 @@ static attnd_status_t pass_fields(state_codec_t *codec) {
 static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num_sequences) {
     cache_config_t *config = &codec->config;
     char kind[NAME_MAX_LENGTH + 1], dtype[NAME_MAX_LENGTH + 1];
-    snprintf(kind, sizeof kind, "%s", codec->writes ? config->kind->name : "");
+    snprintf(kind, sizeof kind, "%s", config->kind ? config->kind->name : "");
     snprintf(dtype, sizeof dtype, "%s", attnd_dtype_name(config->dtype));
     TRY(pass_name(codec, name));
     TRY(pass_name(codec, kind));
@@ -207,13 +207,16 @@ static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) 
     int64_t num_pages = sequence->num_pages;
     TRY(pass_count(codec, "a sequence's number of pages", &num_pages,
                    codec->config.num_pages + sequence->first_pos));
-    if (!codec->writes) {
-        TRY(RESERVE(codec->list, codec->list_capacity, (size_t)num_pages));
-        sequence->pages = codec->list;
-        sequence->num_pages = (int32_t)num_pages;
+    /* The list grows as it is read, so a damaged count cannot ask for much memory. */
+    for (int64_t done = 0, count; done < num_pages; done += count) {
+        count = min64(num_pages - done, CHUNK_PAGES);
+        if (!codec->writes) {
+            TRY(RESERVE(codec->list, codec->list_capacity, (size_t)(done + count)));
+            sequence->pages = codec->list;
+            sequence->num_pages = (int32_t)(done + count);
+        }
+        TRY(pass(codec, sequence->pages + done, (size_t)count * sizeof *sequence->pages));
     }
-    if (num_pages > 0)
-        TRY(pass(codec, sequence->pages, (size_t)num_pages * sizeof *sequence->pages));
     return pass_checksum(codec);
 }
 

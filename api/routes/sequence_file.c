@@ -10,6 +10,7 @@
 
 #define VERSION_KEY "attnd_kv_version"
 #define FIRST_POS_KEY "first_pos"
+enum { MAX_FREED_PAGES = 1 << 24 }; /* which a file lists without bringing their rows */
 
 typedef struct {
     safetensors_stream_t stream;
@@ -265,6 +266,9 @@ static attnd_status_t check_header(request_t *r) {
     if (!(file->layers =
               arena_zalloc(&r->arena, (size_t)file->cache->kv.num_layers, sizeof(kv_layer_t))))
         return ATTND_OUT_OF_MEMORY;
+    if (file->first_pos / file->cache->kv.page_size > MAX_FREED_PAGES)
+        return INVALID(FIRST_POS_KEY " lies beyond page %d; use a cache with larger pages",
+                       MAX_FREED_PAGES);
     TRY(read_layout(file, file->layers));
     for (kv_layer_t *layer = file->layers; layer < file->layers + file->cache->kv.num_layers;
          layer++) {

@@ -259,6 +259,8 @@ static void release_sequences(const frontend_t *frontend) {
 
 static void model_lease(const request_t *request) {
     frontend_t *frontend = request->frontend;
+    if (!frontend)
+        return;
     for (int i = 0; i < request->job.access.num_entries; i++) {
         model_t *model = model_of(request, i);
         bool is_lease = request->action == LEASE;
