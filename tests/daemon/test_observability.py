@@ -109,7 +109,9 @@ def test_an_idle_daemon_sleeps(used):
 
 
 def test_the_manual_has_every_route_and_metric(used):
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "operations.md"))
+    manual = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("api.md", "operations.md", "leases.md", "prefixes.md")
+    )
     paths = [
         path.replace("system", "{kind}").replace("cuda", "{kind}")
         for path in used.call("GET", "/openapi.json")["paths"]
