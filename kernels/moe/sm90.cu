@@ -32,7 +32,7 @@ attnd_status_t map_tokens(params &p, int steps_in_stage) {
     const moe_gemm_t &g = p.g;
     for (uint32_t i = 0; !g.token_of_row && i * MOE_SUBTILE < g.tile_tokens; i++) {
         tensor_axis rows = {(int64_t)g.problem.num_tokens * g.problem.top_k, g.x_row_bytes,
-                            (int)(min64((i + 1) * MOE_SUBTILE, g.tile_tokens))};
+                            (int)(min64((i + 1) * MOE_SUBTILE, g.tile_tokens) / p.cluster_size)};
         tensor_axis steps = {g.x_row_bytes / X_STEP_BYTES, X_STEP_BYTES, steps_in_stage};
         TRY(tensor_map_encode(&p.x[i], g.x, 1, {{X_STEP_BYTES, 1, X_STEP_BYTES}, rows, steps}, 128,
                               promotion(g.x_row_bytes, X_STEP_BYTES)));
@@ -55,6 +55,19 @@ size_t choose_shared_bytes(const attnd_device_t *device, const moe_gemm_t &g) {
     return (g.most_tiles <= units ? 120 : g.most_tiles <= 2 * units ? 106 : 113) * KIB;
 }
 
+/* Multicast saves power, and so pays where the tensor cores are the limit. A pair's tile then
+ * counts as one. */
+void choose_clusters(const attnd_device_t *device, params &p) {
+    moe_gemm_t &g = p.g;
+    bool can_pair = !g.token_of_row && g.tile_tokens > MOE_NARROW_TOKENS &&
+                    p.tile_stages >= p.stages && device->num_units >= 2;
+    bool pays = g.tile_tokens == MOE_WIDE_TOKENS && g.columns % 2 == 0;
+    p.cluster_size = can_pair && pays ? 2 : 1;
+    uint32_t most_strips = g.most_tiles / g.columns;
+    g.columns = (uint32_t)ceil_div(g.columns, p.cluster_size);
+    g.most_tiles = most_strips * g.columns;
+}
+
 template <typename V>
 attnd_status_t launch(const attnd_device_t *device, const moe_gemm_t &g, void *stream) {
     params p = {};
@@ -68,14 +81,16 @@ attnd_status_t launch(const attnd_device_t *device, const moe_gemm_t &g, void *s
     p.tile_stages = (uint32_t)ceil_div(g.w_row_bytes, V::ROW_BYTES);
     double weight_bytes = (double)g.most_tiles * MOE_TILE_ROWS * g.w_row_bytes;
     p.w_policy = l2_evicts_stream_first(device, weight_bytes) ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+    choose_clusters(device, p);
     TRY(map_weights(&p.w, g, V::ROW_BYTES));
     TRY(map_tokens(p, V::STEPS));
     TRY(map_output(p, V::ROUND));
-    int64_t resident = V::NARROW ? 2 * device->num_units : device->num_units;
-    int64_t blocks = min64(ceil_div(g.most_tiles, g.num_slices), resident);
-    launch_shape shape = {.grid = (unsigned)blocks,
+    int64_t resident = V::NARROW ? 2 * device->num_units : device->num_units / p.cluster_size;
+    int64_t clusters = min64(ceil_div(p.g.most_tiles, g.num_slices), resident);
+    launch_shape shape = {.grid = (unsigned)clusters * p.cluster_size,
                           .threads = THREADS,
                           .shared_bytes = shared_bytes,
+                          .cluster = (int)p.cluster_size,
                           .dependent = true};
     return cuda_launch(expert_gemm<V>, shape, stream, p);
 }

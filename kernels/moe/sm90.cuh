@@ -5,9 +5,11 @@
  *         blocks on each SM, since expanding weights at the speed of DRAM takes 16 warps.
  * Stage   One step; in a narrow kernel, as many as make 128 bytes of each weight row.
  * Warps   0-3 load: weights by TMA, and gathered tokens and scales by cp.async. 4-7 and 8-11
- * expand, multiply and store 64 weight rows each. Shared  The control block, each group's staging
- * for y, then as many stages as fit. Sync    Loaders signal full[s], and put each tile's
- * description beside its first stage. Every multiplying warp signals empty[s]. */
+ * expand, multiply and store 64 weight rows each. Cluster Wide tiles of contiguous rows may go in
+ * pairs, whose blocks take neighbouring weight rows and each multicast half of the tokens. Shared
+ * The control block, each group's staging for y, then as many stages as fit. Sync    Loaders signal
+ * full[s], and put each tile's description beside its first stage. Every multiplying warp signals
+ * empty[s]. */
 #pragma once
 
 #include "kernels/device/clipped_rows.cuh"
@@ -24,17 +26,19 @@ enum { LOADERS_BARRIER = 1, FIRST_GROUP_BARRIER };
 
 struct params {
     CUtensorMap w, y;
-    CUtensorMap x[MOE_WIDE_TOKENS / MOE_SUBTILE]; /* x[i] moves i + 1 subtiles */
+    CUtensorMap x[MOE_WIDE_TOKENS / MOE_SUBTILE]; /* x[i] moves a block's share of i + 1 subtiles */
     moe_gemm_t g;
     uint32_t stages, stage_bytes, scales_at; /* the scales follow a stage's weights and tokens */
     uint32_t tile_stages;                    /* that k takes */
     l2_policy w_policy;
+    uint32_t cluster_size;
 };
 
 struct alignas(1024) control {
     barrier_ring<MAX_STAGES> ring;
     moe_tile tiles[MAX_STAGES];
-    uint32_t next_tiles[2];
+    mbarrier_t drawn[2]; /* in a cluster: the next tile's number has come */
+    uint4 next_tiles[2];
 };
 
 template <typename F, bool Narrow>
@@ -55,6 +59,11 @@ struct variant {
     static constexpr int LOADER_REGISTERS = Narrow ? 32 : 56;
     static constexpr int MULTIPLIER_REGISTERS = ((Narrow ? 240 : 504) - LOADER_REGISTERS) / GROUPS;
 };
+
+template <typename V>
+__device__ __forceinline__ bool is_paired(const params &p) {
+    return !V::NARROW && p.cluster_size > 1;
+}
 
 /* A warp's place in the ring, whose size is a run-time value. */
 template <typename V>
@@ -134,6 +143,7 @@ __device__ __forceinline__ void load_tile(const params &p, const moe_tile &tile,
     uint32_t x_bytes =
         Gathers ? 0
                 : V::STEPS * (V::NARROW ? g.tile_tokens : subtiles * MOE_SUBTILE) * X_STEP_BYTES;
+    int skipped = is_paired<V>(p) ? cluster_rank() * subtiles * MOE_SUBTILE / 2 : 0;
     bool is_first_warp = warp_index() == 0;
 #pragma unroll 1
     for (uint32_t i = 0; i < p.tile_stages; i++, at.advance()) {
@@ -144,9 +154,12 @@ __device__ __forceinline__ void load_tile(const params &p, const moe_tile &tile,
             mbarrier_arrive_expect(at.full(), V::W_BYTES + x_bytes);
             tma_load(__cvta_shared_to_generic(at.address), &p.w,
                      {(int)i * V::ROW_BYTES, row, 0, pair, tile.expert}, at.full(), p.w_policy);
-            if constexpr (!Gathers)
-                tma_load(__cvta_shared_to_generic(at.address + V::W_BYTES), &p.x[subtiles - 1],
-                         {0, tile.first_row, (int)i * V::STEPS}, at.full());
+            void *x = __cvta_shared_to_generic(at.address + V::W_BYTES + skipped * X_STEP_BYTES);
+            int from[] = {0, tile.first_row + skipped, (int)i * V::STEPS};
+            if (!Gathers && is_paired<V>(p))
+                tma_load_multicast(x, &p.x[subtiles - 1], from, at.full(), 0b11);
+            else if (!Gathers)
+                tma_load(x, &p.x[subtiles - 1], from, at.full());
         }
         __syncwarp();
         if (V::HAS_SCALES && i % V::SPAN_STAGES == 0)
@@ -174,6 +187,27 @@ __device__ __forceinline__ void prefetch_tile(const params &p, const moe_tile &t
     __syncwarp();
 }
 
+/* Gives all loaders the number that the cluster's first thread has. A pair's tiles fill the whole
+ * ring, so neither block can be two rounds ahead of the other. */
+template <typename V>
+__device__ __forceinline__ uint32_t share_number(const params &p, control &shared, uint32_t round,
+                                                 uint32_t number) {
+    uint4 *slot = &shared.next_tiles[round % 2];
+    if (is_paired<V>(p)) {
+        for (uint32_t rank = 0; rank < 2 && threadIdx.x == 0 && cluster_rank() == 0; rank++) {
+            mbarrier_arrive_expect_remote(&shared.drawn[round % 2], sizeof *slot, rank);
+            store_remote_16(slot, {number}, &shared.drawn[round % 2], rank);
+        }
+        mbarrier_wait(&shared.drawn[round % 2], round / 2 % 2);
+        __syncwarp();
+    } else {
+        if (threadIdx.x == 0)
+            slot->x = number;
+        named_barrier_sync(LOADERS_BARRIER, GROUP_THREADS);
+    }
+    return slot->x;
+}
+
 /* Each tile draws one number from the counter, so the last draw can set that back to zero. Routing
  * ended before the kernel that precedes the down GEMM began, so that need not wait to find a tile.
  */
@@ -183,24 +217,27 @@ __device__ __forceinline__ void load_tiles(const params &p) {
     if (g.gated)
         wait_for_previous_kernel();
     tile_range range(g);
-    moe_tile tile = range.at(g, blockIdx.x);
+    auto own_tile = [&](uint32_t index) {
+        moe_tile tile = range.at(g, index);
+        tile.column = tile.column * p.cluster_size + cluster_rank();
+        return tile;
+    };
+    moe_tile tile = own_tile(cluster_index());
     if (!g.gated)
         prefetch_tile<V>(p, tile);
     follow_previous_kernel();
 
     cursor<V> at{p};
-    for (uint32_t round = 0; tile.tokens > 0; round ^= 1) {
+    uint32_t clusters = gridDim.x >> is_paired<V>(p);
+    for (uint32_t round = 0; tile.tokens > 0; round++) {
         uint32_t drawn = 0;
-        if (threadIdx.x == 0 && range.count > gridDim.x)
+        if (threadIdx.x == 0 && cluster_rank() == 0 && range.count > clusters)
             drawn = atomicInc(g.tile_counter, range.count - 1);
         if (g.token_of_row)
             load_tile<V, true>(p, tile, at);
         else
             load_tile<V, false>(p, tile, at);
-        if (threadIdx.x == 0)
-            at.shared().next_tiles[round] = gridDim.x + drawn;
-        named_barrier_sync(LOADERS_BARRIER, GROUP_THREADS);
-        tile = range.at(g, at.shared().next_tiles[round]);
+        tile = own_tile(share_number<V>(p, at.shared(), round, clusters + drawn));
     }
     at.wait_empty();
     if (threadIdx.x == 0) {
@@ -210,12 +247,24 @@ __device__ __forceinline__ void load_tiles(const params &p) {
     cp_async_commit();
     cp_async_wait<0>();
     mbarrier_arrive(at.full());
+    /* The block must outlive the last signals from its peer. */
+#pragma unroll 1
+    for (uint32_t i = 1; i < p.stages && is_paired<V>(p); i++) {
+        at.advance();
+        at.wait_empty();
+    }
 }
 
 /* ---- Multiplying. Each function sums one tile, with N tokens. ---- */
 
-__device__ __forceinline__ void release_if(bool releases, mbarrier_t *empty) {
-    mbarrier_arrive_if(releases & elect_one(), empty);
+/* Whole warp. Frees a stage in every block of the cluster. */
+template <typename V>
+__device__ __forceinline__ void release_if(bool releases, const cursor<V> &at, mbarrier_t *empty) {
+    if constexpr (V::NARROW)
+        mbarrier_arrive_if(releases & elect_one(), empty);
+    else
+        mbarrier_arrive_remote_if(releases && (uint32_t)lane_id() < at.p.cluster_size, empty,
+                                  lane_id() % 2 & (at.p.cluster_size - 1));
 }
 
 /* Starts a step's products with weights that the tensor cores read from the stage. */
@@ -241,13 +290,13 @@ __device__ __forceinline__ void sum_plain(float (&sums)[N / 2], cursor<V> &at, i
         at.wait_full();
         issue_step<typename V::Format::type, N>(sums, at, warp, true);
         wgmma_wait<1>();
-        release_if(i > 0, previous);
+        release_if(i > 0, at, previous);
         previous = at.empty();
         at.advance();
     } while (++i < at.p.tile_stages);
     wgmma_wait<0>();
     wgmma_pin(sums);
-    release_if(true, previous);
+    release_if(true, at, previous);
 }
 
 /* A step is expanded while the one before it is multiplied. No product stays pending from one round
@@ -287,7 +336,7 @@ __device__ __forceinline__ void sum_expanding(float (&sums)[N / 2], cursor<V> &a
         wgmma_wait<0>();
         wgmma_pin(sums);
         if (ends_stage)
-            release_if(true, empty);
+            release_if(true, at, empty);
         return is_last;
     };
     expand(even, 0);
@@ -296,6 +345,41 @@ __device__ __forceinline__ void sum_expanding(float (&sums)[N / 2], cursor<V> &a
             multiply(even, odd, 0), multiply(odd, even, 1);
     } while (!multiply(even, odd, V::STEPS > 1 ? V::STEPS - 2 : 0) &&
              !multiply(odd, even, V::STEPS - 1));
+}
+
+/* For eight tokens mma.sync keeps up, and lets the compiler overlap a stage's steps. */
+template <typename V>
+__device__ __forceinline__ void sum_few(float (&sums)[4], cursor<V> &at, const moe_tile &tile,
+                                        int warp) {
+    quantised_rows<typename V::Format, V::ROW_BYTES> weights(at.p.g, tile, warp);
+    uint32_t lane = threadIdx.x % 32, x_offset = V::W_BYTES + swizzle_128b(lane % 8, lane / 8, 0);
+    auto sum_stage = [&](uint32_t stage, bool must_finish) {
+        weights.must_finish = must_finish;
+#pragma unroll
+        for (int step = 0; step < V::STEPS; step++) {
+            uint32_t panel = at.address + step * at.p.g.tile_tokens * X_STEP_BYTES;
+            uint32_t x[2 * STEP_PRODUCTS], operands[4 * STEP_PRODUCTS];
+            ldmatrix_x4(x, panel + x_offset);
+            ldmatrix_x4(x + 4, panel + (x_offset ^ 64));
+            weights.expand(operands, at.address, step, stage % V::SPAN_STAGES * V::STEPS + step);
+#pragma unroll
+            for (int i = 0; i < STEP_PRODUCTS; i++)
+                mma_16x8x16<typename V::Format::type>(sums, operands + 4 * i, x[2 * i],
+                                                      x[2 * i + 1]);
+        }
+    };
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < at.p.tile_stages; stage++, at.advance()) {
+        mbarrier_wait(at.full(), at.parity);
+        if (stage % V::SPAN_STAGES == 0)
+            weights.load_scales(at.p.g, at.w_scales());
+        if (weights.must_finish) /* one branch for the stage, in place of one in every step */
+            sum_stage(stage, true);
+        else
+            sum_stage(stage, false);
+        __syncwarp();
+        release_if(true, at, at.empty());
+    }
 }
 
 /* Each step's FP8 sums are scaled and added to the totals, by one group while the other multiplies.
@@ -328,7 +412,7 @@ __device__ __forceinline__ void sum_scaling(float (&sums)[N / 2], cursor<V> &at,
         }
         wgmma_pin(sums);
         __syncwarp();
-        release_if(true, at.empty());
+        release_if(true, at, at.empty());
     }
 }
 
@@ -406,6 +490,8 @@ __device__ __forceinline__ void multiply_tile(cursor<V> &at, const moe_tile &til
     float sums[N / 2] = {};
     if constexpr (V::FP8_TOKENS)
         sum_scaling<N>(sums, at, tile, warp);
+    else if constexpr (V::Format::FORMAT == ATTND_WEIGHTS_MXFP4 && N == 8)
+        sum_few(sums, at, tile, warp);
     else if constexpr (V::Format::EXPANDS)
         sum_expanding<N>(sums, at, tile, warp);
     else
@@ -436,12 +522,18 @@ __global__ void __launch_bounds__(THREADS, V::NARROW ? 2 : 1)
     expert_gemm(const __grid_constant__ params p) {
     int warp = warp_index();
     if (warp == GROUP_WARPS && elect_one()) {
-        dynamic_shared<control>().ring.init(GROUP_THREADS + 1, GROUPS * GROUP_WARPS);
+        dynamic_shared<control>().ring.init(GROUP_THREADS + 1,
+                                            p.cluster_size * GROUPS * GROUP_WARPS);
+        for (mbarrier_t &drawn : dynamic_shared<control>().drawn)
+            mbarrier_init(&drawn, 1);
         mbarrier_fence_init();
         tma_prefetch_map(&p.w);
         tma_prefetch_map(&p.y);
     }
-    __syncthreads();
+    if (is_paired<V>(p))
+        cluster_sync();
+    else
+        __syncthreads();
     if (warp < GROUP_WARPS) {
         warpgroup_shrink_registers<V::LOADER_REGISTERS>();
         load_tiles<V>(p);
