@@ -19,7 +19,7 @@ if device == "cpu":  # where transformers would not offer FlashAttention
         needs.pop("cuda_min_major_version", None)
 
 torch.manual_seed(0)
-sizes = dict(vocab_size=99, hidden_size=256, intermediate_size=64, num_hidden_layers=2, initializer_range=0.2)
+sizes = dict(vocab_size=99, hidden_size=256, intermediate_size=64, num_hidden_layers=2, initializer_range=0.1)
 config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
 model = transformers.LlamaForCausalLM(config).to(device, torch.float16).eval()
 prompts = [torch.randint(3, 99, (length,)).tolist() for length in (5, 300, 41)]
@@ -35,7 +35,8 @@ for result in results.values():
     new = torch.tensor(result.generated_tokens, device=device)
     tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
     logits = model(tokens).logits[0, -9:-1]
-    assert (logits.amax(1) - logits[range(8), new]).max() < 0.2, "a token is not the best, nor nearly"
+    gaps = logits.amax(1) - logits[range(8), new]  # FP16 alone moves a logit by up to 0.02
+    assert gaps.max() < 0.05, f"after {len(result.prompt_ids)} tokens, the choices trail by {gaps}"
 """
 
 
