@@ -2,6 +2,8 @@
 #include "kernels/reference/prefill.h"
 #include "tests/support/kernel_test.h"
 
+#include <assert.h>
+
 enum { MAX_BATCH = 40, SAMPLES = 40 };
 
 typedef enum {
@@ -43,6 +45,7 @@ static attnd_attention_t random_attention(options_t options) {
 /* Up to three groups, whose members lie anywhere in the batch. A few have no tokens of their own.
  */
 static void add_shared_prefixes(prefill_case_t *c, int32_t *kv_lens, int32_t longest) {
+    assert(c->page_size > 0);
     attnd_shared_prefix_t *prefix;
     CHECK_OK(FIXTURE_ARRAY(test_fixture, prefix, c->batch_size));
     int32_t lengths[3], groups = (int32_t)min64(test_between(1, 3), c->batch_size);
