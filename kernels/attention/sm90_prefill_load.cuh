@@ -8,7 +8,7 @@ namespace prefill {
 /* One warp's side of the ring of K or of V. */
 template <typename C, bool Values, typename Trace>
 struct key_ring {
-    static constexpr bool VALUES = Values;
+    static constexpr bool VALUES = Values, FP8 = C::FP8;
     static constexpr int KEYS = C::KEYS, STAGES = Values ? C::V_STAGES : C::K_STAGES;
     static constexpr int DIM = Values ? C::DIM_V : C::DIM;
     /* What a step's copies fill. */
@@ -17,15 +17,21 @@ struct key_ring {
     const params &p;
     shared_storage<C> &shared;
     Trace &trace;
-    const bool evict_first = uniform(p.args.table.counts->evict_first[PREFILL_KERNEL]);
+    const l2_policy policy = uniform(p.args.table.counts->evict_first[PREFILL_KERNEL])
+                                 ? L2_EVICT_FIRST
+                                 : L2_EVICT_NORMAL;
     ring_cursor<STAGES> at = {};
 
     __device__ __forceinline__ const attnd_pool_t &pool() const {
         return Values ? p.args.tensors.v : p.args.tensors.k;
     }
 
+    __device__ __forceinline__ const CUtensorMap *map() const {
+        return Values ? &p.v : &p.k;
+    }
+
     __device__ __forceinline__ int first_column(const tile_t &tile) const {
-        return Values && DIM == 256 ? tile.column / (C::FP8 ? 2 : 1) : 0;
+        return Values && DIM == 256 ? uniform(tile.column) / (C::FP8 ? 2 : 1) : 0;
     }
 
     __device__ __forceinline__ landing_t &landing() const {
@@ -58,26 +64,59 @@ struct key_ring {
     }
 };
 
-/* Loads by TMA: one copy for each page and panel. Each lane looks up one page. */
+/* Loads dense KV by TMA: one copy for each panel. The loading warps share their schedulers with the
+ * softmax, which has no time to spare, so every instruction of a step counts here. */
 template <typename Ring>
-struct key_copier {
+struct dense_copier {
     Ring ring;
-    int64_t origin = 0; /* of the tile's head, and of its sequence in dense KV */
-    int next_page = 0;
+    int64_t origin = 0; /* of the tile's head and sequence */
+    int key_end = 0, column = 0;
 
     __device__ __forceinline__ void start(const tile_t &tile) {
-        origin = kv_head_of(ring.p.args.attention, tile) * ring.pool().head_stride +
-                 (ring.p.args.page_size ? 0 : tile.kv_start * ring.pool().token_stride);
+        origin = uniform(kv_head_of(ring.p.args.attention, tile)) * ring.pool().head_stride +
+                 uniform(tile.kv_start) * ring.pool().token_stride;
+        key_end = uniform(tile.key_end);
+        column = ring.first_column(tile);
+    }
+
+    __device__ __forceinline__ void load(const tile_t &, int step) {
+        int64_t stride = ring.pool().token_stride;
+        int key = step * Ring::KEYS;
+        clipped_rows rows(origin + key * stride, min(key_end - key, Ring::KEYS), Ring::KEYS,
+                          stride);
+        ring.open_stage();
+        if (elect_one()) {
+            if (ring.p.blocks == 2)
+                copy_first_box<true>(ring.landing(), ring.map(), rows, column, ring.landed(),
+                                     ring.policy);
+            else
+                copy_first_box<false>(ring.landing(), ring.map(), rows, column, ring.landed(),
+                                      ring.policy);
+        }
+        ring.close_stage();
+    }
+};
+
+/* Loads pages by TMA: one copy for each page and panel. Each lane looks up one page. */
+template <typename Ring>
+struct page_copier {
+    Ring ring;
+    int64_t origin = 0;                                /* of the tile's head */
+    int next_page = 0, next_token = 0, next_count = 0; /* this lane's copy in the next step */
+
+    __device__ __forceinline__ void start(const tile_t &tile) {
+        origin = kv_head_of(ring.p.args.attention, tile) * ring.pool().head_stride;
         look_up(tile, tile.first_step + max(tile.num_steps - 1, 0));
     }
 
     __device__ __forceinline__ void load(const tile_t &tile, int step) {
-        const params &p = ring.p;
-        clipped_rows own = own_rows(tile, step);
+        const attnd_pool_t &pool = ring.pool();
+        clipped_rows own(origin + next_page * pool.page_stride + next_token * pool.token_stride,
+                         next_count, ring.p.copy_rows, pool.token_stride);
         if (step > tile.first_step)
             look_up(tile, step - 1);
 
-        if (p.blocks == 2)
+        if (ring.p.blocks == 2)
             copy<true>(tile, own);
         else
             copy<false>(tile, own);
@@ -85,43 +124,26 @@ struct key_copier {
     }
 
   private:
-    __device__ __forceinline__ int own_key(int step) const {
-        return step * Ring::KEYS + min(lane_id() * ring.p.copy_rows, Ring::KEYS - 1);
-    }
-
-    /* This lane's copy in the step that was looked up last. */
-    __device__ __forceinline__ clipped_rows own_rows(const tile_t &tile, int step) const {
-        const attnd_pool_t &pool = ring.pool();
-        int key = own_key(step);
-        return {origin + next_page * pool.page_stride +
-                    ring.p.pages.remainder(key) * pool.token_stride,
-                count_rows(tile, key), ring.p.copy_rows, pool.token_stride};
-    }
-
-    /* The rows that the copy from `key` on reads; the rest become zeros. */
-    __device__ __forceinline__ int count_rows(const tile_t &tile, int key) const {
-        int rows = ring.p.copy_rows;
-        return key + rows > tile.key_begin ? min(max(tile.key_end - key, 0), rows) : 0;
-    }
-
+    /* Rows outside the tile's keys become zeros, and their pages are not followed. */
     __device__ __forceinline__ void look_up(const tile_t &tile, int step) {
-        int key = own_key(step);
-        next_page = ring.p.args.page_size && count_rows(tile, key) ? ring.page_of(tile, key) : 0;
+        int rows = ring.p.copy_rows;
+        int key = step * Ring::KEYS + min(lane_id() * rows, Ring::KEYS - 1);
+        next_count = key + rows > tile.key_begin ? min(max(tile.key_end - key, 0), rows) : 0;
+        next_token = ring.p.pages.remainder(key);
+        next_page = next_count ? ring.page_of(tile, key) : 0;
     }
 
     template <bool Multicast>
     __device__ __forceinline__ void copy(const tile_t &tile, const clipped_rows &own) {
-        const params &p = ring.p;
-        copy_pages<Multicast>(ring.landing(), Ring::VALUES ? &p.v : &p.k, own, p.copies,
-                              p.copy_rows, ring.landed(), uniform(ring.first_column(tile)),
-                              ring.evict_first ? L2_EVICT_FIRST : L2_EVICT_NORMAL,
+        copy_pages<Multicast>(ring.landing(), ring.map(), own, ring.p.copies, ring.p.copy_rows,
+                              ring.landed(), ring.first_column(tile), ring.policy,
                               [&] { ring.open_stage(); });
     }
 };
 
 /* Loads small pages by cp.async. Keys before the tile's first repeat that one, and are masked. */
 template <typename Ring>
-struct key_gatherer {
+struct page_gatherer {
     static constexpr int ROUNDS = (Ring::KEYS + 31) / 32;
     Ring ring;
     int64_t origin = 0;          /* of the tile's head and columns */
@@ -169,13 +191,15 @@ struct key_gatherer {
     }
 };
 
-/* Calls `use` with the loader that suits the pages. */
+/* Calls `use` with the loader that suits the pages. Dense KV is never FP8. */
 template <typename Ring, typename Use>
 __device__ __forceinline__ void with_loader(const Ring &ring, Use use) {
-    if (ring.p.copy_rows >= MIN_TMA_ROWS)
-        use(key_copier<Ring>{ring});
+    if (!Ring::FP8 && ring.p.args.page_size == 0)
+        use(dense_copier<Ring>{ring});
+    else if (ring.p.copy_rows >= MIN_TMA_ROWS)
+        use(page_copier<Ring>{ring});
     else
-        use(key_gatherer<Ring>{ring});
+        use(page_gatherer<Ring>{ring});
 }
 
 /* The groups always wait for one more K, so a step of zeros follows the last tile. */

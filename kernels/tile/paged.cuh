@@ -1,4 +1,4 @@
-/* Loading a tile of keys or values from pages. One whole warp calls each function.
+/* Loading a tile of keys or values from pages. One whole warp calls, unless it says otherwise.
  *
  * Callers look pages up one tile ahead, before they start the current tile's copies: a global load
  * returns only after the copies that its SM issued before it. */
@@ -25,44 +25,55 @@ struct pool_view {
     }
 };
 
+/* One thread. Copies a box to the rows of a Tile from `to` on, by TMA. With Multicast, both blocks
+ * of the cluster receive it and its signal. */
+template <bool Multicast, typename Tile>
+__device__ __forceinline__ void copy_box(char *to, const CUtensorMap *map, const clipped_rows &rows,
+                                         int column, mbarrier_t *full, l2_policy policy) {
+#pragma unroll
+    for (int i = 0; i < Tile::PANELS; i++) {
+        const int from[] = {column + i * Tile::PANEL_COLUMNS, rows.row, rows.low, rows.high};
+        if (Multicast)
+            tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11, policy);
+        else
+            tma_load(to + i * Tile::PANEL_BYTES, map, from, full, policy);
+    }
+}
+
+/* One thread. Copies a tile's first box, and makes `full` expect the whole tile. */
+template <bool Multicast, typename Tile>
+__device__ __forceinline__ void copy_first_box(Tile &tile, const CUtensorMap *map,
+                                               const clipped_rows &rows, int column,
+                                               mbarrier_t *full, l2_policy policy) {
+    copy_box<Multicast, Tile>(tile.panels[0], map, rows, column, full, policy);
+    mbarrier_arrive_expect(full, sizeof tile);
+    if (Multicast)
+        mbarrier_arrive_expect_remote(full, sizeof tile, cluster_rank() ^ 1);
+}
+
 /* By TMA, in `copies` boxes of `copy_rows` rows, each within a page. Lane i gives the rows of box i
- * in `own`. With Multicast, both blocks of the cluster receive the tile and its signal.
- * `await_room` is called as late as can be: each instruction after it delays the data. */
+ * in `own`. `await_room` is called as late as can be: each instruction after it delays the data. */
 template <bool Multicast, typename Tile, typename Await>
 __device__ __forceinline__ void
 copy_pages(Tile &tile, const CUtensorMap *map, const clipped_rows &own, int copies, int copy_rows,
            mbarrier_t *full, int column, l2_policy policy, Await await_room) {
-    int row, low, high;
-    char *to = tile.panels[0];
+    clipped_rows rows = own;
     auto take = [&](int lane) {
-        row = __shfl_sync(ALL_LANES, own.row, lane);
-        low = __shfl_sync(ALL_LANES, own.low, lane);
-        high = __shfl_sync(ALL_LANES, own.high, lane);
-    };
-    auto copy = [&] {
-#pragma unroll
-        for (int i = 0; i < Tile::PANELS; i++) {
-            const int from[] = {column + i * Tile::PANEL_COLUMNS, row, low, high};
-            if (Multicast)
-                tma_load_multicast(to + i * Tile::PANEL_BYTES, map, from, full, 0b11, policy);
-            else
-                tma_load(to + i * Tile::PANEL_BYTES, map, from, full, policy);
-        }
+        rows.row = __shfl_sync(ALL_LANES, own.row, lane);
+        rows.low = __shfl_sync(ALL_LANES, own.low, lane);
+        rows.high = __shfl_sync(ALL_LANES, own.high, lane);
     };
     take(0);
     await_room();
-    if (elect_one()) {
-        copy();
-        mbarrier_arrive_expect(full, sizeof tile);
-        if (Multicast)
-            mbarrier_arrive_expect_remote(full, sizeof tile, cluster_rank() ^ 1);
-    }
+    if (elect_one())
+        copy_first_box<Multicast>(tile, map, rows, column, full, policy);
+    char *to = tile.panels[0];
 #pragma unroll 2
     for (int lane = 1; lane < copies; lane++) {
         to += copy_rows * Tile::ROW_BYTES;
         take(lane);
         if (elect_one())
-            copy();
+            copy_box<Multicast, Tile>(to, map, rows, column, full, policy);
     }
 }
 
