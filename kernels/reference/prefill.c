@@ -144,7 +144,8 @@ static void read_key(const void *context, int32_t key, float *k, float *v) {
 
 attnd_status_t prefill_case_check(const prefill_case_t *c, int64_t samples) {
     const attnd_attention_t *a = &c->attention;
-    comparison_t o = compare_rows("o", ATTENTION_ROUNDINGS * unit_roundoff(a->dtype), 1e-6);
+    comparison_t o = compare_rows("o", ATTENTION_ROUNDINGS * unit_roundoff(a->dtype),
+                                  c->absolute_error ? c->absolute_error : 1e-6);
     comparison_t lse = compare_lse();
     int64_t rows = (int64_t)c->qo_indptr[c->batch_size] * a->num_q_heads;
     int32_t b = 0;

@@ -15,6 +15,7 @@ typedef struct {
     int32_t padding;   /* unused elements after each head's row; a multiple of 8 */
     bool with_sinks, with_lse;
     float q_deviation;                 /* default 1 */
+    double absolute_error;             /* that o may have on top of its rounding; default 1e-6 */
     const int32_t *kv_first, *kv_last; /* each optional, with a value for every row */
     attnd_bounds_t bounds;             /* if set, the lengths are on the device */
     /* Paged KV only. */

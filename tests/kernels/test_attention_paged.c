@@ -12,8 +12,13 @@ static const attnd_attention_t llama = {
 static prefill_case_t case_of(attnd_attention_t attention, int32_t batch_size,
                               const int32_t *q_lens, const int32_t *kv_lens) {
     attention.head_dim_v = attention.head_dim;
-    return (prefill_case_t){attention, batch_size,      q_lens,
-                            kv_lens,   .page_size = 16, .with_lse = true};
+    return (prefill_case_t){attention,
+                            batch_size,
+                            q_lens,
+                            kv_lens,
+                            .page_size = 16,
+                            .with_lse = true,
+                            .absolute_error = 1e-7};
 }
 
 static attnd_status_t run_case(void *context, void *stream) {

@@ -60,6 +60,7 @@ static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state
     }
     prefill_case_t *c = state;
     *c = (prefill_case_t){
+        .absolute_error = 1e-7,
         .attention = {.dtype = shape->kv_dtype == ATTND_FP16 ? ATTND_FP16 : ATTND_BF16,
                       .num_q_heads = shape->num_q_heads,
                       .num_kv_heads = shape->num_kv_heads,
