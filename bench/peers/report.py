@@ -107,22 +107,30 @@ def summary(tables: Sequence[Table]) -> str:
     )
 
 
+def _span(least: float, most: float) -> str:
+    return " to ".join(dict.fromkeys(f"{round(value, 1):,}" for value in (least, most)))
+
+
 def setup(tables: Sequence[Table]) -> str:
-    """Where each suite ran. Suites of one run share a line."""
-    lines: dict[str, None] = {}
+    """Where the suites ran. Runs on one kind of machine share a line, with the range of their ceilings."""
+    machines: dict[str, list[dict[str, float]]] = {}
     for run in (table.run for table in tables):
-        line = f"- {run.device}; {run.software}; {run.date}."
-        if run.ceilings:
+        ceilings = machines.setdefault(f"- {run.device}; {run.software}; {run.date}.", [])
+        ceilings += [run.ceilings] if run.ceilings else []
+    lines = []
+    for line, ceilings in machines.items():
+        if ceilings:
+            spans = {name: sorted(run[name] for run in ceilings) for name in ceilings[0]}
             line += (
-                " Ceilings in that run: {gb_per_s:,} GB/s streaming, and cuBLAS at 8,192³ with"
-                " {bf16_tflop_per_s:,} TFLOP/s in BF16 and {fp8_tflop_per_s:,} in FP8."
-                " An empty kernel reads {empty_kernel_us:.1f} µs."
-            ).format(**run.ceilings)
-        lines[line] = None
+                " Ceilings in those runs: {gb_per_s} GB/s streaming, and cuBLAS at 8,192³ with"
+                " {bf16_tflop_per_s} TFLOP/s in BF16 and {fp8_tflop_per_s} in FP8."
+                " An empty kernel reads {empty_kernel_us} µs."
+            ).format(**{name: _span(values[0], values[-1]) for name, values in spans.items()})
+        lines.append(line)
     if any(table.peers(True) for table in tables):
         versions = sorted({f"{row['peer'].split()[0]} `{row['version']}`" for row in recorded_rows()})
         note = "- † Recorded in a separate run on the same model of card, with pages in order"
-        lines[f"{note}: {', '.join(versions)}."] = None
+        lines.append(f"{note}: {', '.join(versions)}.")
     return "".join(f"{line}\n" for line in lines)
 
 
