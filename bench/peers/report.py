@@ -14,7 +14,7 @@ from ..engine import report as engine_report
 from ..models import report as models_report
 from ..serving import report as serving_report
 from .figures import draw_figures
-from .results import OURS, Result, Table, load_own_form, load_tables, recorded_rows, verdict
+from .results import OURS, YARDSTICKS, Result, Table, load_own_form, load_tables, recorded_rows, verdict
 
 _BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _OWN_TABLES = {"serving": serving_report.table, "models": models_report.table, "vllm": engine_report.table}
@@ -90,16 +90,18 @@ def _count(table: Table) -> str:
     return str(len(table.results)) + (f", **{failed} failed**" if failed else "")
 
 
+def _peers(table: Table) -> str:
+    others = [name for name in table.peers(False) if name not in YARDSTICKS]
+    return ", ".join(others + [f"{name} †" for name in table.peers(True)]) or _NOTHING
+
+
 def summary(tables: Sequence[Table]) -> str:
     """Geometric means, with the worst and the best case."""
     return _markdown(
         {
             "Table": [f"`{table.name}`" for table in tables],
             "Cases": [_count(table) for table in tables],
-            "Peers": [
-                ", ".join(t.peers(False) + [f"{name} †" for name in t.peers(True)]) or _NOTHING
-                for t in tables
-            ],
+            "Peers": [_peers(table) for table in tables],
             "Speed-up": [_spread(table.speedups(False)) for table in tables],
             "Speed-up †": [_spread(table.speedups(True)) for table in tables],
             "Ceiling": [_share(_mean(map(table.run.ceiling_share, table.results))) for table in tables],
