@@ -232,6 +232,23 @@ static attnd_status_t commit(request_t *r) {
     return ATTND_OK;
 }
 
+static int32_t first_pos_of(const lease_entry_t *entry) {
+    return entry->sequence ? entry->sequence->first_pos : 0;
+}
+
+/* A list that leaves out known pages cannot show that they have been freed since. */
+static void put_first_pos(text_t *text, const lease_t *lease) {
+    bool has_freed_rows = false;
+    for (int32_t i = 0; i < lease->num_entries; i++)
+        has_freed_rows |= first_pos_of(&lease->entries[i]) > 0;
+    if (!has_freed_rows)
+        return;
+    json_begin_array(text, "first_pos");
+    for (int32_t i = 0; i < lease->num_entries; i++)
+        json_put_int(text, NULL, first_pos_of(&lease->entries[i]));
+    json_end_array(text);
+}
+
 static void put_lease(text_t *text, const lease_t *lease, int64_t *first_pages) {
     const lease_entry_t *entries = lease->entries;
     int32_t count = lease->num_entries;
@@ -262,6 +279,7 @@ static void put_lease(text_t *text, const lease_t *lease, int64_t *first_pages) 
             json_put_ints(text, NULL, (int64_t[]){entries[i].copy_from, entries[i].pages[0]}, 2);
     json_end_array(text);
     json_put_ints(text, "first_pages", first_pages, (size_t)count);
+    put_first_pos(text, lease);
     json_end_object(text);
 }
 

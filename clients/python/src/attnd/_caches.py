@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ._calls import Awaiting, Blocking, Steps, call_delete, call_json, method, segment
 from ._codec import Input, Options, Reply, infer
+from ._prefixes import Tokens, prompt_fields
 from ._routes import Fields
 from ._sequences import AsyncSequence, Sequence, _Sequence, may_have_taken_effect
 from .errors import Conflict, InvalidArgument
@@ -54,6 +55,10 @@ class _Cache:
         self.num_pages: int = fields["num_pages"]
         self.page_size: int = fields["page_size"]
         self.metadata: str = fields.get("metadata", "")
+        self.prefix_cache: bool = fields.get("prefix_cache", False)
+        self.host_bytes: int = fields.get("host_bytes", 0)
+        self.disk_bytes: int = fields.get("disk_bytes", 0)
+        self.keep_tokens: int = fields.get("keep_tokens", 0)
         k_scale = fields.get("k_scale")
         v_scale = fields.get("v_scale", k_scale)  # an MLA cache has one for both parts
         layers = (s if isinstance(s, list) else [s] * self.num_layers for s in (k_scale, v_scale))
@@ -67,7 +72,7 @@ class _Cache:
 
     @method
     def info(self) -> Steps[Fields]:
-        """Its configuration, `free_pages` and `num_sequences`."""
+        """Its configuration, `free_pages`, `cached_pages` and `num_sequences`."""
         return call_json("GET", self._path)
 
     @method
@@ -83,6 +88,26 @@ class _Cache:
     def delete(self) -> Steps[None]:
         """Frees the cache and all of its sequences, for every client."""
         return call_delete(self._path, missing_ok=True)
+
+    @method
+    def match(
+        self,
+        tokens: Tokens | None = None,
+        *,
+        keys: abc.Iterable[str] | None = None,
+        salt: str | None = None,
+        to: _Sequence | None = None,
+    ) -> Steps[int]:
+        """The length of the longest published prefix of `tokens`, or of `keys`, a string for each page.
+
+        to: A new sequence of this cache, which then holds that prefix. Without it, only recency changes.
+        """
+        fields = prompt_fields(tokens, keys, self.page_size) | {"salt": salt}
+        if to is None:
+            return int((yield from call_json("POST", f"{self._path}/match", fields))["length"])
+        if not isinstance(to, _Sequence):
+            raise TypeError(f"to is {to!r:.60}; use a sequence from the cache's sequence()")
+        return (yield from self._own(to)[0]._match(fields))
 
     def _own(self, sequences: Sequences) -> list[_Sequence]:
         group = [sequences] if isinstance(sequences, _Sequence) else list(sequences)

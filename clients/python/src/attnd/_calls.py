@@ -66,12 +66,15 @@ def segment(name: object) -> str:
     return quote(str(name), safe="")
 
 
+def json_body(fields: dict[str, Any] | None) -> list[bytes]:
+    """Fields that are None are left out."""
+    return [] if fields is None else [to_json({k: v for k, v in fields.items() if v is not None}).encode()]
+
+
 def call_json(
     verb: str, path: str, fields: dict[str, Any] | None = None, is_repeatable: bool = True
 ) -> Steps[Any]:
-    """Fields that are None are left out."""
-    body = [] if fields is None else [to_json({k: v for k, v in fields.items() if v is not None}).encode()]
-    response = yield Call(verb, path, body, is_repeatable=is_repeatable)
+    response = yield Call(verb, path, json_body(fields), is_repeatable=is_repeatable)
     return json.loads(response.body or b"{}")
 
 

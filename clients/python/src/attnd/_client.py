@@ -41,6 +41,14 @@ class CacheOptions(TypedDict, total=False):
     rope_dim: int
     k_scale: float | Sequence[float]
     v_scale: float | Sequence[float]
+    prefix_cache: bool
+    """Published pages stay after their last sequence has gone, until their room is needed."""
+    host_bytes: int
+    """They are also kept in this much host memory."""
+    disk_bytes: int
+    """And in this much disk, under the daemon's --spill-dir."""
+    keep_tokens: int
+    """Frees the pages that lie this far behind a sequence's last write. Default: 0, which keeps all."""
 
 
 def _put_cache(kind: str, num_pages: int, options: CacheOptions) -> Steps[Fields]:

@@ -14,7 +14,8 @@ import secrets
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
-from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, method, to_json
+from ._calls import Awaiting, Blocking, Call, Steps, call_delete, call_json, json_body, method
+from ._prefixes import Tokens, prompt_fields
 from ._routes import Fields, send_file
 from .errors import AlreadyExists, AttndError, Fenced, SequenceNotFound
 
@@ -113,7 +114,7 @@ class _Sequence:
 
     @method
     def refresh(self) -> Steps[Fields]:
-        """Takes over the daemon's lengths and steps, and returns all that it says of the sequence."""
+        """Takes over the daemon's lengths and steps, and returns all that it says, such as `first_pos`."""
         return self._refresh()
 
     def _resume(self, claim: bool) -> Steps[Self]:
@@ -132,8 +133,7 @@ class _Sequence:
         yield from self._reconcile()
         fork = type(self)(self._cache, seq_id)
         if self.length or length:  # an empty sequence may not exist yet
-            fields = {"to": fork.id} if length is None else {"to": fork.id, "length": length}
-            call = Call("POST", f"{self._path}/fork", [to_json(fields).encode()])
+            call = Call("POST", f"{self._path}/fork", json_body({"to": fork.id, "length": length}))
             try:
                 fork._adopt(json.loads((yield call).body))
             except AlreadyExists:
@@ -141,6 +141,45 @@ class _Sequence:
                     raise
                 yield from fork._refresh()  # an attempt whose reply was lost made it
         return fork
+
+    def _match(self, fields: Fields) -> Steps[int]:
+        if self._unconfirmed and not self.length:  # an unanswered match or write may have created it
+            yield from call_delete(f"{self._path}?epoch={self.epoch}", missing_ok=True)
+        call = Call("POST", f"{self._cache._path}/match", json_body({**fields, "to": self.id}))
+        was_empty = not self.length
+        try:
+            self._lengths = int(json.loads((yield call).body)["length"])
+            self._unconfirmed.clear()
+        except BaseException as error:
+            if was_empty and isinstance(error, AlreadyExists) and call.attempts_lost:
+                yield from self._refresh()  # an attempt whose reply was lost made it
+                return self.length
+            if was_empty and may_have_taken_effect(error):
+                self._leave_unconfirmed(0)
+            raise
+        return self.length
+
+    @method
+    def publish(
+        self,
+        tokens: Tokens | None = None,
+        *,
+        keys: Iterable[str] | None = None,
+        salt: str | None = None,
+        start: int = 0,
+    ) -> Steps[int]:
+        """Lets `match` find its whole pages under `tokens`, or under `keys`, a string for each page.
+
+        Returns the length that can now be found. The daemon trusts that the rows are those tokens'.
+
+        start: A multiple of the page size. The list begins there, after pages that this sequence has
+            published or matched, whose salt carries on.
+        """
+        yield from self._reconcile()
+        limit = max(self._shortest - start, 0) if self._unconfirmed else None
+        fields = prompt_fields(tokens, keys, self._cache.page_size, limit)
+        fields.update(salt=salt, start=start, epoch=self.epoch)
+        return int((yield from call_json("POST", f"{self._path}/publish", fields))["length"])
 
     @method
     def truncate(self, length: int) -> Steps[None]:

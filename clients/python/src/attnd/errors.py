@@ -109,6 +109,16 @@ class DeadlineExceeded(AttndError, code="deadline_exceeded"):
 class OutOfPages(AttndError, code="out_of_pages"):
     """The cache is full."""
 
+    @property
+    def pages_needed(self) -> int | None:
+        """How many more pages the request needed. None if the daemon did not say."""
+        return self.details.get("pages_needed")
+
+    @property
+    def free_pages(self) -> int | None:
+        """How many the cache had free. None if the daemon did not say."""
+        return self.details.get("free_pages")
+
 
 class OutOfMemory(AttndError, code="out_of_memory"):
     """The device's memory is used up."""

@@ -20,10 +20,12 @@ def runs(starts: Integers, counts: Integers) -> Integers:
 class PageTable:
     """Sequence b lists its pages in `indices` from starts[b] on, with room to grow behind them."""
 
-    def __init__(self, num_sequences: int) -> None:
+    def __init__(self, num_sequences: int, page_size: int) -> None:
         self.indices: NDArray[np.int32] = np.zeros(0, np.int32)
         self.starts: Integers = np.zeros(num_sequences, np.int64)
-        self._room = self.starts
+        self.first_pos: Integers = self.starts
+        """The first row that each sequence still has."""
+        self._room, self._page_size = self.starts, page_size
 
     def update(self, lease: dict[str, Any]) -> None:
         """Takes a lease's lists, each of which may leave out its first pages."""
@@ -36,10 +38,15 @@ class PageTable:
             self.starts, self.indices = self._room.cumsum() - self._room, np.zeros(self._room.sum(), np.int32)
             self.indices[runs(self.starts, kept)] = known
         self.indices[runs(self.starts + kept, counts)] = lease["kv_indices"]
+        if "first_pos" in lease:  # a window may have freed pages that the lists leave out
+            first_pos = np.array(lease["first_pos"], np.int64)
+            before, now = self.first_pos // self._page_size, first_pos // self._page_size
+            self.indices[runs(self.starts + before, (now - before).clip(0))] = -1
+            self.first_pos = first_pos
 
-    def slots(self, positions: Integers, counts: Integers, page_size: int) -> Integers:
+    def slots(self, positions: Integers, counts: Integers) -> Integers:
         """Where tokens go, of which the first counts[0] are sequence 0's, and so forth."""
-        pages: Integers = self.indices[np.repeat(self.starts, counts) + positions // page_size].astype(
-            np.int64
-        )
-        return pages * page_size + positions % page_size
+        page, row = np.divmod(positions, self._page_size)
+        pages = self.indices[np.repeat(self.starts, counts) + page].astype(np.int64)
+        slots: Integers = pages * self._page_size + row
+        return slots

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import kernels
 from .._caches import Cache, Counts, Sequences, one_for_each
 from .._sequences import _Sequence, may_have_taken_effect
-from ..errors import AttndError, Fenced, InvalidArgument
+from ..errors import AttndError, Conflict, Fenced, InvalidArgument
 from ..kernels._layers import PagedLayers, layout_of
 from ._channel import Channel
 from ._pages import Integers, PageTable, runs
@@ -53,6 +53,11 @@ class Step:
         """Where each sequence's pages begin in `kv_indices`."""
         return self._pages.starts
 
+    @property
+    def first_pos(self) -> Integers:
+        """The first row that each sequence still has. `keep_tokens` has freed those before it."""
+        return self._pages.first_pos
+
     @functools.cached_property
     def batch(self) -> kernels.PagedBatch:
         return kernels.PagedBatch(self.kv_starts, self.kv_lens, np.append(0, self.counts.cumsum()))
@@ -73,9 +78,7 @@ class Step:
 
     @functools.cached_property
     def _slots(self) -> Tensor:
-        return self._upload(
-            self._pages.slots(runs(self.start_pos, self.counts), self.counts, self._cache.page_size)
-        )
+        return self._upload(self._pages.slots(runs(self.start_pos, self.counts), self.counts))
 
     def _upload(self, values: np.ndarray[Any, Any]) -> Tensor:
         return torch.from_numpy(values).to(self._pools.device, non_blocking=True)
@@ -104,6 +107,19 @@ class Step:
         if len(k) != len(self._slots):
             raise ValueError(
                 f"there are {len(k)} new rows, and the step's counts add up to {len(self._slots)}"
+            )
+
+    def _check_window(self, window_left: int | None) -> None:
+        """The daemon's rule for a request. A kernel would read another sequence's rows, or none at all."""
+        if not self.first_pos.any():
+            return
+        first_read = 0 if window_left is None or window_left < 0 else (self.start_pos - window_left).clip(0)
+        if len(at_fault := np.flatnonzero((first_read < self.first_pos) & (self.counts > 0))):
+            raise Conflict(
+                f"keep_tokens has freed the rows of {self._sequences[at_fault[0]]} before "
+                f"{self.first_pos[at_fault[0]]}, and window_left is {window_left}; "
+                "use one below keep_tokens, or write the sequence again from 0",
+                seq_ids=[self._sequences[index].id for index in at_fault],
             )
 
     def _check_all_appended(self) -> None:
@@ -162,6 +178,7 @@ class Step:
         key = q.dtype, q.shape[1], *options.items()
         plan: kernels.PagedAttentionPlan | None = self._plans.get(key)
         if plan is None:
+            self._check_window(options.get("window_left"))
             k_pool, v_pool = self._layer(0)
             _, page_size, heads, dim = k_pool.shape
             plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
@@ -198,6 +215,7 @@ class Step:
             raise ValueError("kpe is given without ckv; give both or neither")
         key = q_nope.dtype, q_nope.shape[1], sm_scale, causal
         if (plan := self._plans.get(key)) is None:
+            self._check_window(None)
             plan = self._spare_plans.get(key) or kernels.MlaPlan(self._pools.device)
             self._plans[key] = plan.plan(
                 self.batch,
@@ -276,7 +294,8 @@ class Step:
         if start_pos is None:  # a frontend that died within a step may have left some layers longer
             start_pos = [sequence._shortest for sequence in self._sequences]
         starts, new = self._numbers("start_pos", start_pos), self._numbers("counts", counts)
-        self._pages, self._leased_from, self._leased_to = PageTable(len(starts)), starts, starts + new
+        self._pages = PageTable(len(starts), self._cache.page_size)
+        self._leased_from, self._leased_to = starts, starts + new
         try:
             lease = self._channel.ask("POST", self._path, self._request(starts, new))
         except BaseException as error:
