@@ -49,7 +49,10 @@ class Engine:
             num_layers=len(model.layers),
             num_kv_heads=model.kv_heads,
             head_dim=model.head_dim,
+            prefix_cache=True,
         )
+        self.salt: str | None = None
+        """Conversations share prefixes, across processes too, only under the same one."""
         self.mapped = self.cache.map()
         if self.mapped.device != model.device:
             raise ValueError(f"the daemon is on {self.mapped.device}, and the model on {model.device}")
@@ -111,6 +114,9 @@ class Engine:
     def step(self) -> list[Conversation]:
         """Runs the model once, and returns the conversations whose replies are now complete."""
         batch = self.running()[: self.batch_limit]
+        for conversation in batch:
+            if not conversation.sequence.length:
+                self._match(conversation)
         starts, spare, chunks = [c.num_cached for c in batch], MAX_TOKENS_PER_STEP - len(batch), []
         for conversation, start in zip(batch, starts, strict=True):
             chunks.append(conversation.tokens[start : start + 1 + spare])
@@ -131,9 +137,19 @@ class Engine:
             (c, token) for c, token in zip(batch, sampled, strict=True) if c.sequence.length == len(c.tokens)
         ]
         self._record([{"name": conversation.name, "tokens": [token]} for conversation, token in at_end])
+        for conversation, chunk in zip(batch, chunks, strict=True):
+            has_prefilled = len(chunk) > 1 and len(conversation.tokens) > conversation.reply_start
+            if has_prefilled or not conversation.is_running:
+                conversation.sequence.publish(conversation.tokens, salt=self.salt)
         if done := [conversation for conversation in batch if not conversation.is_running]:
             self.batch_limit = MAX_BATCH
         return done
+
+    def _match(self, conversation: Conversation) -> None:
+        """The last token is left to compute, for its logits. A sequence that has been emptied to make room
+        still exists, and keeps its claim, so it is prefilled again."""
+        with contextlib.suppress(attnd.AlreadyExists, attnd.OutOfPages):
+            self.cache.match(conversation.tokens[:-1], salt=self.salt, to=conversation.sequence)
 
     def _logits(self, step: Step, tokens: list[int]) -> torch.Tensor:
         """Of each sequence's last row."""

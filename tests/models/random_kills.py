@@ -35,6 +35,7 @@ def frontend(run, number, steps, kills_are_over):
     rounds = []
     while not rounds or (number in SURVIVORS and not kills_are_over.value):
         rng = random.Random(number)
+        engine.salt = f"{run} {number} {len(rounds)}"  # a shorter prefill would be rounded differently
         for name, length in (("a", 70), ("b", 3), ("c", 20)):
             prompt = [rng.randrange(200) for _ in range(length)]
             if name not in engine.conversations:

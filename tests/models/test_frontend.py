@@ -77,6 +77,32 @@ def test_conversations_come_and_go_with_transformers_tokens(
         assert any(graph.graph for graph in engine.graphs.values()) == (device == "cuda")
 
 
+def test_another_frontend_prefills_only_what_is_new(daemon, device, tmp_path):
+    model, (prompt, more) = save_checkpoint(tmp_path), prompts(3, 120, 5)
+    first, second = (start(tmp_path, daemon, device, "prefixes", journal) for journal in ("1", "2"))
+
+    def prefilled(engine, name, tokens):
+        engine.num_prefilled = 0
+        engine.submit(name, tokens, 12)
+        while engine.running():
+            engine.step()
+        assert_greedy(model, engine.conversations[name])
+        return engine.num_prefilled + 1
+
+    with first.cache, first.mapped, second.mapped:
+        first.submit("a", prompt, 12)
+        first.step()
+        assert prefilled(second, "the prompt", prompt[:70] + more) == 75 - 64
+        while first.running():
+            first.step()
+        chat = first.conversations["a"].tokens
+        first.end("a")
+        assert prefilled(second, "the reply too", chat + more) == 137 - 128
+        assert prefilled(second, "whole pages", chat[:128]) == 64
+        second.salt = "another tenant"
+        assert prefilled(second, "apart", chat) == 132
+
+
 def test_a_full_cache_delays_conversations_and_loses_none(daemon, device, tmp_path):
     model = save_checkpoint(tmp_path)
     engine = start(tmp_path, daemon, device, "small", max_tokens=192)
