@@ -103,7 +103,10 @@ class Endpoint:
         if response.status != 503 or not self.may_retry(call, attempt):
             error = error_from_reply(response.status, response.body)
             error.may_have_taken_effect |= call.attempts_lost > 0
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # a cycle through this frame would keep the callers' sequences from being freed
         asked = response.headers.get(b"retry-after", b"")
         return min(int(asked), 30) * random.uniform(1, 1.25) if asked.isdigit() else _back_off(attempt)
 

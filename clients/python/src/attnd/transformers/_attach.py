@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache as TransformersCache
 
 from .._arrays import torch_dtype
@@ -20,8 +20,9 @@ from .._client import Client
 from ..errors import OutOfPages
 from ._attention import ForwardPass
 from ._dispatch import IMPLEMENTATION, PAST_NAMES, past_keyword
+from ._generation import Generation, check_salt
 from ._past import Past
-from ._probe import Layout, probe
+from ._probe import Layout, probe, window_of
 from ._refusals import refuse
 from ._storage import LATENT_DIM, ROPE_DIM, Storage, map_storage, open_storage
 
@@ -74,6 +75,24 @@ def _keep_latents(undo: contextlib.ExitStack, model: Any) -> list[torch.nn.Modul
     return modules
 
 
+def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    wrapped = getattr(owner, name)
+    _override(undo, owner, name, functools.update_wrapper(functools.partial(wrapper, wrapped), wrapped))
+
+
+def _wrap_generation(
+    undo: contextlib.ExitStack, model: Any, decoder: Any, prefix_cache: bool, salt: str | None
+) -> None:
+    """The model may be a wrapper, as PEFT's is, that adds hooks before it calls the real `generate`."""
+    inner = next((m for m in model.modules() if isinstance(m, GenerationMixin)), None)
+    if inner is not None:
+        generation = Generation(inner, decoder, prefix_cache, salt)
+        _wrap(undo, inner, "forward", generation.forward)
+        _wrap(undo, inner, "generate", generation.generate)
+    elif prefix_cache:
+        raise refuse("prefix_cache on a model that has no generate")
+
+
 class Attachment:
     """A model's tie to a daemon. Leaving a `with` block detaches it."""
 
@@ -102,19 +121,14 @@ class Attachment:
         self._unused_pasts: weakref.WeakSet[Past] = weakref.WeakSet()
         """Those that outputs carry unasked, and that nobody has continued yet."""
         undo.callback(self._evict_unused_pasts)
-        self._wrap(undo, layout.decoder, "forward", self._forward)
+        _wrap(undo, layout.decoder, "forward", self._forward)
         if hasattr(model, "generate"):
-            self._wrap(undo, model, "generate", self._generate)
+            _wrap(undo, model, "generate", self._generate)
         self._undo = undo.pop_all()
 
     def __repr__(self) -> str:
         reason = f", reason={self.reason!r}" if self.reason else ""
         return f"Attachment(cache={self.cache.name!r}, path={self.path!r}{reason})"
-
-    @staticmethod
-    def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        wrapped = getattr(owner, name)
-        _override(undo, owner, name, functools.update_wrapper(functools.partial(wrapper, wrapped), wrapped))
 
     def _evict_unused_pasts(self) -> bool:
         pasts = list(self._unused_pasts)
@@ -187,7 +201,7 @@ class Attachment:
         """
         ids = list(seq_ids)
         first, *others = [(cache, [cache.resume(seq_id, claim) for seq_id in ids]) for cache in self.caches]
-        return Past(*first, *others, num_layers=self._num_layers)
+        return Past(*first, *others, num_layers=self._num_layers, window=self._layout.window)
 
     def detach(self) -> None:
         """Gives the model its own attention back, and deletes the cache unless it has a name."""
@@ -210,6 +224,10 @@ def attach(
     kv_dtype: Any = None,
     page_size: int | None = None,
     path: Literal["auto", "mapped", "http"] = "auto",
+    prefix_cache: bool = False,
+    salt: str | None = None,
+    free_windows: bool = False,
+    max_window_tokens: int | None = None,
     **cache_options: Any,
 ) -> Attachment:
     """Creates a cache for the model in the daemon, and makes its layers attend there.
@@ -221,21 +239,31 @@ def attach(
     kv_dtype: "FP8_E4M3" halves the cache. Default: `dtype`.
     path: "mapped" computes here on the daemon's memory, and "http" sends each layer to the daemon.
         "auto" maps the cache if it can.
-    cache_options: For `Client.create_cache`, such as ttl_s, k_scale and v_scale.
+    prefix_cache: `generate` starts from the longest prefix that the cache holds, and publishes its own.
+    salt: Only calls with the same one share prefixes. `generate` takes a `salt` too.
+    free_windows: Layers with a window get a cache of their own, which frees the pages behind it.
+    max_window_tokens: What that cache holds. Default: four windows or 4,096, within `max_tokens`.
+    cache_options: For `Client.create_cache`, such as ttl_s, k_scale, v_scale, host_bytes and disk_bytes.
     """
     config = model.config.get_text_config(decoder=True)
     _check_model(model, config)
     if path not in ("auto", "mapped", "http"):
         raise ValueError(f'path is {path!r}; use "auto", "mapped" or "http"')
+    check_salt(salt, prefix_cache)
+    if not free_windows and (max_window_tokens is not None or cache_options.get("keep_tokens")):
+        raise ValueError("max_window_tokens and keep_tokens need free_windows=True")
     usual = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
     with contextlib.ExitStack() as undo:
         _replace_attention(undo, model, config)
         if config._attn_implementation != IMPLEMENTATION:
             raise refuse("a model whose attention cannot be replaced")
-        layout = probe(model, config.num_hidden_layers, _keep_latents(undo, model))
-        cache_options.update(dtype=kv_dtype or dtype, page_size=page_size)
+        window = window_of(config) if free_windows else 0
+        layout = probe(model, config.num_hidden_layers, _keep_latents(undo, model), window)
+        if prefix_cache or layout.window:
+            _wrap_generation(undo, model, layout.decoder, prefix_cache, salt)
+        cache_options.update(dtype=kv_dtype or dtype, page_size=page_size, prefix_cache=prefix_cache or None)
         options = {key: value for key, value in cache_options.items() if value is not None}
-        storage = open_storage(client, layout, name, max_tokens, usual, options)
+        storage = open_storage(client, layout, name, max_tokens, max_window_tokens, usual, options)
         for each in storage:
             if not name:
                 undo.callback(each.cache.delete)

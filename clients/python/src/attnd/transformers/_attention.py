@@ -57,7 +57,7 @@ class ForwardPass:
             if window and mask.num_old >= window:  # transformers' own cache would have dropped keys
                 raise refuse("a context longer than a sliding_window that the model's mask leaves out")
         self._real, new = mask.real, mask.real[:, mask.num_old :]
-        self._rows = _Rows(new)
+        self._rows, self._past.was_causal = _Rows(new), True
         start_pos, counts = self._past.begin_rows(mask.real, mask.num_old), new.sum(1).tolist()
         places = [
             (storage.cache, storage.mapping_on(device), [row[index] for row in self._past.rows])
@@ -102,6 +102,9 @@ class ForwardPass:
         if not self._steps:
             self._begin(mask, query.device)
         scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
+        self._past.was_causal &= scores["causal"]
+        if "kv_first" in scores and self._storage[layer.cache].cache.keep_tokens:
+            scores["window_left"] = mask.reach  # which tells the daemon that no freed row is read
         if softcap:
             scores["logits_soft_cap"] = softcap
         if s_aux is not None:

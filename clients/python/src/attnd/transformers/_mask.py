@@ -59,6 +59,7 @@ class Mask:
             raise refuse("a custom attention mask, or one that does not span the old and new tokens")
         return real
 
+    @functools.cached_property
     def _runs(self) -> torch.Tensor:
         """[4, new real tokens]: the position of each, of its first and last key, and how many it sees.
 
@@ -88,19 +89,24 @@ class Mask:
         return torch.cat(runs, 2).cpu()[:, self.real[:, self.num_old :]]
 
     @functools.cached_property
+    def reach(self) -> int:
+        """How far back any new token sees."""
+        position, first, _, _ = self._runs
+        return int((position - first).max())
+
+    @functools.cached_property
     def rules(self) -> dict[str, Any]:
         """The arguments of `paged_attention` that say which keys a row sees."""
         if self.is_plainly_causal:
             return {"causal": True}
-        position, first, last, count = self._runs()
+        position, first, last, count = self._runs
         if not torch.equal(count, last - first + 1):
             raise refuse("a mask under which a token's keys are not one unbroken run")
         if torch.equal(last, position):
             if not first.any():
                 return {"causal": True}
-            window_left = int((position - first).max())
-            if torch.equal(first, (position - window_left).clamp(min=0)):
-                return {"causal": True, "window_left": window_left}
+            if torch.equal(first, (position - self.reach).clamp(min=0)):
+                return {"causal": True, "window_left": self.reach}
         kv_first, kv_last = (bound.to(self._device, torch.int32) for bound in (first, last))
         return {"causal": bool((last <= position).all()), "kv_first": kv_first, "kv_last": kv_last}
 

@@ -13,7 +13,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from .._caches import Cache
 from .._sequences import Sequence
-from ..errors import AttndError, Fenced, OutOfPages
+from ..errors import AttndError, Conflict, Fenced, OutOfPages
 from ._steps import Steps
 
 Row = list[Sequence]
@@ -98,14 +98,22 @@ class Past(Columns):
         sequences: Iterable[Sequence] = (),
         *others: tuple[Cache, Iterable[Sequence]],
         num_layers: int = 0,
+        window: int = 0,
     ) -> None:
-        """A model whose layers differ in shape has `others`: further caches, each with its sequences."""
+        """A model whose layers differ in shape has `others`: further caches, each with its sequences.
+
+        window: How many keys a token sees, at most, in those of the caches that have `keep_tokens`.
+        """
         super().__init__(max(num_layers, cache.num_layers))
         self.cache = cache
         self.caches = [cache, *(other for other, _ in others)]
         self.rows = [list(row) for row in zip(sequences, *(more for _, more in others), strict=True)]
         self.steps = Steps()
-        self._was_evicted = False
+        self.tokens: torch.Tensor | None = None
+        """Those of the first columns, while `generate` is publishing them."""
+        self.was_causal = True
+        """Whether no token of the last pass saw a later one."""
+        self._window, self._was_evicted = window, False
         # A frontend that died within a step has written some layers and not others.
         lengths = torch.tensor([min(min(s.lengths) for s in row) for row in self.rows], dtype=torch.long)
         columns = int(lengths.max()) if self.rows else 0
@@ -141,6 +149,16 @@ class Past(Columns):
         self._require_held()
         self.steps.commit()
 
+    def _require_window(self, sequence: Sequence, length: int) -> None:
+        """The token that follows a cut to `length` must still find its keys."""
+        first_pos = sequence.refresh()["first_pos"] if length and sequence._cache.keep_tokens else 0
+        if first_pos and length < (shortest := first_pos + self._window - 1):
+            raise Conflict(
+                f"free_windows has freed the keys that a context of {length} tokens needs; "
+                f"crop to {shortest} or more, or attach with a larger keep_tokens",
+                seq_ids=[sequence.id],
+            )
+
     def begin_rows(self, real: torch.Tensor, num_old: int) -> list[int]:
         """Checks a step's padding against what is stored, and returns each sequence's position."""
         self._require_held()
@@ -160,7 +178,8 @@ class Past(Columns):
     def fork(self) -> Past:
         """A second context that shares this one's pages until either is written."""
         self._require_committed()
-        fork = Past(self.cache, (), *((cache, ()) for cache in self.caches[1:]), num_layers=len(self))
+        others = ((cache, ()) for cache in self.caches[1:])
+        fork = Past(self.cache, (), *others, num_layers=len(self), window=self._window)
         fork.rows += map(_fork, self.rows)
         fork.set_real(self.real)
         return fork
@@ -181,15 +200,25 @@ class Past(Columns):
         self._was_evicted = False
         self.batch_select_indices(torch.zeros(0, dtype=torch.long))
         self.set_real(self.real[:, :0])
+        self.tokens = None
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -n columns, or keeps the first n."""
         self._require_committed()
-        self.set_real(self.real[:, : tokens_to_remove or None])
-        for row, length in zip(self.rows, self.real.sum(1).tolist(), strict=True):
-            for sequence in row:
-                if sequence.length > length:
-                    sequence.truncate(length)
+        real = self.real[:, : tokens_to_remove or None]
+        cuts = [
+            (sequence, length)
+            for row, length in zip(self.rows, real.sum(1).tolist(), strict=True)
+            for sequence in row
+            if sequence.length > length
+        ]
+        for sequence, length in cuts:
+            self._require_window(sequence, length)
+        self.set_real(real)
+        if self.tokens is not None:
+            self.tokens = self.tokens[:, : real.shape[1]]
+        for sequence, length in cuts:
+            sequence.truncate(length)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """A row that is chosen again is forked, and one that is not chosen is deleted."""
@@ -198,6 +227,8 @@ class Past(Columns):
         unused = dict(enumerate(self.rows))
         self.rows[:] = [unused.pop(i) if i in unused else _fork(self.rows[i]) for i in chosen.tolist()]
         self.real = self.real[chosen]
+        if self.tokens is not None:
+            self.tokens = self.tokens[chosen]
         _delete(unused.values())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ different head sizes, or reuse another layer's keys.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,8 @@ class Shape(NamedTuple):
     num_heads: int
     k_dim: int
     v_dim: int
+    window: int = 0
+    """If the pages behind it are to be freed, the most keys that a token sees."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Layout:
     shapes: list[Shape]
     layers: list[Layer]
 
+    @property
+    def window(self) -> int:
+        return max(shape.window for shape in self.shapes)
+
     def num_layers(self, cache: int) -> int:
         return sum(layer.writes and layer.cache == cache for layer in self.layers)
 
@@ -54,14 +61,21 @@ class Layout:
 class _Recorder(Columns):
     """Both the cache and the attention function of one forward pass."""
 
-    def __init__(self, num_layers: int, latent_modules: list[torch.nn.Module], num_old: int) -> None:
+    def __init__(
+        self,
+        num_layers: int,
+        latent_modules: list[torch.nn.Module],
+        num_old: int,
+        finds_windows: bool = False,
+    ) -> None:
+        """finds_windows: A layer that no longer sees the first key has a window of `num_old`."""
         super().__init__(num_layers)
         self.set_real(torch.ones(1, num_old, dtype=torch.bool))
         self._updated: set[int] = set()
         self.shapes: list[Shape] = []
         self.calls: list[Layer] = []
         self._written: list[tuple[torch.Tensor, torch.Tensor, Layer]] = []
-        self._latent_modules, self._num_old = latent_modules, num_old
+        self._latent_modules, self._num_old, self._finds_windows = latent_modules, num_old, finds_windows
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -96,6 +110,10 @@ class _Recorder(Columns):
         if is_latent:
             check_absorbable(module.kv_b_proj, torch.ones_like(key))  # the token's own may be zeros
         shape = Shape("mla" if is_latent else "gqa", key.shape[1], key.shape[3], value.shape[3])
+        if source:
+            shape = self.shapes[source.cache]
+        elif self._finds_windows and check_mask(attention_mask).reach < self._num_old:
+            shape = shape._replace(window=self._num_old)
         if shape not in self.shapes:
             self.shapes.append(shape)
         cache = self.shapes.index(shape)
@@ -122,14 +140,23 @@ def _record(model: Any, recorder: _Recorder, count: int) -> _Recorder:
     return recorder
 
 
-def probe(model: Any, num_layers: int, latent_modules: list[torch.nn.Module]) -> Layout:
-    """The model's attention must be attnd's already."""
+def window_of(config: Any) -> int:
+    """The longest window or chunk that a configuration names, or 0 if no context can outgrow one."""
+    sizes = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    longest = getattr(config, "max_position_embeddings", None) or math.inf
+    return max((size for size in sizes if isinstance(size, int) and size < longest), default=0)
+
+
+def probe(model: Any, num_layers: int, latent_modules: list[torch.nn.Module], window: int = 0) -> Layout:
+    """The model's attention must be attnd's already. Layers within `window` get their own shapes."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
         prompt = _record(model, _Recorder(num_layers, latent_modules, num_old=0), 2)
-        step = _record(model, _Recorder(num_layers, latent_modules, num_old=2), 1)
+        step = found = _record(model, _Recorder(num_layers, latent_modules, num_old=2), 1)
+        if window:
+            found = _record(model, _Recorder(num_layers, latent_modules, window, finds_windows=True), 1)
     finally:
         for module in training:
             module.training = True
@@ -139,4 +166,4 @@ def probe(model: Any, num_layers: int, latent_modules: list[torch.nn.Module]) ->
         raise refuse("a model whose layers change from step to step")
     modules = {layer.module for layer in step.calls}
     holders = [m for m in model.modules() if isinstance(m, PreTrainedModel) and modules <= set(m.modules())]
-    return Layout(holders[-1], step.shapes, step.calls)
+    return Layout(holders[-1], found.shapes, found.calls)

@@ -20,7 +20,9 @@ LATENT_DIM, ROPE_DIM = 512, 64
 _MAX_HEAD_DIM = 512
 _DIM_FIELDS = {"gqa": ("head_dim", "head_dim_v"), "mla": ("latent_dim", "rope_dim")}
 _DEFAULT_TOKENS = 16384
-_KEPT = "page_size", "k_scale", "v_scale", "ttl_s"
+_KEPT = "page_size", "k_scale", "v_scale", "ttl_s", "prefix_cache", "host_bytes", "disk_bytes"
+_REWIND_TOKENS = 64
+_DEFAULT_WINDOWS, _MIN_WINDOW_TOKENS = 4, 4096
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -98,6 +100,39 @@ def _own_scales(layout: Layout, cache: int, options: Fields) -> Fields:
     return own
 
 
+def _own_tiers(layout: Layout, cache: int, options: Fields) -> Fields:
+    """The caches divide each tier so that all hold the same number of tokens."""
+    widths = [
+        layout.num_layers(index) * shape.num_heads * (shape.k_dim + shape.v_dim)
+        for index, shape in enumerate(layout.shapes)
+    ]
+    tiers = {"host_bytes", "disk_bytes"} & options.keys()
+    return {name: options[name] * widths[cache] // sum(widths) for name in tiers}
+
+
+def _keep_tokens(shape: Shape, page_size: int, asked: int | None) -> int:
+    """A match ends at a page's end, and is then cut to where the prompt needs it; hence the extra page."""
+    if asked and asked < shape.window + page_size:
+        raise ValueError(
+            f"keep_tokens is {asked}; use at least the window and a page, {shape.window + page_size}"
+        )
+    return _round_up(asked or shape.window + max(page_size, _REWIND_TOKENS), page_size)
+
+
+def _num_pages(
+    fields: Fields, existing: Fields, max_tokens: int | None, max_window_tokens: int | None
+) -> int:
+    keep_tokens = fields.get("keep_tokens")
+    tokens = max_window_tokens if keep_tokens else max_tokens
+    if tokens is None:
+        if existing:
+            return int(existing["num_pages"])
+        tokens = _DEFAULT_TOKENS if max_tokens is None else max_tokens
+        if keep_tokens:
+            tokens = min(tokens, max(_DEFAULT_WINDOWS * keep_tokens, _MIN_WINDOW_TOKENS))
+    return int(-(-tokens // fields["page_size"]))
+
+
 def _identity(layout: Layout) -> str:
     config = layout.decoder.config
     settings = [getattr(config, name, None) for name in ("rope_parameters", "sliding_window")]
@@ -116,6 +151,7 @@ def open_storage(
     layout: Layout,
     name: str | None,
     max_tokens: int | None,
+    max_window_tokens: int | None,
     dtype: torch.dtype,
     options: Fields,
 ) -> list[Storage]:
@@ -123,7 +159,7 @@ def open_storage(
     far as `max_tokens` and `options` leave that open; `dtype` is for those that do not."""
     if name and "metadata" not in options:
         options["metadata"] = _identity(layout)
-    storage = []
+    storage, keep_tokens = [], options.pop("keep_tokens", None)
     with contextlib.ExitStack() as on_failure:
         for index, shape in enumerate(layout.shapes):
             own_name = f"{name}.{index}" if name and index else name
@@ -134,10 +170,13 @@ def open_storage(
                 **_shape_fields(shape, existing),
             }
             fields |= {key: existing[key] for key in _KEPT if key in existing}
-            fields |= options | _own_scales(layout, index, options)
+            fields |= options | _own_scales(layout, index, options) | _own_tiers(layout, index, options)
             fields |= {"name": own_name, "num_layers": layout.num_layers(index)}
-            pages = -(-(_DEFAULT_TOKENS if max_tokens is None else max_tokens) // fields["page_size"])
-            pages = existing.get("num_pages", pages) if max_tokens is None else pages
+            if shape.window:
+                fields["keep_tokens"] = _keep_tokens(
+                    shape, fields["page_size"], keep_tokens or existing.get("keep_tokens")
+                )
+            pages = _num_pages(fields, existing, max_tokens, max_window_tokens)
             storage.append(Storage(client.create_cache(shape.kind, pages, **fields)))
             if not name:
                 on_failure.callback(storage[-1].cache.delete)
