@@ -59,6 +59,7 @@ def _worker():
     from attnd import kernels
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
     from vllm import _custom_ops
+    from vllm.model_executor.layers import utils
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     linear, run = torch.nn.functional.linear, kernels.PagedAttentionPlan.run
@@ -85,6 +86,7 @@ def _worker():
 
     torch.nn.functional.linear = linear_in_fp32
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    utils.check_cpu_sgl_kernel = lambda *_: False  # with AMX it would choose compiled code
     InterpreterBuilder.create_masked_load = load_with_any_mask
     _custom_ops.concat_and_cache_mla = cache_latents
     if "CALLS_FILE" in os.environ:
