@@ -15,10 +15,11 @@ enum { JSON_MAX_BYTES = 8 * MIB, JSON_MAX_DEPTH = 32, JSON_TREE_GROWTH = 40 };
 
 /* ---- Reading ---- */
 
-/* Parses one object, after any byte-order mark. Refuses invalid UTF-8, \u0000, a repeated key and
- * deep nesting. The tree lives in `arena`, at up to JSON_TREE_GROWTH times the text's size. Walk it
- * with cJSON_ArrayForEach, since indexing takes linear time. */
-attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root);
+/* Parses one object, after any byte-order mark. Refuses invalid UTF-8, \u0000, a repeated key,
+ * deep nesting and too many values. The tree lives in `arena`, at up to JSON_TREE_GROWTH times the
+ * text's size. Walk it with cJSON_ArrayForEach, since indexing takes linear time. */
+attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, size_t max_values,
+                          const cJSON **root);
 
 /* The member of an object; NULL if it is absent or null. */
 const cJSON *json_get(const cJSON *object, const char *key);

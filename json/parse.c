@@ -56,34 +56,41 @@ static void install_allocator(void) {
     cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_node, .free_fn = leave_node});
 }
 
-/* Refuses what cJSON would misread (010 as ten, a string as ending at \u0000) or be slow on. No
- * route takes a tenth of MAX_COMMAS values, and later requests wait for the parse. */
-static attnd_status_t check_bytes(const char *text, size_t bytes) {
-    enum { MAX_COMMAS = 32768 };
-    if (memmem(text, bytes, "\\u0000", strlen("\\u0000")))
-        return INVALID("the body has \\u0000, which no field may hold");
+/* Where a string's next quote, escape or character beyond ASCII is. */
+static size_t skip_plain(const char *text, size_t at, size_t bytes) {
+    while (at < bytes && (signed char)text[at] > '"' && text[at] != '\\')
+        at++;
+    return at;
+}
+
+/* Refuses what cJSON would misread (010 as ten, a string as ending at \u0000) or be slow on. */
+static attnd_status_t check_bytes(const char *text, size_t bytes, size_t max_values) {
     size_t commas = 0;
     bool in_string = false;
-    for (size_t i = 0, length; i < bytes; i += length) {
+    for (size_t i = 0, length; (i = in_string ? skip_plain(text, i, bytes) : i) < bytes;
+         i += length) {
         if (!(length = (size_t)utf8_length(text + i, bytes - i)))
             return INVALID("the body is not UTF-8 at byte %zu", i);
-        length += text[i] == '\\';
+        if (text[i] == '\\' && bytes - i >= 6 && memcmp(text + i, "\\u0000", 6) == 0)
+            return INVALID("the body has \\u0000, which no field may hold");
+        length += text[i] == '\\' && i + 1 < bytes;
         in_string ^= text[i] == '"';
         commas += text[i] == ',';
         if (!in_string && i >= 2 && isdigit((unsigned char)text[i]) && text[i - 1] == '0' &&
             strchr(":,[ \t\r\n", text[i - 2]))
             return INVALID("the body has a number with a leading zero at byte %zu", i - 1);
     }
-    if (commas > MAX_COMMAS)
-        return INVALID("the body has %zu commas; this route takes a few fields, and at most %d",
-                       commas, MAX_COMMAS);
+    if (commas >= max_values)
+        return INVALID("the body has %zu values; this route takes at most %zu", commas + 1,
+                       max_values);
     return ATTND_OK;
 }
 
-attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, const cJSON **root) {
+attnd_status_t json_parse(arena_t *arena, const char *text, size_t bytes, size_t max_values,
+                          const cJSON **root) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    TRY(check_bytes(text, bytes));
+    TRY(check_bytes(text, bytes, max_values));
     pthread_once(&once, install_allocator);
     parsing_into = arena;
     ran_out = false;

@@ -21,7 +21,9 @@ enum {
     /* A body counts against --max-inflight as it arrives, in chunks that double from this size, so
      * a client cannot take the room of others merely by announcing a length. */
     FIRST_CHUNK_BYTES = 256 * KIB,
-    MAX_JSON_ON_LOOP_BYTES = 8 * KIB,
+    /* Later requests wait for a parse, so most routes take only what the largest lease needs. */
+    MAX_JSON_VALUES = 1 << 16,
+    MAX_PROMPT_VALUES = (1 << 20) + 8, /* a list, and the other fields */
     /* Ended requests are kept with their memory, so that a steady load allocates nothing. */
     MAX_SPARES = 512,
     MAX_SPARE_BUFFER_BYTES = 16 * KIB,
@@ -373,9 +375,10 @@ bool requests_advance(api_t *api) {
 /* ======== 5. Handle ======== */
 
 static attnd_status_t parse_json(request_t *r) {
+    size_t max_values = r->route->takes_prompt ? MAX_PROMPT_VALUES : MAX_JSON_VALUES;
     if (r->body_bytes == 0)
-        return json_parse(&r->arena, "{}", 2, &r->json);
-    return json_parse(&r->arena, r->body, r->body_bytes, &r->json);
+        return json_parse(&r->arena, "{}", 2, max_values, &r->json);
+    return json_parse(&r->arena, r->body, r->body_bytes, max_values, &r->json);
 }
 
 static attnd_status_t run_handler(request_t *r) {
@@ -393,8 +396,10 @@ static attnd_status_t handle(request_t *r) {
                        r->json_bytes, r->body_bytes);
     if (r->route->body == BODY_JSON && r->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
         TRY(request_charge(r, r->body_bytes * JSON_TREE_GROWTH));
-        list_prepend(&r->api->arrival_order, &r->order_link); /* it was first, and stays so */
-        r->is_in_order = true;
+        if (!r->route->takes_prompt) {
+            list_prepend(&r->api->arrival_order, &r->order_link); /* it was first, and stays so */
+            r->is_in_order = true;
+        }
         return request_offload(r, parse_json, run_handler);
     }
     if (r->route->body == BODY_JSON)

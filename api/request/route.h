@@ -6,6 +6,9 @@
 /* One step of a route's handler; see request.h. */
 typedef attnd_status_t (*step_t)(request_t *r);
 
+/* Larger JSON is parsed on another thread. */
+enum { MAX_JSON_ON_LOOP_BYTES = 8 * KIB };
+
 typedef enum {
     BODY_NONE,
     BODY_JSON,    /* parsed into r->json */
@@ -29,6 +32,7 @@ typedef struct {
     body_t body;
     const char *const *query; /* the accepted keys, then NULL */
     bool ignores_other_keys;  /* as it did before it took a query */
+    bool takes_prompt;        /* may hold a long list, and no other request waits for its parse */
     bool is_public;           /* needs no key */
     bool is_probe;            /* answered even while the daemon stops or has too many connections */
     bool needs_shm, needs_unix;

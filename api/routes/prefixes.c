@@ -7,8 +7,7 @@
 #include <inttypes.h>
 #include <sodium.h>
 
-/* A body up to this size is hashed on the loop, in its place in the order of requests. */
-enum { LOOP_BODY_BYTES = 32 * KIB, MAX_PAGES = 1 << 20, REPLY_BYTES = 64 };
+enum { MAX_PAGES = 1 << 20, REPLY_BYTES = 64 };
 
 typedef struct {
     cache_t *cache;
@@ -153,7 +152,7 @@ attnd_status_t route_publish_sequence(request_t *r) {
     if (json_get(r->json, "epoch"))
         TRY(json_as_int(json_get(r->json, "epoch"), "epoch", 0, KV_MAX_ID, &lookup->epoch));
     lookup->first = (int32_t)(start / page_size);
-    if (r->body_bytes <= LOOP_BODY_BYTES)
+    if (r->body_bytes <= MAX_JSON_ON_LOOP_BYTES)
         return queue_publish(r);
     if (lookup->first)
         TRY(prefix_key_before(&lookup->cache->kv, r->seq_id, lookup->first, &lookup->before));
@@ -268,7 +267,7 @@ attnd_status_t route_match_prefix(request_t *r) {
     if (json_get(r->json, "to"))
         TRY(json_as_int(json_get(r->json, "to"), "to", 0, KV_MAX_ID, &lookup->to));
     TRY(request_defer(r, release_fetch, lookup));
-    if (r->body_bytes > LOOP_BODY_BYTES)
+    if (r->body_bytes > MAX_JSON_ON_LOOP_BYTES)
         return request_offload(r, hash, queue_match);
     TRY(hash(r));
     return queue_match(r);

@@ -353,3 +353,16 @@ def test_each_allocation_of_a_lease_may_fail_in_turn():
         if daemon.is_unreached:
             break
     assert failures > 8
+
+
+def test_the_largest_lease_may_carry_every_field(daemon):
+    count = 8192
+    with Cache(daemon, num_pages=count, num_layers=1).frontend() as frontend:
+        zeros, ones = [0] * count, [1] * count
+        fields = {"seq_ids": list(range(count)), "counts": ones, "epochs": zeros, "known_pages": zeros}
+        first = frontend.call("POST", "/leases", **fields, start_pos=zeros)
+        commit = {"lease": first["lease"], "lengths": ones}
+        assert (
+            frontend.call("POST", "/leases", **fields, start_pos=ones, commit=commit)["kv_lens"]
+            == [2] * count
+        )

@@ -165,6 +165,16 @@ def test_ends_go_before_beginnings_and_reused_pages_last_longer(daemon):
         cache.write(7, 0, [0] * 49)
 
 
+def test_a_list_may_have_a_million_entries_and_a_salt_any_text(daemon):
+    cache, tokens = Cache(daemon), prompt(1)
+    salt = "," * 70_000 + r"\u0000"
+    cache.write(1, 0, tokens)
+    cache.publish(1, tokens, salt=salt)
+    assert cache.match(tokens + [0] * (2**20 - len(tokens)), salt=salt) == len(tokens)
+    with refused(400, "values"):
+        cache.match([0] * (2**20 + 9))
+
+
 def test_bad_requests_name_their_cause(daemon):
     cache = Cache(daemon)
     cache.write(1, 0, prompt(1))
