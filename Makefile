@@ -3,7 +3,7 @@
 #   make run           build, then decode from a daemon and check the result
 #   make test          the C tests, and the daemon's and the client's
 #   make test-models   the tests that download PyTorch and a model
-#   make test-vllm     the vLLM backend, in real vLLM
+#   make test-vllm     the vLLM backend and connector, in real vLLM
 #   make test-install  the packages and deploy/; installs HAProxy and Prometheus
 #   make test-image    builds deploy/Dockerfile with buildah and runs it; needs root
 #   make lint          formatters and linters
@@ -82,6 +82,7 @@ bench: all $(VENV)/vllm-wheel.installed
 	$(PYTHON) -m bench.serving --attnd $(ATTND_BIN) --json bench/results/serving.json
 	$(PYTHON) -m bench.models --json bench/results/models.json
 	! nvidia-smi -L 2>/dev/null || $(PYTHON) -m bench.engine --json bench/results/vllm.json
+	! nvidia-smi -L 2>/dev/null || $(PYTHON) -m bench.engine.connector
 	$(PYTHON) -m bench.peers
 
 dist: $(VENV)/install.installed

@@ -29,12 +29,7 @@ def main() -> None:
         "--json", type=Path, help="write the results here; the report reads bench/results/vllm.json"
     )
     options = parser.parse_args()
-    os.environ.update(
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_NO_USAGE_STATS="1",
-        VLLM_HOST_IP="127.0.0.1",
-        VLLM_USE_FLASHINFER_SAMPLER="0",
-    )
+    os.environ.update(worker.ENVIRONMENT)
     kv_bytes, spawn = int(options.kv_gib * 2**30), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         pools = {

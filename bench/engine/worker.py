@@ -7,6 +7,13 @@ import torch
 
 from .workloads import WORKLOADS, Engine
 
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
 _engine = functools.cache(Engine)
 
 

@@ -45,20 +45,22 @@ def _refill(model: torch.nn.Module) -> int:
 
 
 class Engine:
-    def __init__(self, backend: str, kv_bytes: int) -> None:
+    def __init__(self, backend: str, kv_bytes: int, folder: str = "", **settings: Any) -> None:
+        """`folder` gets the model's configuration, and `settings` go to vLLM."""
         from vllm import LLM
 
         on_gpu = torch.cuda.is_available()
         self._divisor, self._rng = 1 if on_gpu else TINY_DIVISOR, random.Random(0)
-        self._folder = tempfile.TemporaryDirectory()
-        Path(self._folder.name, "config.json").write_text(json.dumps(QWEN3_8B | ({} if on_gpu else TINY)))
+        self._scratch, self.cached_tokens = tempfile.TemporaryDirectory(), 0
+        folder = folder or self._scratch.name
+        Path(folder, "config.json").write_text(json.dumps(QWEN3_8B | ({} if on_gpu else TINY)))
         on_cpu = {
             "enforce_eager": True,
             "compilation_config": {"custom_ops": ["none"]},
             "max_num_batched_tokens": 256,
         }
         self._llm = LLM(
-            self._folder.name,
+            folder,
             attention_backend=backend,
             load_format="dummy",
             skip_tokenizer_init=True,
@@ -67,6 +69,7 @@ class Engine:
             kv_cache_memory_bytes=self.scaled(kv_bytes),
             gpu_memory_utilization=0.1,  # with a given KV size, only a check at the start
             **({} if on_gpu else on_cpu),
+            **settings,
         )
         (weight_bytes,) = self._llm.apply_model(_refill)
         torch.cuda.empty_cache()
@@ -89,6 +92,7 @@ class Engine:
         elapsed = time.perf_counter() - began
         if any(len(result.outputs[0].token_ids) != new_tokens for result in results):
             raise RuntimeError("a request ended early")
+        self.cached_tokens += sum(result.num_cached_tokens for result in results)
         return elapsed
 
     def tokens_per_s(self, prompts: Sequence[list[int]]) -> float:
