@@ -20,7 +20,7 @@ FROM debian:12-slim
 RUN apt-get update \
  && apt-get install -y --no-install-recommends libcjson1 libisal2 libsodium23 libuv1 \
  && rm -rf /var/lib/apt/lists \
- && install -d -o 65532 -g 65532 /var/lib/attnd
+ && install -d -o 65532 -g 65532 /var/lib/attnd /var/cache/attnd
 COPY --from=build /staged/bin/attnd /usr/local/bin/attnd
 # Beyond loopback the daemon needs ATTND_API_KEY_FILE, or --no-auth.
 # Without a usable GPU it exits; ATTND_DEVICE=cpu asks for the CPU.

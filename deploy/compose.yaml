@@ -12,9 +12,10 @@ services:
       ATTND_DEVICE: cuda
       ATTND_API_KEY_FILE: /run/secrets/api-key
       ATTND_STATE_DIR: /var/lib/attnd
+      ATTND_SPILL_DIR: /var/cache/attnd
     secrets: [api-key]
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["state:/var/lib/attnd"]
+    volumes: ["state:/var/lib/attnd", "spill:/var/cache/attnd"]
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped
@@ -46,3 +47,4 @@ secrets:
 
 volumes:
   state: {}
+  spill: {} # the disk tier

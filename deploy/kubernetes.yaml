@@ -39,11 +39,13 @@ spec:
             - {name: ATTND_DEVICE, value: cuda}
             - {name: ATTND_API_KEY_FILE, value: /run/secrets/attnd/api-key}
             - {name: ATTND_STATE_DIR, value: /var/lib/attnd/state}
+            - {name: ATTND_SPILL_DIR, value: /var/cache/attnd}
+            - {name: ATTND_HOST_LIMIT, value: 16Gi}
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: "4", memory: 6Gi}
-            limits: {nvidia.com/gpu: 1, memory: 6Gi} # --max-inflight, and room to spare
+            requests: {cpu: "4", memory: 22Gi}
+            limits: {nvidia.com/gpu: 1, memory: 22Gi} # --host-limit, --max-inflight, and room to spare
           startupProbe: # nine minutes to restore those caches, and as long again for weights
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 1
@@ -61,9 +63,12 @@ spec:
           volumeMounts:
             - {name: key, mountPath: /run/secrets/attnd, readOnly: true}
             - {name: state, mountPath: /var/lib/attnd}
+            - {name: spill, mountPath: /var/cache/attnd}
       volumes:
         - name: key
           secret: {secretName: attnd}
+        - name: spill # the disk tier, on the node's own disk; it outlives a container, and not the pod
+          emptyDir: {}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

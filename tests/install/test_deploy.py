@@ -112,7 +112,8 @@ def test_the_unit_prepares_the_gpu_as_root_and_does_not_fall_back_on_the_cpu(tmp
     unit = (DEPLOY / "attnd.service").read_text()
     assert "\nExecStartPre=-+/usr/bin/attnd info\n" in unit
     settings = dict(re.findall(r"^Environment=(\w+)=(.*)", unit, re.M))
-    settings |= {"ATTND_STATE_DIR": str(tmp_path), "ATTND_LISTEN": "127.0.0.1:0", "CUDA_VISIBLE_DEVICES": ""}
+    settings |= dict.fromkeys(["ATTND_STATE_DIR", "ATTND_SPILL_DIR"], str(tmp_path))
+    settings |= {"ATTND_LISTEN": "127.0.0.1:0", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([BINARY, "serve"], env=settings, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "cannot use --device cuda" in done.stderr
 
@@ -150,7 +151,7 @@ def test_the_dashboard_asks_valid_questions_of_real_metrics(tmp_path):
     subprocess.run([tool("promtool"), "check", "rules", tmp_path / "rules.yml"], check=True)
 
     with attnd.launch("--device", "cpu", binary=BINARY) as client:
-        cache = client.create_cache("mla", 4, dtype="FP16")
+        cache = client.create_cache("mla", 4, dtype="FP16", prefix_cache=True)
         cache.append(cache.sequence(), *ROWS)
         served = set(re.findall(r"^\w+", client.metrics(), re.M))
     assert set(re.findall(r"\b(?:attnd|process)_\w+", " ".join(queries))) <= served
