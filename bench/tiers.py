@@ -7,10 +7,13 @@ import argparse
 import base64
 import http.client
 import json
+import os
 import socket
 import statistics
+import tempfile
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ import numpy as np
 
 PAGE_SIZE, HEADS, HEAD_DIM = 16, 8, 128
 BLOCK_TOKENS = 512  # that one id of a trace stands for
+ROOMS = [250_000, 500_000, 1_000_000, 3_000_000, 10_000_000, 30_000_000]  # tokens
 SHAPE = {"kind": "gqa", "datatype": "BF16", "page_size": PAGE_SIZE, "prefix_cache": True}
 
 
@@ -77,16 +81,46 @@ def from_device(daemon: Daemon, tokens: int = 131072) -> None:
     print(f"match of {tokens:,} tokens on the device: {median * 1e3:.1f} ms", flush=True)
 
 
-def from_host(daemon: Daemon, tokens: int, layers: int = 36) -> None:
+def from_tier(
+    daemon: Daemon, tokens: int, tier: str, before_match: Callable[[], object], layers: int = 36
+) -> float:
+    """GB/s of a match whose pages are in that tier and in none above it."""
     size = tokens * layers * 4 * HEADS * HEAD_DIM
-    fields = {"num_layers": layers, "num_kv_heads": HEADS, "head_dim": HEAD_DIM, "host_bytes": size}
+    fields = {"num_layers": layers, "num_kv_heads": HEADS, "head_dim": HEAD_DIM, f"{tier}_bytes": size}
     daemon.call("PUT", "/v2/caches/b", **SHAPE, **fields, num_pages=tokens // PAGE_SIZE)
     body, times = daemon.store("b", layers, tokens, HEADS, HEAD_DIM), []
+    written = f'attnd_prefix_written_bytes_total{{cache="b",tier="{tier}"}} {size}\n'.encode()
+    deadline = time.monotonic() + 600
+    while written not in daemon.send("GET", "/metrics"):
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the pages did not all reach the {tier} tier")
+        time.sleep(0.1)
     for _ in range(3):
         daemon.append("b", 1, "rows")  # takes every page of the device
         daemon.call("DELETE", "/v2/caches/b/sequences/1")
+        before_match()
         times.append(daemon.match_s("b", body, tokens))
-    print(f"match of {tokens:,} tokens from host memory: {size / statistics.median(times) / 1e9:.1f} GB/s")
+    daemon.call("DELETE", "/v2/caches/b")
+    return size / statistics.median(times) / 1e9
+
+
+def from_disk(daemon: Daemon, tokens: int, folder: Path) -> None:
+    """Each match follows a plain read of the same file, and neither finds it in the kernel's cache."""
+    rates, buffer = [], bytearray(16 << 20)
+
+    def read_plainly() -> None:
+        with (folder / "b.pages").open("rb", buffering=0) as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            began = time.perf_counter()
+            size = sum(iter(lambda: file.readinto(buffer), 0))
+            rates.append(size / (time.perf_counter() - began) / 1e9)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    rate = from_tier(daemon, tokens, "disk", read_plainly)
+    print(
+        f"match of {tokens:,} tokens from disk: {rate:.2f} GB/s; a plain read {statistics.median(rates):.2f}"
+    )
 
 
 def replay(daemon: Daemon, requests: list[dict[str, Any]], room: int) -> tuple[float, float]:
@@ -117,25 +151,41 @@ def replay(daemon: Daemon, requests: list[dict[str, Any]], room: int) -> tuple[f
     return ours / total, plain / total
 
 
+def replay_all(daemon: Daemon, traces: list[Path], chart: Path | None) -> None:
+    curves = {}
+    for trace in traces:
+        requests = [json.loads(line) for line in trace.read_text("utf-8-sig").splitlines() if line.strip()]
+        curves[trace.stem] = [replay(daemon, requests, room // BLOCK_TOKENS) for room in ROOMS]
+        for room, (ours, plain) in zip(ROOMS, curves[trace.stem], strict=True):
+            print(
+                f"{trace.stem}, room for {room:,} tokens: {ours:.1%} hit; plain LRU {plain:.1%}", flush=True
+            )
+    if chart:
+        from .peers.figures import draw_hits
+
+        draw_hits(ROOMS, curves, chart)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=32768, help="to bring back from host memory")
-    parser.add_argument("--trace", type=Path, help="replay this Mooncake trace instead")
+    parser.add_argument("--tokens", type=int, default=32768, help="to bring back from a lower tier")
+    parser.add_argument("--disk", type=Path, metavar="FOLDER", help="time the disk tier too, in this folder")
+    parser.add_argument("--trace", type=Path, action="append", help="replay this Mooncake trace instead")
+    parser.add_argument("--chart", type=Path, help="draw the traces' hits against capacity in this SVG file")
     arguments = parser.parse_args()
-    with attnd.launch() as client:
+    with (
+        tempfile.TemporaryDirectory(dir=arguments.disk) as folder,
+        attnd.launch("--spill-dir", folder) as client,
+    ):
         daemon = Daemon(client.address.removeprefix("unix:"))
         if arguments.trace:
-            requests = [
-                json.loads(line)
-                for line in arguments.trace.read_text("utf-8-sig").splitlines()
-                if line.strip()
-            ]
-            for room in (500_000, 3_000_000, 10_000_000):
-                ours, plain = replay(daemon, requests, room // BLOCK_TOKENS)
-                print(f"room for {room:,} tokens: {ours:.1%} hit; plain LRU {plain:.1%}", flush=True)
+            replay_all(daemon, arguments.trace, arguments.chart)
             return
         from_device(daemon)
-        from_host(daemon, arguments.tokens)
+        rate = from_tier(daemon, arguments.tokens, "host", lambda: None)
+        print(f"match of {arguments.tokens:,} tokens from host memory: {rate:.1f} GB/s", flush=True)
+        if arguments.disk:
+            from_disk(daemon, arguments.tokens, Path(folder))
 
 
 if __name__ == "__main__":

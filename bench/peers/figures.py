@@ -149,9 +149,8 @@ _FIGURES: dict[str, tuple[Callable[[Figure, list[Table]], None], list[str]]] = {
 }
 
 
-def draw_figures(tables: dict[str, Table], serving: dict[str, Any] | None, folder: Path) -> None:
+def _new_figure() -> Figure:
     """The same results give the same bytes."""
-    folder.mkdir(exist_ok=True)
     matplotlib.rcParams.update(
         {
             "svg.fonttype": "none",
@@ -161,11 +160,39 @@ def draw_figures(tables: dict[str, Table], serving: dict[str, Any] | None, folde
             "axes.spines.right": False,
         }
     )
-    figures: dict[str, Figure] = defaultdict(lambda: Figure(layout="constrained"))
+    return Figure(layout="constrained")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def draw_hits(rooms: list[int], curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    """Each trace has our share of hits and LRU's, for each room in tokens."""
+    figure = _new_figure()
+    figure.set_size_inches(4.2 * len(curves), 3.2)
+    for axes, (trace, shares) in zip(
+        figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
+    ):
+        ours, plain = ([100 * share for share in column] for column in zip(*shares, strict=True))
+        axes.semilogx(rooms, ours, "o-", color=_COLOURS[OURS], label=OURS)
+        axes.semilogx(rooms, plain, "x--", color=_COLOURS["FA3"], label="plain LRU")
+        axes.set_xticks(rooms, [f"{room / 1e6:g}" for room in rooms])
+        axes.set(
+            title=trace, xlabel="Room, in millions of tokens", ylabel="Prompt tokens that hit, %", ylim=0
+        )
+        axes.minorticks_off()
+        axes.legend(frameon=False)
+    _save(figure, path)
+
+
+def draw_figures(tables: dict[str, Table], serving: dict[str, Any] | None, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    figures: dict[str, Figure] = defaultdict(_new_figure)
     for name, (draw, sources) in _FIGURES.items():
         if present := [tables[source] for source in sources if source in tables]:
             draw(figures[name], present)
     if serving:
         serving_report.draw(figures["serving"], serving)
     for name, figure in figures.items():
-        figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+        _save(figure, folder / f"{name}.svg")
