@@ -108,7 +108,8 @@ typedef struct {
     lease_t *old;     /* to commit, or NULL */
     int32_t *lengths; /* of that commit */
     bool takes_lease;
-    int32_t count; /* the job's first entries are the new lease's; the old one's others follow */
+    bool continues; /* the new lease goes on from where the commit leaves the old one */
+    int32_t count;  /* the job's first entries are the new lease's; the old one's others follow */
     int64_t *known_pages;
     map_t entries; /* id -> the job's entry */
 } step_state_t;
@@ -183,13 +184,21 @@ static attnd_status_t read_lengths(request_t *r, const cJSON *object) {
 static attnd_status_t read_entries(request_t *r, kv_entry_t *entries) {
     step_state_t *state = r->state;
     int64_t *ids, *starts, *counts, *epochs, listed = 0;
-    TRY(read_list(r, r->json, "seq_ids", true, state->count, KV_MAX_ID, &ids));
-    TRY(read_list(r, r->json, "start_pos", true, state->count, KV_MAX_LENGTH, &starts));
+    TRY(read_list(r, r->json, "seq_ids", !state->continues, state->count, KV_MAX_ID, &ids));
+    TRY(read_list(r, r->json, "start_pos", !state->continues, state->count, KV_MAX_LENGTH,
+                  &starts));
     TRY(read_list(r, r->json, "counts", true, state->count, KV_MAX_LENGTH, &counts));
     TRY(read_list(r, r->json, "epochs", false, state->count, KV_MAX_ID, &epochs));
     TRY(read_list(r, r->json, "known_pages", false, state->count, KV_MAX_LENGTH,
                   &state->known_pages));
+    bool knows_all = state->continues && !json_get(r->json, "known_pages");
     for (int32_t i = 0; i < state->count; i++) {
+        if (state->continues) {
+            ids[i] = state->old->entries[i].id;
+            starts[i] = state->lengths[i];
+        }
+        if (knows_all)
+            state->known_pages[i] = kv_pages_for(&state->cache->kv, starts[i]);
         if (starts[i] + counts[i] > KV_MAX_LENGTH)
             return INVALID("start_pos[%d] and counts[%d] add up to more than %d", i, i,
                            KV_MAX_LENGTH);
@@ -336,19 +345,23 @@ attnd_status_t route_take_lease(request_t *r) {
     TRY(json_as_object(
         r->json, "the body",
         JSON_KEYS("seq_ids", "start_pos", "counts", "epochs", "known_pages", "commit")));
-    TRY(json_as_array(json_get(r->json, "seq_ids"), "seq_ids"));
+    const cJSON *ids = json_get(r->json, "seq_ids"), *old = json_get(r->json, "commit");
     state->takes_lease = true;
-    state->count = cJSON_GetArraySize(json_get(r->json, "seq_ids"));
+    state->continues = old && !ids && !json_get(r->json, "start_pos");
+    if (!state->continues)
+        TRY(json_as_array(ids, "seq_ids"));
+    state->count = cJSON_GetArraySize(ids);
     if (state->count > KV_GROUP_ENTRIES)
         return INVALID("seq_ids has %d entries; lease at most %d at once", state->count,
                        KV_GROUP_ENTRIES);
-    const cJSON *old = json_get(r->json, "commit");
     if (old) {
         int64_t id;
         TRY(json_as_object(old, "commit", JSON_KEYS("lease", "lengths")));
         TRY(json_as_int(json_get(old, "lease"), "commit.lease", 0, KV_MAX_ID, &id));
         TRY(find_lease(state, id));
         TRY(read_lengths(r, old));
+        if (state->continues)
+            state->count = state->old->num_entries;
     }
     return submit(r);
 }

@@ -22,15 +22,16 @@ static bool is_checked(const kv_access_t *access, const kv_entry_t *entry) {
     return is_written(access, entry) || access->layer == KV_ALL_LAYERS;
 }
 
+static int32_t find_shortest_layer(const kv_t *kv, const sequence_t *sequence) {
+    int32_t length = kv_shortest_layer(kv, sequence->layers), index = 0;
+    while (sequence->layers[index].length != length)
+        index++;
+    return index;
+}
+
 /* The layer that is accessed; of all layers, the shortest. */
 static int32_t layer_index(const kv_access_t *access, const kv_entry_t *entry) {
-    if (access->layer != KV_ALL_LAYERS)
-        return access->layer;
-    int32_t shortest = 0;
-    for (int32_t i = 1; entry->sequence && i < access->kv->num_layers; i++)
-        if (entry->sequence->layers[i].length < entry->sequence->layers[shortest].length)
-            shortest = i;
-    return shortest;
+    return access->layer == KV_ALL_LAYERS ? entry->shortest_layer : access->layer;
 }
 
 static kv_layer_t layer_of(const kv_access_t *access, const kv_entry_t *entry) {
@@ -131,6 +132,8 @@ static attnd_status_t check_rules(kv_t *kv, kv_access_t *access, group_t group) 
     for (kv_entry_t *entry = group.first; entry != group.end; entry++) {
         entry->sequence = map_get(&kv->sequences, entry->id);
         entry->is_new = false;
+        bool spans_layers = entry->sequence && access->layer == KV_ALL_LAYERS;
+        entry->shortest_layer = spans_layers ? find_shortest_layer(kv, entry->sequence) : 0;
     }
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         TRY(mark_at_fault(access, group, rules[i]));

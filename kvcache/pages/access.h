@@ -23,9 +23,10 @@ typedef struct {
     /* Set by kv_reserve. */
     bool at_fault; /* this entry is a cause of the refusal */
     bool is_new;
-    int32_t length;       /* of the layer, once the write is done */
-    int32_t num_pages;    /* that the sequence holds meanwhile */
-    sequence_t *sequence; /* NULL for a write of no rows to an unknown id */
+    int32_t shortest_layer; /* of an access to all layers */
+    int32_t length;         /* of the layer, once the write is done */
+    int32_t num_pages;      /* that the sequence holds meanwhile */
+    sequence_t *sequence;   /* NULL for a write of no rows to an unknown id */
 } kv_entry_t;
 
 typedef struct {

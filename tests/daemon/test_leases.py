@@ -85,6 +85,28 @@ def test_the_pools_of_a_gqa_cache_have_heads(daemon):
         assert cache.tokens(1) == [1, 2, 3, 4, 5]
 
 
+def test_a_commit_alone_names_the_next_leases_sequences(cache):
+    with cache.frontend() as frontend:
+        first = frontend.call("POST", "/leases", seq_ids=[7, 3], start_pos=[0, 0], counts=[9, 4])
+        commit = {"lease": first["lease"], "lengths": [6, 4]}
+        for cause, fields in ("each of the 2", {"counts": [1]}), ("seq_ids", {"start_pos": [6, 4]}):
+            with refused(400, cause):
+                frontend.call("POST", "/leases", **{"counts": [1, 1], "commit": commit} | fields)
+        with refused(400, "seq_ids"):
+            frontend.call("POST", "/leases", counts=[1, 1])
+        second = frontend.call("POST", "/leases", counts=[1, 2], commit=commit)
+        assert (second["kv_lens"], second["first_pages"], second["kv_indptr"]) == ([7, 6], [2, 1], [0, 0, 1])
+        third = frontend.call(
+            "POST", "/leases", counts=[0, 0], known_pages=[0, 0], commit={"lease": second["lease"]}
+        )
+        assert third["kv_indices"] == [
+            *first["kv_indices"][:2],
+            first["kv_indices"][3],
+            *second["kv_indices"],
+        ]
+        assert (cache.on(7)["lengths"], cache.on(3)["lengths"]) == ([7, 7], [6, 6])
+
+
 def test_a_commit_may_keep_less_and_take_the_next_lease(cache):
     with cache.frontend() as frontend:
         first = frontend.lease(1, 0, 16)

@@ -261,9 +261,7 @@ class Step:
         if self._ahead and (new >= 0).all() and (lengths + new <= self._leased_to).all():
             self._move(lengths, new)
             return
-        fields = self._request(lengths, new)
-        fields["commit"] = {"lease": self._lease, **self._commit_fields()}
-        fields["known_pages"] = (lengths // self._cache.page_size).tolist()
+        fields = self._request(new, commit={"lease": self._lease, **self._commit_fields()})
         self._take(self._end("POST", self._path, fields), lengths, new)
 
     def _numbers(self, name: str, values: Any) -> Integers:
@@ -274,12 +272,8 @@ class Step:
     def _with_ahead(self, counts: Integers) -> Integers:
         return counts + self._ahead * (counts > 0) if self._ahead else counts
 
-    def _request(self, start_pos: Integers, counts: Integers) -> dict[str, Any]:
-        return {
-            **self._identities,
-            "start_pos": start_pos.tolist(),
-            "counts": self._with_ahead(counts).tolist(),
-        }
+    def _request(self, counts: Integers, **fields: Any) -> dict[str, Any]:
+        return {**fields, **self._epochs, "counts": self._with_ahead(counts).tolist()}
 
     def _begin(self, sequences: Sequences, counts: Counts, start_pos: Counts, ahead: int) -> None:
         if ahead < 0:
@@ -288,16 +282,16 @@ class Step:
         for sequence in self._sequences:
             if sequence._may_be_replaced:
                 self._cache._run(sequence._reconcile())
-        self._identities = {"seq_ids": [sequence.id for sequence in self._sequences]}
-        if any(epochs := [sequence.epoch for sequence in self._sequences]):
-            self._identities["epochs"] = epochs
+        epochs = [sequence.epoch for sequence in self._sequences]
+        self._epochs = {"epochs": epochs} if any(epochs) else {}
         if start_pos is None:  # a frontend that died within a step may have left some layers longer
             start_pos = [sequence._shortest for sequence in self._sequences]
         starts, new = self._numbers("start_pos", start_pos), self._numbers("counts", counts)
         self._pages = PageTable(len(starts), self._cache.page_size)
         self._leased_from, self._leased_to = starts, starts + new
+        fields = self._request(new, seq_ids=[s.id for s in self._sequences], start_pos=starts.tolist())
         try:
-            lease = self._channel.ask("POST", self._path, self._request(starts, new))
+            lease = self._channel.ask("POST", self._path, fields)
         except BaseException as error:
             if may_have_taken_effect(error):
                 self._leave_unconfirmed()
