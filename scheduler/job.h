@@ -18,7 +18,7 @@
 typedef struct job job_t;
 typedef struct batch batch_t;
 
-enum { MAX_OPERANDS = 20 };
+enum { MAX_OPERANDS = 22 };
 
 typedef enum {
     PLACE_NONE,   /* absent, or an index tensor that only the op's host code reads */

@@ -1,9 +1,10 @@
 /* mla: multi-head latent attention over paged KV. */
 #include "api/ops/attention.h"
+#include "api/ops/mla_lists.h"
 #include "api/ops/paged.h"
 #include "kernels/profile/decode.h"
 
-enum { Q_NOPE, Q_PE, SINKS = PAGED_SLOTS_END, O, LSE, TRACE };
+enum { Q_NOPE, Q_PE, SINKS = PAGED_SLOTS_END, O = LIST_SLOTS_END, LSE, TRACE };
 enum { SM_SCALE = CACHE_PARAMETERS_END, CAUSAL, K_SCALE };
 enum { PROFILE_BYTES = 4 * MIB };
 
@@ -41,10 +42,14 @@ static attnd_status_t check(call_t *call) {
     problem->latent_dim = SIZE(call, LATENT_DIM);
     problem->no_rope = SIZE(call, ROPE_DIM) == 0;
     TRY(check_paged_source(call, CACHE_MLA, &call->parameters[CAUSAL]));
-    count_paged_work(call,
-                     2.0 * problem->num_heads * (2 * problem->latent_dim + SIZE(call, ROPE_DIM)));
     TRY(read_pool_type(call, &problem->kv_dtype));
     TRY(read_pool_scale(call, K_SCALE, &settings->k_scale));
+    TRY(check_lists(call, problem));
+    double pair_flops = 2.0 * problem->num_heads * (2 * problem->latent_dim + SIZE(call, ROPE_DIM));
+    if (problem->topk)
+        call->job->flops = pair_flops * SIZE(call, TOKENS) * (problem->topk + problem->extra_topk);
+    else
+        count_paged_work(call, pair_flops);
     call->args[TRACE].type.sides[0] = PROFILE_BYTES;
     call->may_merge &= !call_has(call, TRACE);
     return ATTND_OK;
@@ -55,6 +60,8 @@ static attnd_status_t plan(batch_t *batch) {
     TRY(plan_callers_pages(batch));
     attnd_mla_problem_t problem = settings->problem;
     problem.batch = batch->paged;
+    if (problem.topk)
+        TRY(plan_lists(batch, &problem));
     return attnd_mla_plan(batch->plan, &problem);
 }
 
@@ -72,6 +79,11 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
         .lse = batch->data[LSE],
         .sinks = batch->data[SINKS],
         .k_scale = batch->jobs[0]->cache ? batch->scales[PART_K] : settings->k_scale,
+        .topk_indices = batch->data[TOPK_INDICES],
+        .extra_indices = batch->data[EXTRA_INDICES],
+        .extra_ckv.data = batch->data[EXTRA_CKV],
+        .extra_kpe.data = batch->data[EXTRA_KPE],
+        .extra_num_pages = SIZE(batch->jobs[0], EXTRA_PAGES),
     };
     if (!batch->data[TRACE] || launch->slice > 1)
         return attnd_mla_run(batch->plan, &tensors, launch);
@@ -109,6 +121,10 @@ const op_t op_mla = {
         [POOL_V] = {"kpe_cache", DT_POOL, {PAGES, PAGE_SLOTS, ROPE_DIM}, SHARED | OPTIONAL},
         PAGE_TABLE_INPUTS,
         [SINKS] = {"sinks", DT(FP32), {HEADS}, SHARED | OPTIONAL},
+        [TOPK_INDICES] = {"topk_indices", DT_INDEX, {TOKENS, TOP_K}, INDICES | OPTIONAL},
+        [EXTRA_INDICES] = {"extra_indices", DT_INDEX, {TOKENS, EXTRA_TOP_K}, INDICES | OPTIONAL},
+        [EXTRA_CKV] = {"extra_ckv_cache", DT_POOL, {EXTRA_PAGES, EXTRA_PAGE_SLOTS, LATENT_DIM}, SHARED | OPTIONAL},
+        [EXTRA_KPE] = {"extra_kpe_cache", DT_POOL, {EXTRA_PAGES, EXTRA_PAGE_SLOTS, ROPE_DIM}, SHARED | OPTIONAL},
         [O] = {"o", DT_HALF, {TOKENS, HEADS, LATENT_DIM}, OUTPUT | MAIN_TYPE},
         [LSE] = {"lse", DT(FP32), {TOKENS, HEADS}, OUTPUT | OPTIONAL},
         [TRACE] = {"trace", DT(UINT8), {ANY}, OUTPUT | OPTIONAL | REPLY_ONLY},

@@ -32,6 +32,9 @@ typedef struct call call_t;
     X(PARTS, "parts")                                                                              \
     X(EXPERTS, "experts")                                                                          \
     X(TOP_K, "top_k")                                                                              \
+    X(EXTRA_TOP_K, "extra_top_k")                                                                  \
+    X(EXTRA_PAGES, "extra_pages")                                                                  \
+    X(EXTRA_PAGE_SLOTS, "extra_page_size")                                                         \
     X(HIDDEN, "hidden")                                                                            \
     X(INNER, "intermediate")
 

@@ -26,6 +26,21 @@ HOST_DEVICE int32_t lengths_q_len(const attnd_lengths_t *lengths, int32_t b) {
     return lengths->qo_indptr[b + 1] - lengths->qo_indptr[b];
 }
 
+/* The sequence of a query row that is no padding. */
+static inline int32_t lengths_sequence_of(const attnd_lengths_t *lengths, int32_t batch_size,
+                                          int64_t row) {
+    int32_t b = 0;
+    for (int32_t left = batch_size; left > 1; left -= left / 2)
+        b += lengths->qo_indptr[b + left / 2] <= row ? left / 2 : 0;
+    return b;
+}
+
+/* How many of its first keys a query row of paged sequence b sees. This may be negative. */
+static inline int32_t lengths_visible(const attnd_lengths_t *lengths, int32_t b, int64_t row,
+                                      bool causal) {
+    return lengths->kv_lens[b] - (causal ? (int32_t)(lengths->qo_indptr[b + 1] - 1 - row) : 0);
+}
+
 /* A place in kv_indices, or a row of dense KV. */
 HOST_DEVICE int32_t lengths_kv_start(const attnd_lengths_t *lengths, int32_t b) {
     return lengths->kv_starts ? lengths->kv_starts[b] : (int32_t)(b * lengths->table_stride);

@@ -1,4 +1,5 @@
-/* MLA's kernels, one for each family. `run` takes an attnd_mla_tensors_t. */
+/* MLA's kernels. `run` takes an attnd_mla_tensors_t. In that, with
+ * row_bytes, `kpe` and `extra_kpe` have been pointed at the rows' scales. */
 #pragma once
 
 #include "kernels/common/lengths.h"
@@ -6,7 +7,25 @@
 
 BEGIN_C
 
-extern const kernel_t mla_sm90, mla_portable, mla_cpu;
+extern const kernel_t mla_sm90, mla_portable, mla_cpu, mla_cpu_lists;
+
+/* Plans mla_cpu for `problem`, which need not be the plan's own. */
+attnd_status_t mla_cpu_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem);
+
+/* With a topk, mla_cpu's kv_indices name slots. Those of the extra pool have the sign bit. */
+enum { MLA_EXTRA_SLOT = INT32_MIN };
+
+/* The values of attnd_mla_problem_t.row_bytes, and where things lie in such rows. */
+enum {
+    MLA_SCALED_ROW = 656,
+    MLA_SCALED_ROPE_AT = 16, /* counted from the scales, which follow the latent */
+    MLA_SCALED_COLUMNS = 128,
+
+    MLA_MIXED_ROW = 584,
+    MLA_MIXED_FP8_COLUMNS = 448,
+    MLA_MIXED_VALUE_BYTES = 576,
+    MLA_MIXED_COLUMNS = 64,
+};
 
 static inline int64_t mla_num_tokens(const attnd_mla_problem_t *problem) {
     return lengths_num_rows(problem->bounds, problem->batch.qo_indptr, problem->batch.batch_size);

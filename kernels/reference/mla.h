@@ -16,11 +16,16 @@ typedef struct {
     bool shuffled; /* pages */
     bool apart;    /* latent and rotary parts are separate tensors, not 576-wide rows */
     bool with_sinks;
-    bool strided; /* with the problem's bounds: the page table is 2-D */
+    bool full_lists; /* with a topk: no entry is to be skipped */
+    bool strided;    /* with the problem's bounds: the page table is 2-D */
 
     attnd_lengths_t lengths; /* in host memory, if the problem has bounds */
     page_table_t table;
     buffer_t q[2], kv[2]; /* the second of each only if `apart` */
+    /* With the problem's topk. */
+    page_table_t extra_table; /* of one sequence, whose slots the extra lists name */
+    int32_t extra_keys;
+    buffer_t lists[2], extra_kv[2];
     buffer_t sinks, o, lse;
     attnd_mla_tensors_t tensors;
 } mla_case_t;

@@ -323,8 +323,12 @@ static void compute_scores(const tile_t *tile, int64_t first_key, int keys) {
     const attnd_attention_t *a = tile->attention;
     scratch_t *s = tile->scratch;
     int rope_dim = tile->run.state->problem.rope_dim, dim = a->head_dim + rope_dim;
-    load_block(tile, &t->k, t->k_scale, a->head_dim, first_key, keys, s->k, dim + PADDING);
-    if (rope_dim)
+    for (int64_t i = 0; t->read_key && i < keys; i++)
+        t->read_key(tile->run.plan, t->context, tile->sequence->kv_start, (int32_t)(first_key + i),
+                    s->k + i * (dim + PADDING));
+    if (!t->read_key)
+        load_block(tile, &t->k, t->k_scale, a->head_dim, first_key, keys, s->k, dim + PADDING);
+    if (!t->read_key && rope_dim)
         load_block(tile, &t->k_rope, t->k_scale, rope_dim, first_key, keys, s->k + a->head_dim,
                    dim + PADDING);
     tile->run.simd->matmul(&(simd_matmul_t){.m = keys,

@@ -37,6 +37,10 @@ typedef struct {
     float *lse;                        /* optional */
     attnd_lengths_t lengths;           /* if the problem has bounds */
     const int32_t *kv_first, *kv_last; /* optional */
+    /* Optional: reads a key with its rotary part, in place of `k` and `k_rope`. */
+    void (*read_key)(const attnd_plan_t *plan, const void *context, int32_t kv_start, int32_t key,
+                     float *to);
+    const void *context;
     /* Optional, with one query head for each KV head: may change weights after they are summed. */
     void (*drop)(const attnd_plan_t *plan, const cpu_weights_t *block);
 } cpu_attention_tensors_t;

@@ -28,6 +28,7 @@ static int64_t any_number(void) {
 typedef struct {
     const op_t *op;
     bool has_cache, is_mla;
+    int lists; /* how many index lists mla has */
     attnd_dtype_t dtype;
     int64_t sizes[NUM_AXES];
     text_t json, binary;
@@ -41,6 +42,8 @@ static void choose_axes(draft_t *draft) {
     for (int i = 0; i < NUM_AXES; i++)
         draft->sizes[i] = 2;
     SIZE(draft, HEAD_DIM) = SIZE(draft, VALUE_DIM) = CHOOSE(int, 32, 64, 80, 128);
+    SIZE(draft, LATENT_DIM) = ATTND_MLA_LATENT_DIM;
+    SIZE(draft, ROPE_DIM) = ATTND_MLA_ROPE_DIM;
     SIZE(draft, HIDDEN) = SIZE(draft, INNER) = CHOOSE(int, 16, 48, 144);
     SIZE(draft, KV_TOKENS) = SIZE(draft, TOKENS) = CHOOSE(int, 2, 0, 1, 3, 7, 70);
     SIZE(draft, SEQUENCES) = CHOOSE(int, 2, 0, 1, 3);
@@ -115,6 +118,8 @@ static bool is_usual(const draft_t *draft, const tensor_spec_t *spec) {
     const char *name = spec->name, *op = draft->op->name;
     if (!(spec->flags & OPTIONAL) || named(op, "prefill") || named(name, "qo_indptr"))
         return true;
+    if (named(name, "extra_") || named(name, "topk_indices"))
+        return draft->lists > named(name, "extra_");
     if (named(name, "_cache") || strncmp(name, "kv_", 3) == 0)
         return !draft->has_cache;
     if (named(name, "scale") || named(name, "sinks") || named(name, "weight_indices"))
@@ -148,6 +153,7 @@ static void ask_op(void) {
     draft.has_cache = op->parameters[0].is_required || choose(2);
     draft.is_mla = named(op->name, "mla") || (named(op->name, "kv_append") && choose(2));
     draft.dtype = CHOOSE(attnd_dtype_t, ATTND_FP16, ATTND_BF16, ATTND_FP8_E4M3, ATTND_FP32);
+    draft.lists = strcmp(op->name, "mla") == 0 ? (int)choose(3) : 0;
     choose_axes(&draft);
 
     text_add(json, "{\"inputs\":[");

@@ -35,9 +35,33 @@ static mla_case_t random_case(bool device_lengths) {
     return c;
 }
 
-static void check_random_cases(bool device_lengths) {
+static void use_engine_rows(mla_case_t *c) {
+    attnd_mla_problem_t *p = &c->problem;
+    p->row_bytes = TEST_ONE_OF(656, 584);
+    p->dtype = ATTND_BF16;
+    p->kv_dtype = TEST_ONE_OF(ATTND_NO_DTYPE, ATTND_FP8_E4M3);
+    p->latent_dim = 512;
+    p->no_rope = p->row_bytes == 584;
+}
+
+static void use_lists(mla_case_t *c) {
+    attnd_mla_problem_t *p = &c->problem;
+    p->topk = TEST_ONE_OF(1, 64, 200, 2051);
+    p->extra_topk = TEST_ONE_OF(0, 0, 3, 128);
+    p->extra_page_size = p->extra_topk ? TEST_ONE_OF(1, 6, 64) : 0;
+    c->full_lists = !test_between(0, 3);
+    if (test_between(0, 1))
+        use_engine_rows(c);
+    test_case("%d heads, rows of %d, lists of %d and %d", p->num_heads, p->row_bytes, p->topk,
+              p->extra_topk);
+}
+
+/* `change` is optional. */
+static void check_random_cases(bool device_lengths, void (*change)(mla_case_t *)) {
     for (int i = 0; i < (test_large() ? 60 : 16); i++) {
         mla_case_t c = random_case(device_lengths);
+        if (change)
+            change(&c);
         CHECK_OK(mla_case_make(test_fixture, &c));
         CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
         CHECK_OK(fixture_load_plan(test_fixture));
@@ -58,11 +82,109 @@ static void check_random_cases(bool device_lengths) {
 }
 
 TEST(any_mix_of_options_matches_the_reference) {
-    check_random_cases(false);
+    check_random_cases(false, NULL);
 }
 
 TEST(lengths_on_the_device_match_the_reference) {
-    check_random_cases(true);
+    check_random_cases(true, NULL);
+}
+
+static void needs_cpu(void) {
+    if (device_is_gpu(test_fixture->device))
+        test_skip("index lists and an engine's rows have no GPU kernel");
+}
+
+TEST(an_engines_fp8_rows_match_the_reference) {
+    needs_cpu();
+    check_random_cases(false, use_engine_rows);
+}
+
+TEST(index_lists_match_the_reference) {
+    needs_cpu();
+    check_random_cases(false, use_lists);
+    check_random_cases(true, use_lists);
+}
+
+TEST(a_prefill_over_lists_runs_in_slices) {
+    needs_cpu();
+    int32_t q_lens[] = {40, 0, 33}, kv_lens[] = {900, 5, 33};
+    mla_case_t c = {.problem = {.dtype = ATTND_BF16,
+                                .num_heads = 8,
+                                .sm_scale = 0.072f,
+                                .causal = true,
+                                .batch = {3, 16, .kv_lens = kv_lens},
+                                .topk = 150},
+                    .q_lens = q_lens,
+                    .shuffled = true};
+    CHECK_OK(mla_case_make(test_fixture, &c));
+    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = 1});
+    CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    attnd_launch_t launch = test_fixture->launch;
+    int32_t num_slices = attnd_plan_info(test_fixture->plan)->num_slices;
+    CHECK_EQ(num_slices, ceil_div(q_lens[0] + 33, test_fixture->device->num_units));
+    for (launch.slice = 1; launch.slice <= num_slices; launch.slice++)
+        CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &launch));
+    CHECK_OK(mla_case_check(&c, 1000, 2));
+}
+
+TEST(lists_beyond_the_workspace_still_run_as_one_slice) {
+    needs_cpu();
+    int32_t length = 20;
+    mla_case_t c = {.problem = {ATTND_FP16,
+                                1,
+                                0.072f,
+                                true,
+                                {1, 4, .kv_lens = &(int32_t){3}},
+                                .latent_dim = 256,
+                                .no_rope = true,
+                                .topk = ATTND_MLA_MAX_TOPK},
+                    .q_lens = &length};
+    CHECK_OK(mla_case_make(test_fixture, &c));
+    CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+    CHECK_EQ(attnd_plan_info(test_fixture->plan)->num_slices, 1);
+    CHECK_OK(fixture_load_plan(test_fixture));
+    attnd_launch_t launch = test_fixture->launch;
+    launch.slice = 1;
+    CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &launch));
+    CHECK_OK(mla_case_check(&c, length, 1));
+}
+
+#define REFUSED(change, message)                                                                   \
+    (bad = c.problem, bad.change, CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &bad), message))
+
+TEST(bad_lists_and_rows_are_named) {
+    needs_cpu();
+    int32_t length = 1;
+    mla_case_t c = {.problem = {ATTND_BF16, 8, 1, .batch = {1, 1, .kv_lens = &length}, .topk = 4},
+                    .q_lens = &length};
+    CHECK_OK(mla_case_make(test_fixture, &c));
+    attnd_mla_problem_t bad;
+    REFUSED(topk = -1, "topk is -1");
+    REFUSED(extra_topk = 4, "extra_page_size is 0");
+    REFUSED(row_bytes = 576, "row_bytes is 576");
+    REFUSED(row_bytes = 584, "no rotary part");
+    CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    c.tensors.extra_indices = c.tensors.topk_indices;
+    CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
+                  "extra_topk is 0");
+    c.tensors.topk_indices = NULL;
+    CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
+                  "topk_indices");
+}
+
+TEST(a_gpu_refuses_lists_and_an_engines_rows_by_name) {
+    attnd_device_t gpu = {.family = FAMILY_SM90, .num_units = 132};
+    attnd_plan_t *plan = NULL;
+    CHECK_OK(attnd_plan_create(device_is_gpu(test_fixture->device) ? test_fixture->device : &gpu,
+                               &plan));
+    attnd_mla_problem_t p = {ATTND_BF16, 8, 1, .batch = {1, 64}, .bounds = {1, 64}, .topk = 4};
+    CHECK_INVALID(attnd_mla_plan(plan, &p), "no GPU kernel for topk_indices");
+    p.topk = 0;
+    p.row_bytes = 656;
+    CHECK_INVALID(attnd_mla_plan(plan, &p), "no GPU kernel for row_bytes");
+    attnd_plan_destroy(plan);
 }
 
 static void fill(buffer_t *buffer, int64_t first, int64_t count, float value) {

@@ -7,7 +7,7 @@ typedef struct {
     int batch_size, seq_len, num_heads, page_size;
     attnd_dtype_t dtype;
     int q_len, shuffled, ragged, batch_invariant;
-    int fp8, narrow, device_lengths;
+    int fp8, narrow, device_lengths, topk, row_bytes;
 } shape_t;
 
 static const flag_t flags[] = {
@@ -23,6 +23,9 @@ static const flag_t flags[] = {
     SWITCH_FLAG(shape_t, fp8, "the cache is FP8_E4M3"),
     SWITCH_FLAG(shape_t, narrow, "the latent is 256 wide, not 512"),
     SWITCH_FLAG(shape_t, device_lengths, "a kernel plans each run, from lengths on the device"),
+    INT_FLAG(shape_t, topk, 0, ATTND_MLA_MAX_TOPK,
+             "length of each token's random index list; CPU only"),
+    INT_FLAG(shape_t, row_bytes, 0, 656, "656 or 584 for an engine's FP8 rows; BF16, CPU only"),
 };
 
 static void list(shapes_t *shapes, bool on_gpu) {
@@ -61,7 +64,9 @@ static int32_t ragged_length(const shape_t *shape, int b) {
 
 static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state, cost_t *cost) {
     const shape_t *shape = given;
-    int32_t latent = shape->narrow ? 256 : 512, key_dim = latent + ATTND_MLA_ROPE_DIM;
+    int32_t latent = shape->narrow ? 256 : 512,
+            key_dim = latent + (shape->row_bytes == 584 ? 0 : ATTND_MLA_ROPE_DIM);
+    int32_t key_bytes = shape->row_bytes ? shape->row_bytes : key_dim * (shape->fp8 ? 1 : 2);
     int32_t *q_lens = NULL, *kv_lens = NULL;
     TRY(FIXTURE_ARRAY(fixture, q_lens, shape->batch_size));
     TRY(FIXTURE_ARRAY(fixture, kv_lens, shape->batch_size));
@@ -69,24 +74,29 @@ static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state
         q_lens[b] = shape->q_len;
         kv_lens[b] = shape->ragged ? ragged_length(shape, b) : shape->seq_len;
         double seeing = fmin(q_lens[b], kv_lens[b]), width = key_dim + latent;
-        cost->flop += 2 * width * shape->num_heads * seeing * (kv_lens[b] - (seeing - 1) / 2);
-        cost->bytes += (double)kv_lens[b] * key_dim * (shape->fp8 ? 1 : 2) +
-                       2 * width * shape->num_heads * q_lens[b];
+        double pairs = shape->topk ? (double)q_lens[b] * shape->topk
+                                   : seeing * (kv_lens[b] - (seeing - 1) / 2);
+        cost->flop += 2 * width * shape->num_heads * pairs;
+        cost->bytes +=
+            fmin(kv_lens[b], pairs) * key_bytes + 2 * width * shape->num_heads * q_lens[b];
     }
     mla_case_t *c = state;
     c->problem = (attnd_mla_problem_t){
         .dtype = shape->dtype,
         .num_heads = shape->num_heads,
         .sm_scale = 1 / sqrtf(192), /* DeepSeek's: its heads are 128 + 64 wide before absorption */
-        .causal = true,
+        .causal = !shape->topk,
         .batch = {shape->batch_size, shape->page_size, .kv_lens = kv_lens},
-        .kv_dtype = shape->fp8 ? ATTND_FP8_E4M3 : shape->dtype,
+        .kv_dtype = shape->fp8 || shape->row_bytes ? ATTND_FP8_E4M3 : shape->dtype,
         .latent_dim = latent,
+        .no_rope = key_dim == latent,
+        .row_bytes = shape->row_bytes,
+        .topk = shape->topk,
     };
     if (shape->device_lengths)
         c->problem.bounds = (attnd_bounds_t){
             (int32_t)min64((int64_t)shape->batch_size * shape->q_len, INT32_MAX), shape->seq_len};
-    c->strided = true;
+    c->strided = c->full_lists = true;
     c->q_lens = q_lens;
     c->shuffled = shape->shuffled;
     attnd_plan_configure(fixture->plan,

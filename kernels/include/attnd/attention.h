@@ -13,6 +13,7 @@
 
 enum { ATTND_MAX_HEAD_DIM = 512, ATTND_MAX_PAGE_SIZE = 4096 };
 enum { ATTND_MLA_LATENT_DIM = 512, ATTND_MLA_ROPE_DIM = 64, ATTND_MLA_MAX_HEADS = 128 };
+enum { ATTND_MLA_MAX_TOPK = 1 << 16 };
 
 /* Sequences over paged KV, in host memory. Sequence b lists its pages in the device array
  * kv_indices from kv_starts[b] on, so tables can stay on the device with room to grow. For a
@@ -61,6 +62,15 @@ typedef struct attnd_mla_problem {
     int32_t latent_dim;     /* 256 or 512 (default) */
     bool no_rope;           /* there is no rotary part; q_pe and kpe are not read */
     uint8_t reserved[7];
+    /* Only the cpu family has the fields below: on a GPU, planning fails if one is set.
+     *
+     * 0, or the size of an engine's FP8 rows, which `ckv` then holds whole; dtype is BF16.
+     *   656  512 E4M3, an FP32 scale for each 128 of them, and the rotary part in BF16
+     *   584  448 E4M3 and 64 BF16, with no_rope. A page's rows are followed by 8 bytes for each,
+     *        which start with a scale for each 64 of the E4M3, as an exponent biased by 127 */
+    int32_t row_bytes;
+    int32_t topk;                        /* the length of each row's index list; 0 for no lists */
+    int32_t extra_topk, extra_page_size; /* the same for a second pool, if there is a topk */
 } attnd_mla_problem_t;
 
 typedef struct attnd_mla_tensors {
@@ -74,6 +84,14 @@ typedef struct attnd_mla_tensors {
     const float *sinks;      /* optional [H]: exp(sink) joins the denominator */
     float k_scale;           /* both FP8 pools hold value / k_scale; default 1 */
     uint8_t reserved[4];
+    /* [T, topk], packed: the positions in its sequence that each row attends to. A repeated one
+     * counts twice. Those that are negative, past its length or hidden by `causal` are skipped. */
+    const int32_t *topk_indices;
+    /* [T, extra_topk], packed: slots, page * extra_page_size + the place in the page, of pools like
+     * the first. Those outside the pools are skipped. One softmax spans both lists. */
+    const int32_t *extra_indices;
+    attnd_pool_t extra_ckv, extra_kpe;
+    int64_t extra_num_pages;
 } attnd_mla_tensors_t;
 
 ATTND_PLAN_FUNCTION(attnd_mla_plan, attnd_mla_problem_t);

@@ -208,10 +208,16 @@ class _Cache:
         layer: int = 0,
         counts: Counts = None,
         start_pos: Counts = None,
+        topk_indices: Input = None,
+        extra_indices: Input = None,
+        extra_ckv_cache: Input = None,
+        extra_kpe_cache: Input = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Appends `ckv` and `kpe`, if given, and attends to the sequences. Returns `o`."""
         inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe, sinks=sinks)
+        inputs.update(topk_indices=topk_indices, extra_indices=extra_indices)
+        inputs.update(extra_ckv_cache=extra_ckv_cache, extra_kpe_cache=extra_kpe_cache)
         parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
         return self._infer("mla", sequences, inputs, ckv, parameters, counts, start_pos, options)
 

@@ -50,12 +50,18 @@ class Ops:
         kv_indices: Input = None,
         kv_lens: Input = None,
         k_scale: float | None = None,
+        topk_indices: Input = None,
+        extra_indices: Input = None,
+        extra_ckv_cache: Input = None,
+        extra_kpe_cache: Input = None,
         **options: Unpack[Options],
     ) -> Steps[Reply]:
         """Multi-head latent attention over a daemon's cache or the caller's pages. Returns `o`."""
         inputs = dict(q_nope=q_nope, q_pe=q_pe, ckv=ckv, kpe=kpe, ckv_cache=ckv_cache, kpe_cache=kpe_cache)
         inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
         inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens, sinks=sinks)
+        inputs.update(topk_indices=topk_indices, extra_indices=extra_indices)
+        inputs.update(extra_ckv_cache=extra_ckv_cache, extra_kpe_cache=extra_kpe_cache)
         parameters = dict(sm_scale=sm_scale, causal=causal, cache=cache, layer=layer, k_scale=k_scale)
         return infer("mla", inputs, parameters, options)
 

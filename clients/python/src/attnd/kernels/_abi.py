@@ -86,6 +86,10 @@ MlaProblem = _struct(
     latent_dim=c_int32,
     no_rope=c_bool,
     reserved=c_uint8 * 7,
+    row_bytes=c_int32,
+    topk=c_int32,
+    extra_topk=c_int32,
+    extra_page_size=c_int32,
 )
 MlaTensors = _struct(
     "mla_tensors",
@@ -101,6 +105,11 @@ MlaTensors = _struct(
     sinks=c_void_p,
     k_scale=c_float,
     reserved=c_uint8 * 4,
+    topk_indices=c_void_p,
+    extra_indices=c_void_p,
+    extra_ckv=Pool,
+    extra_kpe=Pool,
+    extra_num_pages=c_int64,
 )
 Attention = _struct(
     "attention",
