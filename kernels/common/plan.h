@@ -43,6 +43,7 @@ struct attnd_plan {
         attnd_grouped_gemm_problem_t gemm;
         attnd_moe_problem_t moe;
         attnd_fmha_problem_t fmha;
+        attnd_gated_delta_problem_t delta;
     } problem;
     /* What a kernel's planner tells its launcher; zeroed before planning. See PLAN_STATE. */
     max_align_t state[PLAN_STATE_BYTES / sizeof(max_align_t)];

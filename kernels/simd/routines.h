@@ -205,7 +205,38 @@ ROUTINE void softmax_step(const simd_softmax_t *state, float *scores, int64_t st
     }
 }
 
+ROUTINE void sigmoid(float *x, float rate, float factor, int64_t width) {
+    for (int64_t i = 0; i < width; i += LANES)
+        store(x + i, factor / (1 + exponential(-rate * load(x + i))));
+}
+
+/* max(x, 0) + log(1 + e) for e = exp(-|x|). That log is 2 atanh(z) for z = e / (2 + e) <= 1/3. */
+ROUTINE void softplus(float *x, float factor, int64_t width) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        floats_t given = load(x + i), e = exponential(-magnitude(given));
+        floats_t z = e / (2 + e), square = z * z, series = splat(0);
+        UNROLLED
+        for (int power = 13; power > 0; power -= 2)
+            series = series * square + 2.0f / (float)power;
+        store(x + i, factor * (at_least(given, splat(0)) + z * series));
+    }
+}
+
+ROUTINE void convolve_silu(float *to, const float *x, const float *taps, int rows, int64_t width) {
+    for (int64_t row = 0; row < rows * width; row += width)
+        for (int64_t i = 0; i < width; i += LANES) {
+            floats_t sum = splat(0);
+            UNROLLED
+            for (int64_t tap = 0; tap < SIMD_CONV_TAPS; tap++)
+                sum += load(taps + tap * width + i) * load(x + row + tap * width + i);
+            store(to + row + i, sum / (1 + exponential(-sum)));
+        }
+}
+
+#include "kernels/simd/delta_rule.h"
+
 #define ROUTINES                                                                                   \
     .widen = widen, .narrow = narrow, .transpose = transpose, .matmul = matmul, .dot = dot,        \
     .blend = blend, .exp = shifted_exp, .soft_cap = soft_cap, .swiglu = swiglu,                    \
-    .softmax_step = softmax_step
+    .softmax_step = softmax_step, .sigmoid = sigmoid, .softplus = softplus,                        \
+    .convolve_silu = convolve_silu, .delta_rule = delta_rule

@@ -23,6 +23,19 @@ typedef struct {
     float *rescale;   /* the factor by which the latest block shrank earlier weights */
 } simd_softmax_t;
 
+enum { SIMD_CONV_TAPS = 4, SIMD_DELTA_MAX_KEYS = 256 };
+
+/* For each token in turn: S = diag(decay) S, u = beta (v - S^T k), S = S + k u^T and o = S^T q.
+ * Without q it replays: u is given, and only S is computed, with the same bits. */
+typedef struct {
+    int64_t tokens, keys, values; /* at least one token; the others are widths */
+    float *state;                 /* [keys, values] */
+    int64_t state_stride;
+    const float *q, *k, *decay; /* [tokens, keys] */
+    const float *beta;          /* [tokens] */
+    float *u, *o;               /* [tokens, values]; u holds v at first */
+} simd_delta_t;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
@@ -48,6 +61,13 @@ typedef struct {
     /* Turns a block of scores into exp(score - max). A score of -infinity gets weight 0. */
     void (*softmax_step)(const simd_softmax_t *state, float *scores, int64_t stride, int rows,
                          int width);
+    /* x = factor * sigmoid(rate * x) */
+    void (*sigmoid)(float *x, float rate, float factor, int64_t width);
+    /* x = factor * log(1 + exp(x)) */
+    void (*softplus)(float *x, float factor, int64_t width);
+    /* to[t] = silu(sum over i of taps[i] * x[t + i]), for packed rows of `width` */
+    void (*convolve_silu)(float *to, const float *x, const float *taps, int rows, int64_t width);
+    void (*delta_rule)(const simd_delta_t *steps);
 } simd_t;
 
 /* Every instruction set in this build, best first, ending in NULL. The last runs anywhere. */

@@ -80,6 +80,27 @@ def moe(x, topk_ids, topk_weights, w_gate_up, w_down, b_gate_up=None, b_down=Non
     return y
 
 
+def gated_delta(mixed_qkv, a, b, conv_weight, a_log, dt_bias, state=None, conv_state=None, **options):
+    """`o`, `final_state` and `final_conv_state` of one sequence."""
+    (tokens, heads), dim = b.shape, options["head_dim_k"]
+    key_heads, bound = options["num_k_heads"], options.get("decay_lower_bound", 0)
+    rows = np.vstack([np.zeros((3, len(conv_weight))) if conv_state is None else conv_state, mixed_qkv])
+    mixed = sum(rows[tap : tap + tokens] * conv_weight[:, tap] for tap in range(4))
+    q, k, v = np.split(mixed / (1 + np.exp(-mixed)), [key_heads * dim, 2 * key_heads * dim], axis=1)
+    q, k = (x.reshape(tokens, key_heads, dim).repeat(heads // key_heads, axis=1) for x in (q, k))
+    q, k = (x / np.sqrt((x * x).sum(axis=2, keepdims=True) + 1e-6) for x in (q, k))
+    v = v.reshape(tokens, heads, v.shape[1] // heads)
+    gate, rate = np.atleast_3d(a + dt_bias), np.exp(a_log)[:, None]
+    g = bound / (1 + np.exp(-rate * gate)) if bound else -rate * np.logaddexp(0, gate)
+    o, state = np.empty(v.shape), np.zeros((heads, dim, v.shape[2])) if state is None else state
+    for t in range(tokens):
+        state = np.exp(g[t, :, :, None]) * state
+        u = (v[t] - np.einsum("hkv,hk->hv", state, k[t])) / (1 + np.exp(-b[t, :, None]))
+        state = state + k[t, :, :, None] * u[:, None]
+        o[t] = np.einsum("hkv,hk->hv", state, q[t]) / np.sqrt(dim)
+    return o, state, rows[-3:]
+
+
 def fmha(qkv, cu_seqlens, d_o, dropped=None, p_dropout=0.0, causal=False):
     """`o`, `lse` and `dqkv`. `dropped` is [B, H, S, S]."""
     scale = qkv.shape[3] ** -0.5

@@ -181,6 +181,64 @@ SIMD_TEST(a_running_softmax_equals_a_whole_one_despite_masked_blocks) {
     }
 }
 
+SIMD_TEST(sigmoid_and_softplus_hold_far_from_zero) {
+    fill(before, 20);
+    memcpy(a, before, sizeof a);
+    memcpy(b, before, sizeof b);
+    simd->sigmoid(a, 0.5f, -5, AREA);
+    simd->softplus(b, -3, AREA);
+    for (int i = 0; i < AREA; i++) {
+        CHECK_NEAR(a[i], -5 / (1 + exp(-0.5 * before[i])), 1e-5 * fabsf(a[i]) + 1e-30);
+        CHECK_NEAR(b[i], -3 * log1p(exp((double)before[i])), 1e-5 * fabsf(b[i]) + 1e-30);
+    }
+}
+
+SIMD_TEST(a_convolution_runs_down_each_column) {
+    enum { ROWS = 5 };
+    fill(a, 1);
+    fill(b, 1);
+    simd->convolve_silu(c, a, b, ROWS, SIDE);
+    for (int i = 0; i < ROWS * SIDE; i++) {
+        double sum = 0;
+        for (int tap = 0; tap < SIMD_CONV_TAPS; tap++)
+            sum += (double)b[tap * SIDE + i % SIDE] * a[tap * SIDE + i];
+        CHECK_NEAR(c[i], sum / (1 + exp(-sum)), 1e-5);
+    }
+}
+
+SIMD_TEST(the_delta_rule_follows_its_definition_and_replays_bit_for_bit) {
+    enum { TOKENS = 5, KEYS = 32, VALUES = 80, ROWS = TOKENS * KEYS };
+    float decay[ROWS], u[TOKENS * VALUES], o[TOKENS * VALUES], beta[TOKENS] = {1, 0.5f, 0, 1, 0.1f};
+    fill(a, 0.2f);
+    fill(b, 1);
+    fill(before, 1);
+    for (int i = 0; i < ROWS; i++)
+        decay[i] = 1 - (float)(i % 7) / 8;
+    memcpy(u, b, sizeof u);
+    memcpy(c, before, sizeof c);
+    const float *q = a, *k = a + ROWS;
+    simd_delta_t steps = {TOKENS, KEYS, VALUES, c, SIDE, q, k, decay, beta, u, o};
+    simd->delta_rule(&steps);
+    for (int j = 0; j < VALUES; j++) {
+        double column[KEYS];
+        for (int i = 0; i < KEYS; i++)
+            column[i] = before[i * SIDE + j];
+        for (int t = 0; t < TOKENS; t++) {
+            double error = b[t * VALUES + j], output = 0;
+            for (int i = 0; i < KEYS; i++)
+                error -= (column[i] *= decay[t * KEYS + i]) * k[t * KEYS + i];
+            for (int i = 0; i < KEYS; i++)
+                output += (column[i] += k[t * KEYS + i] * (beta[t] * error)) * q[t * KEYS + i];
+            CHECK_NEAR(o[t * VALUES + j], output, 1e-5);
+        }
+    }
+    steps.q = NULL;
+    steps.state = before;
+    simd->delta_rule(&steps);
+    for (int i = 0; i < AREA; i++)
+        CHECK(same(before[i], c[i]));
+}
+
 int main(int argc, char **argv) {
     for (const simd_t *const *set = simd_sets; *set; set++)
         printf("%s: %s\n", (*set)->name, (*set)->supported() ? "tested" : "skipped on this CPU");

@@ -3,6 +3,7 @@
 #define ATTND_ATTND_H
 
 #include <attnd/attention.h>
+#include <attnd/delta.h>
 #include <attnd/fmha.h>
 #include <attnd/gemm.h>
 #include <attnd/movement.h>

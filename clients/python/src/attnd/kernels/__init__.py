@@ -16,6 +16,7 @@ from ._attention import (
     prefill,
 )
 from ._batch import Bounds, Lengths, PagedBatch
+from ._delta import DeltaResult, GatedDeltaPlan, PagedGatedDeltaPlan, gated_delta
 from ._fmha import FmhaPlan, fmha
 from ._gemm import GroupedGemmPlan, grouped_gemm
 from ._mla import MlaPlan, mla
@@ -26,17 +27,21 @@ from ._profile import profile_trace
 
 __all__ = [
     "Bounds",
+    "DeltaResult",
     "FmhaPlan",
+    "GatedDeltaPlan",
     "GroupedGemmPlan",
     "Lengths",
     "MlaPlan",
     "MoePlan",
     "PagedAttentionPlan",
     "PagedBatch",
+    "PagedGatedDeltaPlan",
     "PrefillPlan",
     "State",
     "family",
     "fmha",
+    "gated_delta",
     "grouped_gemm",
     "kv_append",
     "library_path",

@@ -18,6 +18,7 @@ SCALE_NONE, SCALE_TENSOR, SCALE_ROW, SCALE_BLOCK = 0, 1, 2, 3
 WEIGHTS_PLAIN, WEIGHTS_FP8_BLOCK, WEIGHTS_MXFP4 = 0, 1, 2
 MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
 MAX_PAGE_SIZE = 4096
+DELTA_CONV_SIZE, DELTA_PAGE_SIZE = 4, 16
 
 _RANGES: dict[object, tuple[int, int]] = {
     c_int32: (-(2**31), 2**31 - 1),
@@ -258,6 +259,47 @@ MoeTensors = _struct(
     w_down_scale=c_void_p,
     b_gate_up=c_void_p,
     b_down=c_void_p,
+)
+
+GatedDeltaProblem = _struct(
+    "gated_delta_problem",
+    dtype=c_int32,
+    num_k_heads=c_int32,
+    num_v_heads=c_int32,
+    head_dim_k=c_int32,
+    head_dim_v=c_int32,
+    decay_lower_bound=c_float,
+    batch=PagedBatch,
+    bounds=Bounds,
+    decay_per_channel=c_bool,
+    reserved=c_uint8 * 7,
+)
+Strided = _struct("strided", data=c_void_p, stride=c_int64)
+DeltaSlots = _struct("delta_slots", state=Strided, conv_state=Strided, num_slots=c_int64, indices=c_void_p)
+DeltaPages = _struct(
+    "delta_pages",
+    state=Strided,
+    conv_state=Strided,
+    log_qkv=Strided,
+    log_k=Strided,
+    log_u=Strided,
+    log_g=Strided,
+    num_pages=c_int64,
+)
+GatedDeltaTensors = _struct(
+    "gated_delta_tensors",
+    mixed_qkv=Strided,
+    a=Strided,
+    b=Strided,
+    conv_weight=c_void_p,
+    a_log=c_void_p,
+    dt_bias=c_void_p,
+    o=Rows,
+    initial=DeltaSlots,
+    final=DeltaSlots,
+    pages=DeltaPages,
+    kv_indices=c_void_p,
+    lengths=Lengths,
 )
 
 KvAppend = _struct(

@@ -188,6 +188,7 @@ class DevicePages:
     """Bounds with their page size and window."""
 
     shared_prefix = 0
+    _on_host = HostPages
 
     def __init__(self, bounds: Bounds, page_size: int, window: int) -> None:
         self._bounds, self._page_size, self._window = bounds, page_size, window
@@ -202,7 +203,7 @@ class DevicePages:
             starts = np.arange(len(table) + 1) * table.shape[1]
         batch = PagedBatch(starts, given["kv_lens"], given["qo_indptr"])
         check_within(self._bounds, batch._arrays[2], batch._arrays[1])
-        pages = HostPages(batch, self._page_size, self._window)
+        pages = self._on_host(batch, self._page_size, self._window)
         pages.require_entries(table.numel())
         pages.check(table.numpy().ravel(), num_pages)
 
