@@ -24,10 +24,15 @@ static size_t json_length(const request_t *r) {
     return r->json_bytes < 0 ? r->body_bytes : (size_t)r->json_bytes;
 }
 
+static bool may_have_binary_tensors(const request_t *r) {
+    static const char key[] = "\"binary_data_size\"";
+    return r->body_bytes && (memchr(r->body, '\0', r->body_bytes) ||
+                             memmem(r->body, r->body_bytes, key, sizeof key - 1));
+}
+
 static attnd_status_t decode(request_t *r) {
     attnd_status_t status = infer_decode(r->state, r->body, json_length(r), r->body_bytes);
-    if (status == ATTND_INVALID_ARGUMENT && r->json_bytes < 0 && r->body_bytes &&
-        memchr(r->body, '\0', r->body_bytes))
+    if (status == ATTND_INVALID_ARGUMENT && r->json_bytes < 0 && may_have_binary_tensors(r))
         return INVALID("%s; if binary tensors follow the JSON, give its length in the header "
                        "Inference-Header-Content-Length",
                        attnd_last_error());

@@ -229,5 +229,6 @@ def test_a_body_must_hold_exactly_its_binary_tensors(daemon):
         daemon.send("POST", "/v2/models/merge_states/infer", body[:-1], headers)
     with refused(400, "binary_data_size"):
         daemon.send("POST", "/v2/models/merge_states/infer", body + b"\n", headers)
-    with refused(400, "Inference-Header-Content-Length"):
-        daemon.send("POST", "/v2/models/merge_states/infer", body)
+    for tensors in body, body.replace(b"\0", b"\1"):
+        with refused(400, "Inference-Header-Content-Length"):
+            daemon.send("POST", "/v2/models/merge_states/infer", tensors)
