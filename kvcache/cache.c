@@ -10,10 +10,10 @@ char *cache_page(const cache_t *cache, int32_t layer, int32_t page) {
 }
 
 char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, int part,
-                int32_t token) {
-    int32_t page_size = (int32_t)cache->config.page_size;
-    return cache_page(cache, layer, sequence->pages[token / page_size]) +
-           cache->parts[part].offset + (size_t)(token % page_size) * cache->parts[part].stride;
+                int64_t row) {
+    const cache_part_t *of = &cache->parts[part];
+    return cache_page(cache, layer, sequence->pages[row / of->num_rows]) + of->offset +
+           (size_t)(row % of->num_rows) * of->stride;
 }
 
 attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part) {
@@ -39,17 +39,19 @@ static void destroy(void *object) {
 /* Parts start at multiples of 16 bytes, which FP8 heads of an odd multiple of 8 may not fill. */
 static attnd_status_t lay_out_page(cache_t *cache) {
     const cache_kind_t *kind = cache->config.kind;
-    size_t page_size = (size_t)cache->config.page_size, token_bytes = 0;
+    size_t token_bytes = 0;
     part_type_t types[MAX_PARTS] = {0};
     TRY(kind->describe_parts(&cache->config, types));
     for (int i = 0; i < MAX_PARTS && types[i].dim; i++) {
         size_t row_bytes =
             (size_t)types[i].heads * (size_t)types[i].dim * dtype_size(types[i].dtype);
         size_t offset = kind->interleaves_parts ? token_bytes : cache->page_bytes;
+        int32_t rows =
+            types[i].rows_of_a_page ? types[i].rows_of_a_page : (int32_t)cache->config.page_size;
         cache->parts[cache->num_parts++] =
-            (cache_part_t){types[i], row_bytes, offset, .stride = row_bytes};
+            (cache_part_t){types[i], rows, row_bytes, offset, .stride = row_bytes};
         token_bytes += row_bytes;
-        cache->page_bytes += (size_t)round_up((int64_t)(page_size * row_bytes), 16);
+        cache->page_bytes += (size_t)round_up(rows * (int64_t)row_bytes, 16);
     }
     for (int i = 0; kind->interleaves_parts && i < cache->num_parts; i++)
         cache->parts[i].stride = token_bytes;
@@ -68,7 +70,7 @@ static attnd_status_t allocate(cache_t *cache, kv_shared_t *shared) {
     cache->bytes = bytes;
     TRY(kv_init(&cache->kv, shared, (int32_t)config->num_pages, (int32_t)config->page_size,
                 (int32_t)config->num_layers));
-    cache->kv.max_cut_tokens = config->kind->max_cut_tokens;
+    cache->kv.has_checkpoints = config->kind->has_checkpoints;
     cache->kv.keep_tokens = (int32_t)config->keep_tokens;
     cache->kv.pool.keeps_published = config->prefix_cache;
     cache->kv.now_ns = now_ns();
@@ -79,6 +81,10 @@ attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *n
                             const cache_config_t *config, cache_t **result) {
     TRY(check_name("cache", name));
     TRY(cache_check_config(config));
+    if (config->kind == CACHE_DELTA && device_is_gpu(memory_device(memory)))
+        return INVALID("the cache %s is of kind delta, and gated_delta has no GPU kernel; use a "
+                       "daemon with --device cpu",
+                       name);
     cache_t *cache = mem_zalloc(1, sizeof *cache);
     if (!cache)
         return ATTND_OUT_OF_MEMORY;
@@ -120,10 +126,10 @@ static attnd_status_t move_rows(const cache_t *cache, transfer_t *transfer,
         if (writes && packed != host)
             memcpy(packed, host, (size_t)count * row_bytes);
         for (int32_t i = 0, in_page; i < count; i += in_page) {
-            int32_t token = rows->first + done + i, page_size = cache->kv.page_size;
-            in_page = (int32_t)min64(count - i, page_size - token % page_size);
+            int64_t row = rows->first + done + i, num_rows = cache->parts[rows->part].num_rows;
+            in_page = (int32_t)min64(count - i, num_rows - row % num_rows);
             TRY(move_in_page(cache, transfer, &cache->parts[rows->part],
-                             cache_row(cache, rows->sequence, rows->layer, rows->part, token),
+                             cache_row(cache, rows->sequence, rows->layer, rows->part, row),
                              packed + (size_t)i * row_bytes, in_page, writes));
         }
         TRY(transfer_launch(transfer));

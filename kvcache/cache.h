@@ -9,7 +9,8 @@
 
 typedef struct {
     part_type_t type;
-    size_t row_bytes;      /* of one token */
+    int32_t num_rows; /* in a page */
+    size_t row_bytes;
     size_t offset, stride; /* in bytes: of the first row in a page, and between rows */
 } cache_part_t;
 
@@ -41,8 +42,9 @@ attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *n
 /* ---- Device addresses. Any thread. ---- */
 
 char *cache_page(const cache_t *cache, int32_t layer, int32_t page);
+/* Rows count on from page to page, so in most parts a row's number is its token's position. */
 char *cache_row(const cache_t *cache, const sequence_t *sequence, int32_t layer, int part,
-                int32_t token);
+                int64_t row);
 attnd_pool_t cache_pool(const cache_t *cache, int32_t layer, int part);
 
 /* ---- Not on the loop thread ---- */
@@ -51,7 +53,8 @@ typedef struct {
     const sequence_t *sequence; /* a snapshot or a draft */
     int32_t layer;
     int part;
-    int32_t first, count; /* tokens */
+    int64_t first; /* as for cache_row */
+    int32_t count;
 } cache_rows_t;
 
 /* Move rows between pages and packed host memory, in token order. */

@@ -1,6 +1,7 @@
 #include "kvcache/kinds.h"
 
 #include "kernels/common/check.h"
+#include "kernels/delta/delta.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -13,8 +14,8 @@ static attnd_status_t describe_mla(const cache_config_t *config, part_type_t *pa
         return INVALID("latent_dim is %" PRId64 "; use 256 or 512", config->latent_dim);
     if (config->rope_dim != 0 && config->rope_dim != ATTND_MLA_ROPE_DIM)
         return INVALID("rope_dim is %" PRId64 "; use 64, or 0 for none", config->rope_dim);
-    parts[PART_K] = (part_type_t){config->dtype, 1, (int32_t)config->latent_dim};
-    parts[PART_V] = (part_type_t){config->dtype, 1, (int32_t)config->rope_dim};
+    parts[PART_K] = (part_type_t){config->dtype, 1, .dim = (int32_t)config->latent_dim};
+    parts[PART_V] = (part_type_t){config->dtype, 1, .dim = (int32_t)config->rope_dim};
     return ATTND_OK;
 }
 
@@ -23,8 +24,37 @@ static attnd_status_t describe_gqa(const cache_config_t *config, part_type_t *pa
     TRY(check_head_dim("head_dim", config->head_dim));
     TRY(check_head_dim("head_dim_v", config->head_dim_v));
     int32_t heads = (int32_t)config->num_kv_heads;
-    parts[PART_K] = (part_type_t){config->dtype, heads, (int32_t)config->head_dim};
-    parts[PART_V] = (part_type_t){config->dtype, heads, (int32_t)config->head_dim_v};
+    parts[PART_K] =
+        (part_type_t){config->dtype, heads, (int32_t)config->head_dim, .has_heads = true};
+    parts[PART_V] =
+        (part_type_t){config->dtype, heads, (int32_t)config->head_dim_v, .has_heads = true};
+    return ATTND_OK;
+}
+
+static attnd_status_t describe_delta(const cache_config_t *config, part_type_t *parts) {
+    TRY(delta_check_heads(config->num_k_heads, config->num_v_heads, config->head_dim_k,
+                          config->head_dim_v));
+    int32_t hk = (int32_t)config->num_k_heads, hv = (int32_t)config->num_v_heads;
+    int32_t dk = (int32_t)config->head_dim_k, dv = (int32_t)config->head_dim_v;
+    if (config->decay_dim != 1 && config->decay_dim != dk)
+        return INVALID("decay_dim is %" PRId64 "; use 1 for a decay in each head, or %d for one in "
+                       "each channel",
+                       config->decay_dim, dk);
+    if (config->page_size != ATTND_DELTA_PAGE_SIZE)
+        return INVALID("page_size is %" PRId64 "; a cache of kind delta has %d", config->page_size,
+                       ATTND_DELTA_PAGE_SIZE);
+    if (config->prefix_cache || config->keep_tokens)
+        return INVALID("%s is set; a cache of kind delta keeps only a sequence's latest states",
+                       config->prefix_cache ? "prefix_cache" : "keep_tokens");
+    int32_t channels = 2 * hk * dk + hv * dv;
+    parts[PART_STATE] = (part_type_t){ATTND_FP32, dk, dv, true, .rows_of_a_page = hv};
+    parts[PART_CONV_STATE] =
+        (part_type_t){config->dtype, 1, channels, .rows_of_a_page = DELTA_CONV_ROWS};
+    parts[PART_LOG_QKV] = (part_type_t){config->dtype, 1, .dim = channels};
+    parts[PART_LOG_K] = (part_type_t){ATTND_FP32, hk, dk, .has_heads = true};
+    parts[PART_LOG_U] = (part_type_t){ATTND_FP32, hv, dv, .has_heads = true};
+    parts[PART_LOG_G] =
+        (part_type_t){ATTND_FP32, hv, (int32_t)config->decay_dim, .has_heads = true};
     return ATTND_OK;
 }
 
@@ -39,7 +69,12 @@ static int64_t usual_rope_dim(const cache_config_t *config) {
 }
 
 static int64_t same_as_keys(const cache_config_t *config) {
-    return config->head_dim;
+    return config->kind == CACHE_DELTA ? config->head_dim_k : config->head_dim;
+}
+
+static int64_t one_decay(const cache_config_t *config) {
+    (void)config;
+    return 1;
 }
 
 /* clang-format off */
@@ -50,15 +85,19 @@ const cache_kind_t cache_kinds[NUM_CACHE_KINDS] = {
     {"mla", DT_HALF | DT(FP8_E4M3),
      {OPTIONAL_FIELD(latent_dim, usual_latent_dim), OPTIONAL_FIELD(rope_dim, usual_rope_dim)},
      .num_scales = 1, .part_names = {"ckv", "kpe"}, .interleaves_parts = true,
-     .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_mla},
+     .describe_parts = describe_mla},
     {"gqa", DT_HALF | DT(FP8_E4M3),
      {FIELD(num_kv_heads), FIELD(head_dim), OPTIONAL_FIELD(head_dim_v, same_as_keys)},
-     .num_scales = 2, .part_names = {"k", "v"}, .has_heads = true,
-     .max_cut_tokens = KV_MAX_LENGTH, .describe_parts = describe_gqa},
+     .num_scales = 2, .part_names = {"k", "v"}, .describe_parts = describe_gqa},
+    {"delta", DT_HALF,
+     {FIELD(num_k_heads), FIELD(num_v_heads), FIELD(head_dim_k),
+      OPTIONAL_FIELD(head_dim_v, same_as_keys), OPTIONAL_FIELD(decay_dim, one_decay)},
+     .part_names = {"state", "conv_state", "log_qkv", "log_k", "log_u", "log_g"},
+     .has_checkpoints = true, .describe_parts = describe_delta},
 };
 /* clang-format on */
 
-const char *const cache_scale_names[MAX_PARTS] = {"k_scale", "v_scale"};
+const char *const cache_scale_names[KV_PARTS] = {"k_scale", "v_scale"};
 
 const cache_kind_t *cache_kind_find(const char *name) {
     for (int i = 0; i < NUM_CACHE_KINDS; i++)
@@ -79,7 +118,7 @@ attnd_status_t cache_check_config(const cache_config_t *config) {
             "host_bytes and disk_bytes hold published pages; set prefix_cache to true as well");
     if (!(config->ttl_s >= 0 && config->ttl_s <= 1e9))
         return INVALID("ttl_s is %g; use 0 for never, or up to 1e9 seconds", config->ttl_s);
-    for (int part = 0; part < MAX_PARTS; part++)
+    for (int part = 0; part < KV_PARTS; part++)
         for (int layer = 0; layer < config->num_layers; layer++) {
             const char *name = cache_scale_names[part];
             float scale = config->scales[part][layer];
@@ -99,7 +138,7 @@ bool cache_same_config(const cache_config_t *a, const cache_config_t *b) {
                 a->keep_tokens == b->keep_tokens;
     for (const kind_field_t *field = a->kind->fields; field->name; field++)
         same &= *config_field(a, field) == *config_field(b, field);
-    for (int part = 0; part < MAX_PARTS; part++)
+    for (int part = 0; part < KV_PARTS; part++)
         for (int layer = 0; same && layer < a->num_layers; layer++)
             same = a->scales[part][layer] == b->scales[part][layer];
     return same;

@@ -5,9 +5,11 @@
 #include "core/dtype.h"
 #include "kvcache/pages/kv.h"
 
-/* A token's entry in a layer has parts. Attention's are k and v, or ckv and kpe. */
-enum { PART_K, PART_V, MAX_PARTS };
-enum { MAX_KIND_FIELDS = 4, MAX_METADATA_BYTES = 4096 };
+/* A page has parts. Attention's are k and v, or ckv and kpe, and a delta cache has those of
+ * attnd_delta_pages_t. */
+enum { PART_K, PART_V, KV_PARTS };
+enum { PART_STATE, PART_CONV_STATE, PART_LOG_QKV, PART_LOG_K, PART_LOG_U, PART_LOG_G, MAX_PARTS };
+enum { MAX_KIND_FIELDS = 5, MAX_METADATA_BYTES = 4096 };
 
 typedef struct cache_kind cache_kind_t;
 
@@ -15,19 +17,22 @@ typedef struct {
     const cache_kind_t *kind;
     attnd_dtype_t dtype;
     int64_t num_pages, page_size, num_layers;
-    int64_t num_kv_heads, head_dim, head_dim_v, latent_dim,
-        rope_dim; /* 0 unless among the kind's fields */
+    /* These two lines are 0 unless among the kind's fields. */
+    int64_t num_kv_heads, head_dim, head_dim_v, latent_dim, rope_dim;
+    int64_t num_k_heads, num_v_heads, head_dim_k, decay_dim;
     bool prefix_cache;
     int64_t host_bytes, disk_bytes, keep_tokens;
-    double ttl_s;                           /* 0 for never */
-    float scales[MAX_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
-    char metadata[MAX_METADATA_BYTES + 1];  /* the client's, such as its model's identity */
+    double ttl_s;                          /* 0 for never */
+    float scales[KV_PARTS][KV_MAX_LAYERS]; /* by layer; 1 unless FP8 */
+    char metadata[MAX_METADATA_BYTES + 1]; /* the client's, such as its model's identity */
 } cache_config_t;
 
-/* One token's part: [heads][dim]. */
+/* A row of a part is [heads][dim]. */
 typedef struct {
     attnd_dtype_t dtype;
     int32_t heads, dim;
+    bool has_heads;         /* otherwise there is one, and shapes have no side for it */
+    int32_t rows_of_a_page; /* 0 for one row for each token */
 } part_type_t;
 
 /* An int64_t of the configuration that only some kinds have. */
@@ -44,21 +49,21 @@ struct cache_kind {
     kind_field_t fields[MAX_KIND_FIELDS + 1]; /* ends at the first with no name */
     int num_scales;                           /* the last also covers any later parts */
     const char *part_names[MAX_PARTS];
-    bool has_heads; /* otherwise a part's shape has no side for them */
     /* A page is [slot][part] if set, and otherwise [part][slot]. */
     bool interleaves_parts;
-    int32_t max_cut_tokens; /* how far back from its end a sequence can be cut */
+    bool has_checkpoints; /* see kvcache/pages/checkpoints.h */
     /* Checks the kind's fields, and gives the type of each part. One of no size is absent. */
     attnd_status_t (*describe_parts)(const cache_config_t *config, part_type_t *parts);
 };
 
-enum { NUM_CACHE_KINDS = 2 };
+enum { NUM_CACHE_KINDS = 3 };
 extern const cache_kind_t cache_kinds[NUM_CACHE_KINDS];
-#define CACHE_KIND_NAMES "\"mla\" or \"gqa\""
+#define CACHE_KIND_NAMES "\"mla\", \"gqa\" or \"delta\""
 #define CACHE_MLA (&cache_kinds[0])
 #define CACHE_GQA (&cache_kinds[1])
+#define CACHE_DELTA (&cache_kinds[2])
 
-extern const char *const cache_scale_names[MAX_PARTS];
+extern const char *const cache_scale_names[KV_PARTS];
 
 /* NULL if there is no such kind. */
 const cache_kind_t *cache_kind_find(const char *name);

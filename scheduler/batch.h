@@ -34,7 +34,7 @@ struct batch {
     /* For jobs on a cache: all their sequences in order, and the layer's memory. */
     attnd_paged_batch_t paged;
     attnd_pool_t pools[MAX_PARTS];
-    float scales[MAX_PARTS];
+    float scales[KV_PARTS];
     int64_t num_pages;
     const int32_t *kv_indices;
 

@@ -94,7 +94,7 @@ struct job {
     queue_node_t *queue_nodes; /* one for each entry */
 
     operand_t operands[MAX_OPERANDS];
-    int new_rows[MAX_PARTS]; /* the slots of an op's new KV rows, if access.writes */
+    int new_rows[KV_PARTS]; /* the slots of an op's new KV rows, if access.writes */
     attnd_dtype_t new_rows_dtype;
 
     /* For the op: the sizes of the job's axes, and its types, head counts and parameters. Jobs that

@@ -33,6 +33,8 @@ static double estimate_ns(const policy_t *policy, const job_t *job) {
         int64_t length = sequence ? sequence->layers[job->access.layer].length
                                   : min64(entry->start_pos, KV_MAX_LENGTH) + entry->num_rows;
         int64_t reach = job->access.window ? (int64_t)job->access.window + entry->num_rows : length;
+        if (job->cache->kv.has_checkpoints) /* it reads one page, and may write another */
+            reach = 2 * (int64_t)job->cache->kv.page_size;
         flops += job->flops_per_pair * job_count_pairs(job, entry->num_rows, length);
         tokens += entry->num_rows ? (double)min64(length, reach) : 0;
     }

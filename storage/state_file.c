@@ -173,7 +173,7 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
     TRY(pass_count(codec, "num_layers", &config->num_layers, KV_MAX_LAYERS));
     TRY(pass_fields(codec));
     TRY(pass(codec, &config->ttl_s, sizeof config->ttl_s));
-    for (int part = 0; part < MAX_PARTS; part++)
+    for (int part = 0; part < KV_PARTS; part++)
         TRY(pass(codec, config->scales[part], (size_t)config->num_layers * sizeof(float)));
     if (codec->version > 1) {
         TRY(pass_string(codec, config->metadata, MAX_METADATA_BYTES));
@@ -188,6 +188,7 @@ static attnd_status_t pass_config(state_codec_t *codec, char *name, int64_t *num
 
 /* A sequence that is read gets the codec's list. Its layers are the codec's either way. */
 static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) {
+    bool has_checkpoints = codec->config.kind->has_checkpoints;
     TRY(pass_count(codec, "a sequence's id", &sequence->id, KV_MAX_ID));
     if (codec->version > 1) {
         TRY(pass_count(codec, "a sequence's epoch", &sequence->epoch, KV_MAX_ID));
@@ -203,10 +204,15 @@ static attnd_status_t pass_sequence(state_codec_t *codec, sequence_t *sequence) 
             TRY(pass_position(codec, "a layer's start_pos", &layer->start_pos));
         else
             layer->start_pos = 0;
+        if (has_checkpoints)
+            TRY(pass_position(codec, "a layer's earliest cut", &layer->earliest));
+        else
+            layer->earliest = 0;
     }
     int64_t num_pages = sequence->num_pages;
     TRY(pass_count(codec, "a sequence's number of pages", &num_pages,
-                   codec->config.num_pages + sequence->first_pos));
+                   has_checkpoints ? KV_MAX_LENGTH
+                                   : codec->config.num_pages + sequence->first_pos));
     /* The list grows as it is read, so a damaged count cannot ask for much memory. */
     for (int64_t done = 0, count; done < num_pages; done += count) {
         count = min64(num_pages - done, CHUNK_PAGES);
@@ -249,7 +255,8 @@ static attnd_status_t write_index(state_codec_t *codec, const cache_t *cache) {
 static attnd_status_t read_index(state_codec_t *codec, cache_t *cache) {
     page_pool_t *pool = &cache->kv.pool;
     int64_t count = 0, page = 0;
-    TRY(pass_count(codec, "the number of published pages", &count, pool->num_pages));
+    TRY(pass_count(codec, "the number of published pages", &count,
+                   cache->kv.has_checkpoints ? 0 : pool->num_pages));
     TRY(pass_checksum(codec));
     for (int64_t i = 0; i < count; i++) {
         page_entry_t entry = {0};
@@ -267,7 +274,7 @@ static attnd_status_t pass_rows(state_codec_t *codec, const cache_t *cache, int3
     size_t row_bytes = cache->parts[part].row_bytes;
     sequence_t pages = {.pages = codec->pages};
     cache_rows_t rows = {&pages, layer, part, .first = 0};
-    for (int64_t total = num_pages * cache->config.page_size; rows.first < total;
+    for (int64_t total = (int64_t)num_pages * cache->parts[part].num_rows; rows.first < total;
          rows.first += rows.count) {
         rows.count = (int32_t)min64(total - rows.first, (int64_t)(CHUNK_BYTES / row_bytes));
         if (codec->writes)

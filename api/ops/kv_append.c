@@ -8,7 +8,10 @@ enum { CKV, KPE, LENGTHS = CACHE_SLOTS_END };
 
 static attnd_status_t check(call_t *call) {
     const cache_t *cache = call->cache;
-    int rows = cache->config.kind->has_heads ? NEW_K : CKV;
+    if (cache->config.kind == CACHE_DELTA)
+        return INVALID("the cache %s is of kind delta, which only gated_delta writes",
+                       cache->named.name);
+    int rows = cache->parts[PART_K].type.has_heads ? NEW_K : CKV;
     bool has_two = cache->num_parts > 1;
     for (int slot = CKV; slot <= NEW_V; slot++)
         if (call_has(call, slot) ? slot != rows && slot != rows + 1

@@ -36,7 +36,8 @@ typedef struct call call_t;
     X(EXTRA_PAGES, "extra_pages")                                                                  \
     X(EXTRA_PAGE_SLOTS, "extra_page_size")                                                         \
     X(HIDDEN, "hidden")                                                                            \
-    X(INNER, "intermediate")
+    X(INNER, "intermediate")                                                                       \
+    X(CHANNELS, "channels")
 
 #define AXIS_ENUMERATOR(axis, name) axis,
 enum { NUM_AXES = 0 AXES(COUNT_ONE) };
@@ -89,7 +90,7 @@ typedef struct {
     attnd_status_t (*finish)(call_t *call);
 } op_t;
 
-enum { NUM_OPS = 10 };
+enum { NUM_OPS = 11 };
 extern const op_t *const ops[NUM_OPS];
 
 /* The op's place in `ops`; ATTND_NOT_FOUND lists them all. */

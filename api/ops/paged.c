@@ -2,8 +2,7 @@
 
 #include <inttypes.h>
 
-/* Splits the rows among the sequences, as qo_indptr or its default says. */
-static attnd_status_t split_rows(call_t *call, int rows, int sequences_slot) {
+attnd_status_t split_rows(call_t *call, int rows, int sequences_slot) {
     int32_t tokens = SIZE(call, TOKENS), count = SIZE(call, SEQUENCES);
     if (count > MAX_BATCH_SIZE)
         return refuse_shape(call, sequences_slot, "use a batch of at most %d", MAX_BATCH_SIZE);
@@ -22,13 +21,7 @@ static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) 
     const cache_t *cache = call->cache;
     const cache_config_t *config = &cache->config;
     const char *name = cache->named.name;
-    if (call->job->access.layer >= config->num_layers)
-        return INVALID("layer is %d; use 0 to %" PRId64 " with the cache %s",
-                       call->job->access.layer, config->num_layers - 1, name);
-    if (config->dtype != call->dtype && config->dtype != ATTND_FP8_E4M3)
-        return INVALID("%s is %s; use %s with the cache %s", slot_name(call, rows),
-                       attnd_dtype_name(call->dtype), attnd_dtype_name(config->dtype), name);
-    bool has_heads = config->kind->has_heads;
+    bool has_heads = cache->parts[PART_K].type.has_heads;
     int32_t k_dim = cache->parts[PART_K].type.dim, v_dim = cache->parts[PART_V].type.dim;
     if (SIZE(call, has_heads ? HEAD_DIM : LATENT_DIM) != k_dim)
         return refuse_shape(call, rows, "the cache %s has %s %d", name,
@@ -54,9 +47,7 @@ static attnd_status_t check_write_inputs(const call_t *call, int new_k) {
         if (call_has(call, slot))
             return INVALID("%s is for new rows; give %s and %s, or leave it out to only read",
                            slot_name(call, slot), k, v);
-    TRY(check_indices(call, START_POS, 0, INT64_MAX));
-    TRY(check_indices(call, EPOCHS, 0, KV_MAX_ID));
-    return check_indices(call, STEPS, 0, KV_MAX_ID);
+    return ATTND_OK;
 }
 
 static attnd_status_t list_entries(call_t *call) {
@@ -75,35 +66,54 @@ static attnd_status_t list_entries(call_t *call) {
     return ATTND_OK;
 }
 
-attnd_status_t check_cache_access(call_t *call, int rows, int new_k) {
-    job_t *job = call->job;
-    job->access.layer = (int32_t)call->parameters[LAYER].integer;
-    job->access.writes = call_has(call, new_k);
-    job->new_rows[PART_K] = new_k;
-    job->new_rows[PART_V] = new_k + 1;
-    job->new_rows_dtype = call->dtype;
-    call->may_merge = true;
+attnd_status_t check_cache_kind(const call_t *call, const cache_kind_t *kind) {
+    const cache_t *cache = call->cache;
+    if (cache->config.kind == kind)
+        return ATTND_OK;
+    return INVALID("the cache %s is of kind %s; %s needs one of kind %s", cache->named.name,
+                   cache->config.kind->name, call->op->name, kind->name);
+}
 
+attnd_status_t check_cache_sequences(call_t *call, int rows) {
+    const cache_config_t *config = &call->cache->config;
+    const char *name = call->cache->named.name;
+    int32_t layer = call->job->access.layer = (int32_t)call->parameters[LAYER].integer;
     if (!call_has(call, SEQ_IDS))
         return INVALID("a request on a cache needs the input seq_ids");
-    TRY(check_write_inputs(call, new_k));
-    TRY(check_fits_cache(call, rows, new_k));
+    if (layer >= config->num_layers)
+        return INVALID("layer is %d; use 0 to %" PRId64 " with the cache %s", layer,
+                       config->num_layers - 1, name);
+    if (config->dtype != call->dtype && config->dtype != ATTND_FP8_E4M3)
+        return INVALID("%s is %s; use %s with the cache %s", slot_name(call, rows),
+                       attnd_dtype_name(call->dtype), attnd_dtype_name(config->dtype), name);
+    TRY(check_indices(call, START_POS, 0, INT64_MAX));
+    TRY(check_indices(call, EPOCHS, 0, KV_MAX_ID));
+    TRY(check_indices(call, STEPS, 0, KV_MAX_ID));
     TRY(check_indices(call, SEQ_IDS, 0, KV_MAX_ID));
     TRY(split_rows(call, rows, SEQ_IDS));
     return list_entries(call);
 }
 
+attnd_status_t check_cache_access(call_t *call, int rows, int new_k) {
+    job_t *job = call->job;
+    job->access.writes = call_has(call, new_k);
+    job->new_rows[PART_K] = new_k;
+    job->new_rows[PART_V] = new_k + 1;
+    job->new_rows_dtype = call->dtype;
+    call->may_merge = true;
+    TRY(check_cache_sequences(call, rows));
+    TRY(check_write_inputs(call, new_k));
+    return check_fits_cache(call, rows, new_k);
+}
+
 static attnd_status_t check_cached(call_t *call, const cache_kind_t *kind,
                                    const parameter_t *causal) {
-    const cache_t *cache = call->cache;
     for (int slot = POOL_K; slot < PAGED_SLOTS_END; slot++)
         if (call_has(call, slot))
             return INVALID(
                 "%s is for the caller's pages; leave out either it or the parameter cache",
                 slot_name(call, slot));
-    if (cache->config.kind != kind)
-        return INVALID("the cache %s is of kind %s; %s needs one of kind %s", cache->named.name,
-                       cache->config.kind->name, call->op->name, kind->name);
+    TRY(check_cache_kind(call, kind));
     TRY(check_cache_access(call, 0, NEW_K));
     const kv_access_t *access = &call->job->access;
     for (int32_t b = 0; b < access->num_entries && access->writes && !causal->is_given; b++)
@@ -116,12 +126,17 @@ static attnd_status_t check_cached(call_t *call, const cache_kind_t *kind,
 
 /* ---- The caller's pages ---- */
 
-static attnd_status_t check_pool_inputs(const call_t *call, const cache_kind_t *kind) {
-    for (int slot = NEW_K; slot < CACHE_SLOTS_END; slot++)
+attnd_status_t check_no_cache_inputs(const call_t *call, int first_slot) {
+    for (int slot = first_slot; slot < CACHE_SLOTS_END; slot++)
         if (slot != QO_INDPTR && call_has(call, slot))
             return INVALID("%s needs the parameter cache", slot_name(call, slot));
     if (call->parameters[LAYER].is_given)
         return INVALID("layer needs the parameter cache");
+    return ATTND_OK;
+}
+
+static attnd_status_t check_pool_inputs(const call_t *call, const cache_kind_t *kind) {
+    TRY(check_no_cache_inputs(call, NEW_K));
     bool has_one_pool = kind == CACHE_MLA && SIZE(call, ROPE_DIM) == 0;
     for (int slot = POOL_K; slot < PAGED_SLOTS_END; slot++)
         if (!call_has(call, slot) && !(slot == POOL_V && has_one_pool))

@@ -1,5 +1,6 @@
 /* Where paged KV comes from, for mla, paged_attention and kv_append: a daemon's cache, or the
- * caller's pages. These ops number the tensors and parameters that they share alike. */
+ * caller's pages. These ops, and gated_delta, number the tensors and parameters that they share
+ * alike. */
 #pragma once
 
 #include "api/ops/indices.h"
@@ -31,8 +32,19 @@ enum { CACHE, LAYER, CACHE_PARAMETERS_END };
 
 /* ---- In `check` ---- */
 
-/* Checks a call on a cache and fills in the job's access. Slot `rows` has a row for each token; new
- * rows, if there are any, are in `new_k` and the slot after it. */
+/* Splits the rows of slot `rows` among the sequences, as qo_indptr or its default says. */
+attnd_status_t split_rows(call_t *call, int rows, int sequences_slot);
+
+/* For a call without a cache: refuses `layer`, and the inputs for one from `first_slot` on. */
+attnd_status_t check_no_cache_inputs(const call_t *call, int first_slot);
+
+attnd_status_t check_cache_kind(const call_t *call, const cache_kind_t *kind);
+
+/* Checks the layer, type and sequences of a call on any cache, and lists them in the job's access.
+ * Slot `rows` has a row for each token. */
+attnd_status_t check_cache_sequences(call_t *call, int rows);
+
+/* The same for a KV cache, with any new rows, which are in `new_k` and the slot after it. */
 attnd_status_t check_cache_access(call_t *call, int rows, int new_k);
 
 /* Checks either source for the queries in slot 0, and whether the call may merge. The job's window

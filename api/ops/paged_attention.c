@@ -8,7 +8,7 @@ enum { ATTENTION = CACHE_PARAMETERS_END, K_SCALE = ATTENTION + NUM_ATTENTION_PAR
 
 typedef struct {
     attnd_paged_attention_problem_t problem;
-    float scales[MAX_PARTS]; /* of the caller's pools */
+    float scales[KV_PARTS]; /* of the caller's pools */
     ranges_t ranges;
 } settings_t;
 

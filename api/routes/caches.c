@@ -130,7 +130,7 @@ static attnd_status_t read_scales(const cJSON *body, int part, cache_config_t *c
 /* Refuses the keys that neither every cache nor one of these kinds has. */
 static attnd_status_t check_keys(const cJSON *body, const char *what, const cache_kind_t *kinds,
                                  int num_kinds) {
-    const char *keys[16 + NUM_CACHE_KINDS * (MAX_KIND_FIELDS + MAX_PARTS)] = {
+    const char *keys[16 + NUM_CACHE_KINDS * (MAX_KIND_FIELDS + KV_PARTS)] = {
         "kind",     "datatype",     "num_pages",  "page_size",  "num_layers", "ttl_s",
         "metadata", "prefix_cache", "host_bytes", "disk_bytes", "keep_tokens"};
     const char **key = keys;
@@ -192,7 +192,7 @@ static attnd_status_t read_config(const cJSON *body, cache_config_t *config) {
         TRY(read_count(body, "num_layers", KV_MAX_LAYERS, &config->num_layers));
     if (json_get(body, "ttl_s"))
         TRY(json_as_number(json_get(body, "ttl_s"), "ttl_s", &config->ttl_s));
-    for (int part = 0; part < MAX_PARTS; part++)
+    for (int part = 0; part < KV_PARTS; part++)
         TRY(read_scales(body, part, config));
     if (json_get(body, "metadata"))
         TRY(read_metadata(json_get(body, "metadata"), config));

@@ -56,11 +56,11 @@ static void put_pool(text_t *text, const cache_t *cache, int part) {
     const cache_config_t *config = &cache->config;
     part_type_t type = cache->parts[part].type;
     attnd_pool_t pool = cache_pool(cache, 0, part);
-    int64_t shape[] = {config->num_layers, config->num_pages, config->page_size, type.heads,
-                       type.dim};
+    int64_t shape[] = {config->num_layers, config->num_pages, cache->parts[part].num_rows,
+                       type.heads, type.dim};
     int64_t strides[] = {config->num_pages * pool.page_stride, pool.page_stride, pool.token_stride,
                          pool.head_stride, 1};
-    size_t rank = config->kind->has_heads ? 5 : 4;
+    size_t rank = type.has_heads ? 5 : 4;
     shape[rank - 1] = type.dim;
     strides[rank - 1] = 1;
     json_begin_object(text, NULL);
@@ -177,6 +177,7 @@ static attnd_status_t read_lengths(request_t *r, const cJSON *object) {
             return INVALID("lengths[%d] is %d; use the whole length of sequence %" PRId64
                            ", from %d to %d",
                            i, length, entry->id, entry->start_pos, entry->length);
+        TRY(lease_check_length(lease, entry, length));
     }
     return ATTND_OK;
 }
@@ -205,7 +206,8 @@ static attnd_status_t read_entries(request_t *r, kv_entry_t *entries) {
         entries[i] =
             (kv_entry_t){ids[i], (int32_t)counts[i], starts[i], .step = -1, .epoch = epochs[i]};
         int64_t num_pages = kv_pages_for(&state->cache->kv, starts[i] + counts[i]);
-        listed += min64(num_pages, state->cache->config.num_pages);
+        bool skips_pages = state->cache->kv.has_checkpoints;
+        listed += skips_pages ? num_pages : min64(num_pages, state->cache->config.num_pages);
     }
     if (listed > MAX_LISTED_PAGES)
         return FAIL(ATTND_TOO_LARGE,

@@ -16,9 +16,9 @@ static size_t next_chunk(safetensors_stream_t *stream) {
         const safetensors_entry_t *last = &header->entries[stream->chunk_entry];
         while (entry_end(last) <= stream->chunk_end)
             last++;
-        if (stream->by_rows)
+        if (stream->row_bytes)
             stream->chunk_end -=
-                (stream->chunk_end - last->offset) % (last->bytes / (size_t)last->type.sides[0]);
+                (stream->chunk_end - last->offset) % stream->row_bytes[last - header->entries];
     }
     return stream->chunk_end - stream->chunk_start;
 }

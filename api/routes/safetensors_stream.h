@@ -16,7 +16,8 @@ typedef struct {
     safetensors_t header;
     /* Task thread. Takes a part from `host`, or puts it there. */
     attnd_status_t (*move)(request_t *r, transfer_t *transfer, const stream_part_t *part);
-    bool by_rows; /* parts are whole rows of the first side, each of 1 MiB at most */
+    /* Optional, for each entry: parts are whole rows of this size, which is 1 MiB at most. */
+    size_t *row_bytes;
 
     /* The stream's own. */
     step_t next;

@@ -4,6 +4,7 @@
 
 #include "api/request/jobs.h"
 #include "api/routes/routes.h"
+#include "kvcache/pages/checkpoints.h"
 #include "kvcache/pages/lifecycle.h"
 
 enum { DEFAULT_LIMIT = 1000, MAX_LIMIT = 100000, BYTES_PER_LAYER = 32, OTHER_BYTES = 192 };
@@ -42,7 +43,9 @@ void json_put_sequence(text_t *text, const kv_t *kv, const sequence_t *sequence)
     for (int32_t layer = 0; layer < kv->num_layers; layer++)
         json_put_int(text, NULL, sequence->layers[layer].step);
     json_end_array(text);
-    json_put_int(text, "num_pages", sequence->num_pages - sequence_first_page(kv, sequence));
+    json_put_int(text, "num_pages", kv_count_held(kv, sequence));
+    if (kv->has_checkpoints)
+        json_put_int(text, "earliest_cut", checkpoints_earliest(sequence, 0, kv->num_layers));
     if (kv->keep_tokens || sequence->first_pos)
         json_put_int(text, "first_pos", sequence->first_pos);
     json_put_int(text, "epoch", sequence->epoch);

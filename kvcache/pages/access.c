@@ -1,6 +1,7 @@
 #include "kvcache/pages/access.h"
 
 #include "core/alloc.h"
+#include "kvcache/pages/checkpoints.h"
 
 #include <inttypes.h>
 
@@ -93,8 +94,8 @@ static attnd_status_t must_fit(const kv_access_t *access, const kv_entry_t *entr
 static attnd_status_t must_not_cut_too_far(const kv_access_t *access, const kv_entry_t *entry) {
     if (!is_checked(access, entry) || !entry->sequence)
         return ATTND_OK;
-    return sequence_check_cut(access->kv, entry->sequence, layer_of(access, entry).length,
-                              entry->start_pos);
+    TRY(sequence_check_cut(entry->sequence, entry->start_pos));
+    return checkpoints_check_cut(access->kv, entry->sequence, access->layer, entry->start_pos);
 }
 
 static attnd_status_t must_not_need_freed_rows(const kv_access_t *access, const kv_entry_t *entry) {
@@ -158,13 +159,23 @@ static attnd_status_t list_copies(kv_t *kv, kv_access_t *access, const kv_entry_
     int64_t end = min64(kv_pages_for(kv, entry->length), sequence->num_pages);
     for (int32_t i = (int32_t)(entry->start_pos / kv->page_size); i < end; i++) {
         int32_t page = sequence->pages[i];
-        if (page_is_writable(&kv->pool, page))
+        if (page == KV_NO_PAGE || page_is_writable(&kv->pool, page))
             continue;
         TRY(RESERVE(access->copies, access->copy_capacity, access->num_copies + 1));
         access->copies[access->num_copies++] = (kv_copy_t){entry, i, .from = page};
         kv->pool.holders[page]--;
     }
     return ATTND_OK;
+}
+
+/* The pages that the entry writes and its list of `listed` pages lacks. */
+static int64_t count_missing(const kv_t *kv, const kv_entry_t *entry, int32_t listed) {
+    int32_t first = first_written_page(kv, entry->start_pos, entry->length);
+    int32_t end = kv_pages_for(kv, entry->length);
+    int64_t missing = max64(end - max64(first, listed), 0);
+    for (int32_t i = first; entry->sequence && i < min64(end, listed); i++)
+        missing += entry->sequence->pages[i] == KV_NO_PAGE;
+    return missing;
 }
 
 static attnd_status_t count_pages(kv_t *kv, kv_access_t *access, group_t group) {
@@ -177,9 +188,9 @@ static attnd_status_t count_pages(kv_t *kv, kv_access_t *access, group_t group) 
         size_t copies_before = access->num_copies;
         if (entry->sequence)
             status = list_copies(kv, access, entry);
-        int32_t held = entry->num_pages;
-        entry->num_pages = (int32_t)max64(held, kv_pages_for(kv, entry->length));
-        int64_t wanted = entry->num_pages - held + (int64_t)(access->num_copies - copies_before);
+        int64_t wanted = count_missing(kv, entry, entry->num_pages) +
+                         (int64_t)(access->num_copies - copies_before);
+        entry->num_pages = (int32_t)max64(entry->num_pages, kv_pages_for(kv, entry->length));
         entry->at_fault = wanted > 0;
         needed += wanted;
     }
@@ -211,7 +222,21 @@ static attnd_status_t grow_page_lists(kv_t *kv, const kv_access_t *access, group
     return ATTND_OK;
 }
 
-/* New pages stand beyond the sequence's num_pages until the commit. */
+/* New pages stand beyond the sequence's num_pages until the commit, or in place of KV_NO_PAGE. */
+static void take_missing(kv_t *kv, const kv_entry_t *entry) {
+    sequence_t *sequence = entry->sequence;
+    for (int32_t i = sequence->num_pages; i < entry->num_pages; i++)
+        sequence->pages[i] = KV_NO_PAGE;
+    int32_t end = kv_pages_for(kv, entry->length);
+    for (int32_t i = first_written_page(kv, entry->start_pos, entry->length); i < end; i++) {
+        if (sequence->pages[i] != KV_NO_PAGE)
+            continue;
+        sequence->pages[i] = page_take(&kv->pool);
+        if (i < sequence->num_pages)
+            sequence_changed_from(sequence, i);
+    }
+}
+
 static void take_pages(kv_t *kv, kv_access_t *access, group_t group, size_t first_copy) {
     for (size_t i = first_copy; i < access->num_copies; i++) {
         kv_copy_t *copy = &access->copies[i];
@@ -220,8 +245,7 @@ static void take_pages(kv_t *kv, kv_access_t *access, group_t group, size_t firs
     }
     for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         if (is_written(access, entry))
-            for (int32_t i = entry->sequence->num_pages; i < entry->num_pages; i++)
-                entry->sequence->pages[i] = page_take(&kv->pool);
+            take_missing(kv, entry);
 }
 
 /* Frees the group's new sequences that were not committed, and after the last the list of copies.
@@ -276,13 +300,21 @@ static const kv_copy_t *pop_copy(kv_access_t *access, group_t group) {
                : NULL;
 }
 
+static kv_layer_t layer_after(const kv_access_t *access, const kv_entry_t *entry) {
+    kv_layer_t old = layer_of(access, entry);
+    int32_t start_pos = (int32_t)entry->start_pos;
+    return (kv_layer_t){
+        entry->length, entry->step < 0 ? old.step : entry->step, start_pos,
+        access->kv->has_checkpoints ? checkpoint_earliest(&old, start_pos, entry->length) : 0};
+}
+
 static void commit_write(kv_t *kv, const kv_access_t *access, const kv_entry_t *entry) {
     sequence_t *sequence = entry->sequence;
-    kv_layer_t *layer = &sequence->layers[access->layer];
+    kv_layer_t *layer = &sequence->layers[access->layer], old = *layer;
     bool shrinks = entry->length < layer->length;
-    *layer = (kv_layer_t){entry->length, entry->step < 0 ? layer->step : entry->step,
-                          (int32_t)entry->start_pos};
+    *layer = layer_after(access, entry);
     sequence->num_pages = entry->num_pages;
+    checkpoints_release(kv, sequence, &old);
     sequence_rewritten_from(kv, sequence, layer->start_pos);
     sequence_slide_window(kv, sequence);
     if (shrinks) {
@@ -319,7 +351,9 @@ void kv_abort(kv_t *kv, kv_access_t *access) {
     }
     for (kv_entry_t *entry = group.first; entry != group.end; entry++)
         if (is_written(access, entry)) {
+            kv_layer_t unwritten = layer_after(access, entry);
             entry->sequence->num_pages = entry->num_pages;
+            checkpoints_release(kv, entry->sequence, &unwritten);
             sequence_cut(kv, entry->sequence, KV_MAX_LENGTH);
             sequence_shrink(kv, entry->sequence);
         }

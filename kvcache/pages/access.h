@@ -11,7 +11,7 @@
 
 #include "kvcache/pages/kv.h"
 
-enum { KV_GROUP_ENTRIES = 8192, KV_ALL_LAYERS = -1 };
+enum { KV_GROUP_ENTRIES = 8192 };
 
 typedef struct {
     /* Set by the caller. */

@@ -9,7 +9,7 @@ enum { LISTING_BYTES = 4 * sizeof(map_slot_t) };
 
 attnd_status_t kv_init(kv_t *kv, kv_shared_t *shared, int32_t num_pages, int32_t page_size,
                        int32_t num_layers) {
-    *kv = (kv_t){shared, page_size, num_layers, .max_cut_tokens = KV_MAX_LENGTH};
+    *kv = (kv_t){shared, page_size, .num_layers = num_layers};
     return page_pool_init(&kv->pool, num_pages);
 }
 
@@ -197,6 +197,13 @@ int32_t kv_longest_layer(const kv_t *kv, const kv_layer_t *layers) {
     return longest;
 }
 
+int32_t kv_count_held(const kv_t *kv, const sequence_t *sequence) {
+    int32_t count = sequence->num_pages - sequence_first_page(kv, sequence);
+    for (int32_t i = 0; kv->has_checkpoints && i < sequence->num_pages; i++)
+        count -= sequence->pages[i] == KV_NO_PAGE;
+    return count;
+}
+
 void sequence_replaced_from(sequence_t *sequence, int32_t index) {
     sequence->replaced_from = (int32_t)min64(sequence->replaced_from, index);
     sequence->ever_replaced_from = (int32_t)min64(sequence->ever_replaced_from, index);
@@ -209,15 +216,12 @@ void sequence_changed_from(sequence_t *sequence, int32_t index) {
             sequence->device_copies[i].num_current = index;
 }
 
-attnd_status_t sequence_check_cut(const kv_t *kv, const sequence_t *sequence, int32_t length,
-                                  int64_t to) {
-    int64_t earliest = max64(length - kv->max_cut_tokens, to == 0 ? 0 : sequence->first_pos);
-    if (to < 0 || to >= earliest)
+attnd_status_t sequence_check_cut(const sequence_t *sequence, int64_t to) {
+    if (to <= 0 || to >= sequence->first_pos)
         return ATTND_OK;
     return FAIL(ATTND_CONFLICT,
-                "sequence %" PRId64 " cannot be cut to %" PRId64
-                " tokens; it can go back to %" PRId64,
-                sequence->id, to, earliest);
+                "sequence %" PRId64 " cannot be cut to %" PRId64 " tokens; it can go back to %d",
+                sequence->id, to, sequence->first_pos);
 }
 
 void sequence_rewritten_from(const kv_t *kv, sequence_t *sequence, int32_t position) {
@@ -237,6 +241,7 @@ void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length) {
     for (kv_layer_t *layer = sequence->layers; layer < sequence->layers + kv->num_layers; layer++) {
         layer->length = (int32_t)min64(layer->length, length);
         layer->start_pos = (int32_t)min64(layer->start_pos, length);
+        layer->earliest = (int32_t)min64(layer->earliest, length);
     }
     int32_t count = kv_pages_for(kv, kv_longest_layer(kv, sequence->layers));
     if (count < sequence->num_pages)
@@ -244,7 +249,7 @@ void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length) {
     /* Dropping the last page first hands the pages out again in their old order, and evicts a
      * prefix's end first. */
     for (; sequence->num_pages > count; sequence->num_pages--)
-        if (sequence->num_pages > sequence_first_page(kv, sequence))
+        if (sequence_holds(kv, sequence, sequence->num_pages - 1))
             page_drop(&kv->pool, sequence->pages[sequence->num_pages - 1]);
     if (length == 0)
         sequence->first_pos = 0;

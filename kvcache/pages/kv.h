@@ -14,6 +14,7 @@
 
 #define KV_MAX_ID (((int64_t)1 << 53) - 1)
 enum { KV_MAX_LENGTH = 1 << 30, KV_MAX_LAYERS = 1024, KV_MAX_DEVICE_COPIES = 8 };
+enum { KV_NO_PAGE = -1, KV_ALL_LAYERS = -1 };
 
 /* What the page tables of all caches have in common. */
 typedef struct {
@@ -37,6 +38,7 @@ typedef struct {
     int32_t length;
     int64_t step;      /* the last one written; 0 at first */
     int32_t start_pos; /* of the last write */
+    int32_t earliest;  /* 0 unless the table has checkpoints */
 } kv_layer_t;
 
 /* Read-only outside this folder, but for `device_copies`. */
@@ -64,8 +66,8 @@ typedef struct sequence {
 typedef struct {
     kv_shared_t *shared;
     int32_t page_size, num_layers;
-    int32_t max_cut_tokens; /* how far back from its end a layer can be cut */
-    int32_t keep_tokens;    /* behind the last write's start_pos; 0 for all */
+    bool has_checkpoints; /* see checkpoints.h */
+    int32_t keep_tokens;  /* behind the last write's start_pos; 0 for all */
     page_pool_t pool;
     map_t sequences; /* id -> sequence_t */
     tree_t by_id;
@@ -90,6 +92,8 @@ sequence_t *kv_after(const kv_t *kv, int64_t id);
 /* Marks a sequence as used now. */
 void kv_touch(kv_t *kv, sequence_t *sequence);
 
+int32_t kv_count_held(const kv_t *kv, const sequence_t *sequence); /* pages */
+
 /* Frees a sequence that the table does not list, and drops its pages. Accepts NULL. */
 void kv_discard(kv_t *kv, sequence_t *sequence);
 
@@ -111,6 +115,10 @@ attnd_status_t sequence_check_unleased(const sequence_t *sequence);
 
 static inline int32_t sequence_first_page(const kv_t *kv, const sequence_t *sequence) {
     return sequence->first_pos / kv->page_size;
+}
+
+static inline bool sequence_holds(const kv_t *kv, const sequence_t *sequence, int64_t index) {
+    return index >= sequence_first_page(kv, sequence) && sequence->pages[index] != KV_NO_PAGE;
 }
 
 /* Adds the prefix index to the pool, unless it has one. */
@@ -135,10 +143,8 @@ attnd_status_t sequence_make_room(kv_t *kv);
 void sequence_enter(kv_t *kv, sequence_t *sequence, int64_t id);
 void sequence_erase(kv_t *kv, sequence_t *sequence);
 
-/* Refuses to cut a layer of `length` tokens back to `to` if the cache's kind cannot, or if the rows
- * there have been freed. */
-attnd_status_t sequence_check_cut(const kv_t *kv, const sequence_t *sequence, int32_t length,
-                                  int64_t to);
+/* Refuses to cut a sequence back to `to` if keep_tokens has freed the rows there. */
+attnd_status_t sequence_check_cut(const sequence_t *sequence, int64_t to);
 
 /* Cuts every layer to at most `length`, and drops the pages that no layer reaches any more. */
 void sequence_cut(kv_t *kv, sequence_t *sequence, int32_t length);

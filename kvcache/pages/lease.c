@@ -1,6 +1,9 @@
 #include "kvcache/pages/lease.h"
 
 #include "core/alloc.h"
+#include "kvcache/pages/checkpoints.h"
+
+#include <inttypes.h>
 
 /* ---- Taking. Nothing changes until all that can fail is done. ---- */
 
@@ -19,6 +22,14 @@ static int32_t partial_page(const kv_t *kv, const kv_entry_t *entry) {
     return has_one ? entry->sequence->pages[first_own_index(kv, entry->start_pos)] : -1;
 }
 
+/* The places in the lease's own list that stay KV_NO_PAGE: those from `first` up to `end`. */
+static page_span_t skipped_pages(const kv_t *kv, const kv_entry_t *entry) {
+    int32_t first = partial_page(kv, entry) >= 0;
+    int32_t end = first_written_page(kv, entry->start_pos, entry->length) -
+                  first_own_index(kv, entry->start_pos);
+    return (page_span_t){first, entry->num_rows ? (int32_t)max64(first, end) : first};
+}
+
 /* Adds `change` to the holders of the pages that the cuts will drop. Returns how many are then
  * free, and counts in `dirty` those that will be once they are clean. */
 static int64_t adjust_cut_pages(kv_t *kv, const kv_access_t *access, int32_t change,
@@ -32,7 +43,7 @@ static int64_t adjust_cut_pages(kv_t *kv, const kv_access_t *access, int32_t cha
             max64(kv_pages_for(kv, entry->start_pos), sequence_first_page(kv, entry->sequence));
         for (int64_t at = first; at < entry->num_pages; at++) {
             int32_t page = entry->sequence->pages[at];
-            if ((kv->pool.holders[page] += change) == 0)
+            if (page != KV_NO_PAGE && (kv->pool.holders[page] += change) == 0)
                 ++*(page_is_dirty(&kv->pool, page) ? dirty : &unheld);
         }
     }
@@ -44,8 +55,9 @@ static attnd_status_t check_pages(kv_t *kv, kv_access_t *access) {
     for (int32_t i = 0; i < access->num_entries; i++) {
         kv_entry_t *entry = &access->entries[i];
         int32_t partial = partial_page(kv, entry);
-        int32_t wanted =
-            count_own_pages(kv, entry) - (partial >= 0 && page_is_writable(&kv->pool, partial));
+        page_span_t skipped = skipped_pages(kv, entry);
+        int32_t wanted = count_own_pages(kv, entry) - (skipped.end - skipped.first) -
+                         (partial >= 0 && page_is_writable(&kv->pool, partial));
         entry->at_fault = wanted > 0;
         needed += wanted;
     }
@@ -96,8 +108,11 @@ static void take_pages(kv_t *kv, const kv_entry_t *entry, lease_entry_t *leased)
         page_share(&kv->pool, leased->pages[taken++] = partial);
     else
         leased->copy_from = partial;
-    while (taken < leased->num_pages)
-        leased->pages[taken++] = page_take(&kv->pool);
+    page_span_t skipped = skipped_pages(kv, entry);
+    for (; taken < leased->num_pages; taken++) {
+        bool is_skipped = taken >= skipped.first && taken < skipped.end;
+        leased->pages[taken] = is_skipped ? KV_NO_PAGE : page_take(&kv->pool);
+    }
 }
 
 static void attach(kv_t *kv, lease_entry_t *entry, int64_t holder) {
@@ -174,9 +189,15 @@ static int32_t commit_entry(kv_t *kv, const lease_entry_t *entry, int32_t length
     for (int32_t i = 0; i < count; i++)
         sequence->pages[first + i] = entry->pages[i];
     sequence->num_pages = first + count;
+    /* A long lease has only the pages for going back from its own end. */
+    int32_t end = entry->length - entry->start_pos > KV_CUT_TOKENS ? entry->length : length;
     for (int32_t i = 0; i < kv->num_layers; i++) {
-        sequence->layers[i].length = length;
-        sequence->layers[i].start_pos = entry->start_pos;
+        kv_layer_t *layer = &sequence->layers[i], old = *layer;
+        layer->length = length;
+        layer->start_pos = entry->start_pos;
+        layer->earliest =
+            kv->has_checkpoints ? checkpoint_earliest(&old, entry->start_pos, end) : 0;
+        checkpoints_release(kv, sequence, &old);
     }
     sequence_slide_window(kv, sequence);
     return count;
@@ -186,7 +207,8 @@ static void end_entry(kv_t *kv, const lease_entry_t *entry, int32_t length) {
     sequence_t *sequence = entry->sequence;
     int32_t kept = length > entry->start_pos ? commit_entry(kv, entry, length) : 0;
     for (int32_t i = entry->num_pages; i-- > kept;)
-        page_drop(&kv->pool, entry->pages[i]);
+        if (entry->pages[i] != KV_NO_PAGE)
+            page_drop(&kv->pool, entry->pages[i]);
     if (!sequence)
         return;
     if (kept < entry->num_pages) {
@@ -203,6 +225,17 @@ static void end_lease(lease_t *lease, const int32_t *lengths) {
                   lengths ? lengths[i] : lease->entries[i].start_pos);
     kv_refund(lease->kv, lease->bytes);
     mem_free(lease);
+}
+
+attnd_status_t lease_check_length(const lease_t *lease, const lease_entry_t *entry,
+                                  int32_t length) {
+    int32_t earliest = lease->kv->has_checkpoints ? entry->length - KV_CUT_TOKENS : 0;
+    if (length >= earliest || length == entry->start_pos)
+        return ATTND_OK;
+    return FAIL(ATTND_CONFLICT,
+                "sequence %" PRId64 " cannot be committed at %d tokens; it can go back to %d, or "
+                "to exactly %d, where the lease began",
+                entry->id, length, earliest, entry->start_pos);
 }
 
 void lease_commit(lease_t *lease, const int32_t *lengths) {

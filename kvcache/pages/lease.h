@@ -33,11 +33,14 @@ typedef struct {
 attnd_status_t lease_take(kv_t *kv, kv_access_t *access, int64_t holder, lease_t **lease);
 
 /* Page `index` of an entry's list, which has a page for every page_size of `length` tokens; -1 if
- * keep_tokens has freed it. */
+ * keep_tokens has freed it, or it is a checkpoint that nothing needs. */
 int32_t lease_page(const lease_t *lease, const lease_entry_t *entry, int32_t index);
 
-/* Ends the lease, leaving each sequence with these `lengths`, which lie from its start_pos to its
- * length. None may be claimed, and no job may be running on them. */
+/* Refuses a length, from the entry's start_pos to its length, whose checkpoint the lease lacks. */
+attnd_status_t lease_check_length(const lease_t *lease, const lease_entry_t *entry, int32_t length);
+
+/* Ends the lease, leaving each sequence with these `lengths`, which have passed that check. None
+ * may be claimed, and no job may be running on them. */
 void lease_commit(lease_t *lease, const int32_t *lengths);
 
 /* Ends the lease, leaving each sequence at its start_pos. Jobs may be reading them. */

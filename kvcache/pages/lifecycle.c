@@ -1,5 +1,6 @@
 #include "kvcache/pages/lifecycle.h"
 
+#include "kvcache/pages/checkpoints.h"
 #include "kvcache/pages/lease.h"
 
 #include <inttypes.h>
@@ -20,7 +21,8 @@ static attnd_status_t find_reaching(kv_t *kv, int64_t id, int64_t length, int64_
         return FAIL(ATTND_CONTEXT_GAP,
                     "length is %" PRId64 ", but sequence %" PRId64 " has %d tokens; use 0 to %d",
                     length, id, longest, longest);
-    TRY(sequence_check_cut(kv, *sequence, longest, length));
+    TRY(sequence_check_cut(*sequence, length));
+    TRY(checkpoints_check_cut(kv, *sequence, KV_ALL_LAYERS, length));
     kv_touch(kv, *sequence);
     return ATTND_OK;
 }
@@ -35,11 +37,12 @@ static attnd_status_t share(kv_t *kv, const sequence_t *source, int64_t length,
     for (int32_t i = 0; i < kv->num_layers; i++) {
         copy->layers[i].length = (int32_t)min64(source->layers[i].length, length);
         copy->layers[i].start_pos = (int32_t)min64(source->layers[i].start_pos, length);
+        copy->layers[i].earliest = (int32_t)min64(source->layers[i].earliest, length);
     }
     copy->first_pos = length ? source->first_pos : 0;
     for (int32_t i = 0; i < num_pages; i++) {
         copy->pages[i] = source->pages[i];
-        if (i >= sequence_first_page(kv, copy))
+        if (sequence_holds(kv, copy, i))
             page_share(&kv->pool, source->pages[i]);
     }
     copy->num_published = source->num_published;
@@ -106,8 +109,21 @@ static attnd_status_t create_with(kv_t *kv, const kv_layer_t *layers, sequence_t
     return ATTND_OK;
 }
 
+static attnd_status_t draft_checkpoints(kv_t *kv, const kv_layer_t *layers, sequence_t **result) {
+    sequence_t *draft;
+    TRY(create_with(kv, layers, &draft));
+    attnd_status_t status = checkpoints_take(kv, draft);
+    if (status == ATTND_OK)
+        *result = draft;
+    else
+        kv_discard(kv, draft);
+    return status;
+}
+
 attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, int32_t first_pos,
                         sequence_t **result) {
+    if (kv->has_checkpoints)
+        return draft_checkpoints(kv, layers, result);
     int32_t count = kv_pages_for(kv, kv_longest_layer(kv, layers)),
             first = first_pos / kv->page_size;
     TRY(kv_check_free(kv, "the sequence needs", count - first));
@@ -151,9 +167,12 @@ attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *l
     if (!is_sound)
         return INVALID("sequence %" PRId64 " has a position beyond its end", id);
     for (int64_t i = 0; i < num_pages; i++)
-        if (pages[i] < 0 || pages[i] >= kv->pool.num_pages)
+        if (pages[i] < (kv->has_checkpoints ? KV_NO_PAGE : 0) || pages[i] >= kv->pool.num_pages)
             return INVALID("sequence %" PRId64 " lists page %d, which the cache does not have", id,
                            pages[i]);
+    for (int32_t i = 0; kv->has_checkpoints && i < kv->num_layers; i++)
+        if (saved->first_pos || saved->num_published || !checkpoint_is_sound(kv, &layers[i], pages))
+            return INVALID("sequence %" PRId64 " lacks a page that layer %d needs", id, i);
 
     sequence_t *sequence;
     TRY(sequence_make_room(kv));
@@ -163,9 +182,9 @@ attnd_status_t kv_restore(kv_t *kv, const sequence_t *saved, const kv_layer_t *l
     sequence->num_published = saved->num_published;
     sequence->last_key = saved->last_key;
     for (int64_t i = 0; i < num_pages; i++) {
-        if (i >= sequence_first_page(kv, sequence))
-            page_restore(&kv->pool, pages[i]);
         sequence->pages[sequence->num_pages++] = pages[i];
+        if (sequence_holds(kv, sequence, i))
+            page_restore(&kv->pool, pages[i]);
     }
     sequence_enter(kv, sequence, id);
     return ATTND_OK;

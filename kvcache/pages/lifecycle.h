@@ -17,7 +17,8 @@ attnd_status_t kv_claim(kv_t *kv, int64_t id);
 /* Shares the pages of `id`, so its rows stay as they are now whatever happens to `id`. */
 attnd_status_t kv_snapshot(kv_t *kv, int64_t id, sequence_t **snapshot);
 
-/* Takes new pages for layers of these lengths from `first_pos` on, for the caller to fill. */
+/* Takes new pages for layers of these lengths from `first_pos` on, for the caller to fill. With
+ * checkpoints, they are those of each layer's checkpoint_span. */
 attnd_status_t kv_draft(kv_t *kv, const kv_layer_t *layers, int32_t first_pos, sequence_t **draft);
 
 /* Gives a draft its id, replacing any sequence that has it and keeping that one's epoch. On success

@@ -73,6 +73,9 @@ static int32_t count_seen(const prefix_t *prefix, const sequence_t *sequence, in
 attnd_status_t prefix_publish(const prefix_t *prefix, int64_t id, int64_t epoch, int32_t first,
                               int32_t *length) {
     kv_t *kv = prefix->kv;
+    if (kv->has_checkpoints)
+        return INVALID("a cache of kind delta publishes nothing, since it keeps no earlier states; "
+                       "fork the sequence where the shared prefix ends");
     sequence_t *sequence;
     TRY(kv_find(kv, id, &sequence));
     TRY(sequence_check_epoch(sequence, epoch));

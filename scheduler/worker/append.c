@@ -16,6 +16,8 @@ append_method_t append_method(const batch_t *batch) {
     const job_t *first = batch->jobs[0];
     if (!first->cache || !first->access.writes || count_rows(batch) == 0)
         return APPEND_NOTHING;
+    if (first->cache->kv.has_checkpoints)
+        return APPEND_BY_OP;
     if (first->new_rows_dtype != first->cache->config.dtype || count_rows(batch) > MOST_COPIED_ROWS)
         return APPEND_BY_KERNEL;
     for (int j = 0; j < batch->num_jobs; j++)
@@ -97,6 +99,8 @@ attnd_status_t append_rows(const batch_t *batch, append_method_t method) {
         TRY(transfer_launch(transfer));
     if (method == APPEND_BY_KERNEL)
         return launch_append(batch);
+    if (method == APPEND_BY_OP)
+        return ATTND_OK;
 
     for (int j = 0; j < batch->num_jobs; j++)
         for (int part = 0; part < batch->jobs[j]->cache->num_parts; part++) {

@@ -10,6 +10,8 @@ typedef enum {
     APPEND_BY_COPY,
     /* The rows are gathered like any operand, and attnd_kv_append puts them in their slots. */
     APPEND_BY_KERNEL,
+    /* The op's own kernel writes checkpoints, so its job must run to the end. */
+    APPEND_BY_OP,
 } append_method_t;
 
 append_method_t append_method(const batch_t *batch);

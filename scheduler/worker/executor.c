@@ -102,9 +102,11 @@ static attnd_status_t describe_sequences(run_t *run) {
     batch->paged =
         (attnd_paged_batch_t){run->num_entries, cache->kv.page_size, qo_indptr, kv_starts, kv_lens};
     batch->num_pages = cache->config.num_pages;
-    for (int part = 0; part < cache->num_parts; part++) {
+    for (int part = 0; part < cache->num_parts; part++)
         batch->pools[part] = cache_pool(cache, run->first->access.layer, part);
-        int64_t scale = min64(part, cache->config.kind->num_scales - 1);
+    int num_scales = cache->config.kind->num_scales;
+    for (int part = 0; num_scales > 0 && part < min64(cache->num_parts, KV_PARTS); part++) {
+        int64_t scale = min64(part, num_scales - 1);
         batch->scales[part] = cache->config.scales[scale][run->first->access.layer];
     }
     return ATTND_OK;
@@ -215,7 +217,8 @@ static attnd_status_t launch_slices(run_t *run) {
     if (batch->num_slices == 1)
         return run->first->op->run ? run->first->op->run(batch, &launch) : ATTND_OK;
     for (int64_t pause_ns = now_ns() + executor->quantum_ns;;) {
-        TRY(job_check_cancelled(run->first));
+        if (run->append != APPEND_BY_OP)
+            TRY(job_check_cancelled(run->first));
         launch.slice = ++run->slices_done;
         TRY(run->first->op->run(batch, &launch));
         if (launch.slice == batch->num_slices)

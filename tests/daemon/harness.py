@@ -299,6 +299,24 @@ def eventually(condition, timeout_s=20):
         time.sleep(0.005)
 
 
+def in_a_crowd(daemon, op, requests):
+    """Sends each request on its own connection, all at once, until some have shared a launch."""
+    frames = [frame("POST", f"/v2/models/{op}/infer", *encode_inference(*request)) for request in requests]
+    for _ in range(30):
+        links = [daemon.connect() for _ in frames]
+        for link, data in zip(links, frames, strict=True):
+            link.send(data[:-1])
+        for link, data in zip(links, frames, strict=True):
+            link.send(data[-1:])
+        replies = [link.receive() for link in links]
+        for link in links:
+            link.close()
+        assert all(reply.status == 200 for reply in replies)
+        if any(reply.json()["parameters"]["batch_requests"] > 1 for reply in replies):
+            return replies
+    raise AssertionError("no requests shared a launch")
+
+
 def failed_start(*flags, code=1, **options):
     """The log of a daemon that must exit with this code instead of serving."""
     with Daemon(*flags, wait=False, **options) as daemon:

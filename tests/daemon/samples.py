@@ -147,12 +147,19 @@ def small_request(op):
             qkv | {"o": normal(5, 2, 32), "lse": normal(5, 2, datatype="FP32"), "do": normal(5, 2, 32)},
             {},
         ),
+        "gated_delta": lambda: (
+            {"mixed_qkv": normal(3, 96), "a": normal(3, 2), "b": normal(3, 2), "conv_weight": normal(96, 4)}
+            | {"a_log": normal(2, datatype="FP32"), "dt_bias": normal(2, datatype="FP32")}
+            | {"state": normal(2, 2, 16, 32, datatype="FP32"), "conv_state": normal(2, 3, 96)}
+            | {"qo_indptr": [0, 1, 3]},
+            {"num_k_heads": 1, "head_dim_k": 16},
+        ),
     }[op]()
 
 
 OPS = [
     *["mla", "paged_attention", "kv_append", "prefill", "merge_states"],
-    *["grouped_gemm", "moe", "qkv_split", "fmha_fwd", "fmha_bwd"],
+    *["grouped_gemm", "moe", "qkv_split", "fmha_fwd", "fmha_bwd", "gated_delta"],
 ]
 
 SMALL_CACHE = {

@@ -16,6 +16,7 @@ SPARSE = {
     "moe": {"topk_ids": [[-1, -1], [2, -1], [-1, -1]]},
     "fmha_fwd": {"qkv": normal(40, 3, 2, 32), "cu_seqlens": [0, 1, 1, 40]},
     "fmha_bwd": {"cu_seqlens": [0, 0, 1, 5]},
+    "gated_delta": {"qo_indptr": [0, 0, 3]},
 }
 
 

@@ -3,7 +3,7 @@
 import formulas
 import numpy as np
 import pytest
-from harness import encode_inference, frame
+from harness import in_a_crowd
 from samples import (
     MLA_SCALE,
     Typed,
@@ -229,24 +229,6 @@ def test_empty_batches_are_legal(daemon):
 
 
 # ---- Requests that share launches ----
-
-
-def in_a_crowd(daemon, op, requests):
-    """Sends each request on its own connection, all at once, until some have shared a launch."""
-    frames = [frame("POST", f"/v2/models/{op}/infer", *encode_inference(*request)) for request in requests]
-    for _ in range(30):
-        links = [daemon.connect() for _ in frames]
-        for link, data in zip(links, frames, strict=True):
-            link.send(data[:-1])
-        for link, data in zip(links, frames, strict=True):
-            link.send(data[-1:])
-        replies = [link.receive() for link in links]
-        for link in links:
-            link.close()
-        assert all(reply.status == 200 for reply in replies)
-        if any(reply.json()["parameters"]["batch_requests"] > 1 for reply in replies):
-            return replies
-    raise AssertionError("no requests shared a launch")
 
 
 @pytest.mark.concurrent

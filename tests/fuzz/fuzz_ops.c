@@ -47,6 +47,10 @@ static void choose_axes(draft_t *draft) {
     SIZE(draft, HIDDEN) = SIZE(draft, INNER) = CHOOSE(int, 16, 48, 144);
     SIZE(draft, KV_TOKENS) = SIZE(draft, TOKENS) = CHOOSE(int, 2, 0, 1, 3, 7, 70);
     SIZE(draft, SEQUENCES) = CHOOSE(int, 2, 0, 1, 3);
+    if (named(draft->op->name, "delta")) {
+        SIZE(draft, KEY_DIM) = 16;
+        SIZE(draft, CHANNELS) = 2 * (SIZE(draft, KEY_DIM) + SIZE(draft, VALUE_DIM));
+    }
     for (unsigned changes = choose(3); changes > 0; changes--)
         draft->sizes[choose(NUM_AXES)] = any_number();
 }
@@ -120,7 +124,7 @@ static bool is_usual(const draft_t *draft, const tensor_spec_t *spec) {
         return true;
     if (named(name, "extra_") || named(name, "topk_indices"))
         return draft->lists > named(name, "extra_");
-    if (named(name, "_cache") || strncmp(name, "kv_", 3) == 0)
+    if (named(name, "_cache") || named(name, "state") || strncmp(name, "kv_", 3) == 0)
         return !draft->has_cache;
     if (named(name, "scale") || named(name, "sinks") || named(name, "weight_indices"))
         return choose(2);
@@ -131,7 +135,12 @@ static bool is_usual(const draft_t *draft, const tensor_spec_t *spec) {
 
 static void add_parameter(draft_t *draft, const parameter_spec_t *spec) {
     text_t *json = &draft->json;
-    if (spec->kind == IS_CACHE && draft->has_cache)
+    bool is_delta = named(draft->op->name, "delta");
+    if (is_delta && spec->kind == IS_INTEGER && spec->low > 0 && !rarely())
+        json_put_int(json, spec->name, (int64_t)spec->low);
+    else if (spec->kind == IS_CACHE && draft->has_cache && is_delta != rarely())
+        json_put_string(json, spec->name, "delta");
+    else if (spec->kind == IS_CACHE && draft->has_cache)
         json_put_string(json, spec->name,
                         draft->is_mla != rarely() ? "mla" : CHOOSE(char *, "gqa", "fp8"));
     else if (spec->kind == IS_CACHE || (spec->is_required ? rarely() : choose(2) == 0))
@@ -192,6 +201,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fuzz_must("PUT", "/v2/caches/mla", "{\"kind\":\"mla\"," POOL ",\"datatype\":\"FP16\"}");
     fuzz_must("PUT", "/v2/caches/gqa", GQA ",\"datatype\":\"FP16\"}");
     fuzz_must("PUT", "/v2/caches/fp8", GQA ",\"datatype\":\"FP8_E4M3\"}");
+    fuzz_must("PUT", "/v2/caches/delta",
+              "{\"kind\":\"delta\",\"datatype\":\"FP16\",\"num_pages\":6,\"page_size\":16,"
+              "\"num_layers\":2,\"num_k_heads\":1,\"num_v_heads\":2,\"head_dim_k\":16,"
+              "\"head_dim_v\":32}");
     for (int i = 0; i < MOST_REQUESTS && choices.next < choices.end; i++)
         ask_op();
     return 0;

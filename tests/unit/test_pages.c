@@ -61,17 +61,6 @@ TEST(a_copy_holds_its_source_until_the_commit) {
     CHECK_EQ(pages_free(&kv.pool), 7);
 }
 
-TEST(a_cut_deeper_than_the_kind_allows_is_refused) {
-    kv.max_cut_tokens = 4;
-    write_one(1, 0, 10);
-    kv_entry_t entry = rows(1, 5, 1);
-    kv_access_t access = {&entry, 1, .writes = true};
-    CHECK_FAILS(kv_reserve(&kv, &access), ATTND_CONFLICT, "back to 6");
-    CHECK_FAILS(kv_truncate(&kv, 1, 5, -1), ATTND_CONFLICT, "back to 6");
-    CHECK_FAILS(kv_fork(&kv, 1, 2, 5), ATTND_CONFLICT, "back to 6");
-    write_one(1, 6, 1);
-}
-
 TEST(a_refusal_marks_every_sequence_at_fault) {
     write_one(1, 0, 3);
     kv_entry_t entries[] = {rows(7, 1, 1), rows(1, 3, 1), rows(8, 5, 1), rows(9, 5, 0)};

@@ -53,7 +53,7 @@ typedef struct {
     int64_t serial, length, key;
     kv_entry_t entries[MAX_ENTRIES];
     queue_node_t queue_nodes[MAX_ENTRIES];
-    uint64_t rows[MAX_PARTS][MAX_ENTRIES * MAX_ROWS][HEAD_DIM / 4];
+    uint64_t rows[KV_PARTS][MAX_ENTRIES * MAX_ROWS][HEAD_DIM / 4];
     uint64_t hashes[MAX_ENTRIES];
 } request_t;
 
@@ -96,8 +96,8 @@ static attnd_status_t run_hashes(batch_t *batch, const attnd_launch_t *launch) {
         bool has_rows = paged->qo_indptr[b + 1] > paged->qo_indptr[b];
         for (int32_t t = 0; has_rows && t < paged->kv_lens[b]; t++) {
             int32_t page = batch->kv_indices[paged->kv_starts[b] + t / paged->page_size];
-            uint64_t parts[MAX_PARTS];
-            for (int p = 0; p < MAX_PARTS; p++) {
+            uint64_t parts[KV_PARTS];
+            for (int p = 0; p < KV_PARTS; p++) {
                 const attnd_pool_t *pool = &batch->pools[p];
                 int64_t at = page * pool->page_stride + t % paged->page_size * pool->token_stride;
                 memcpy(&parts[p], (const uint16_t *)pool->data + at, sizeof parts[p]);
@@ -438,7 +438,7 @@ static void invent_inference(request_t *request) {
             request->rows[PART_V][rows][0] = ~request->rows[PART_K][rows][0];
         }
     }
-    for (int part = 0; part < MAX_PARTS && request->action == WRITE; part++) {
+    for (int part = 0; part < KV_PARTS && request->action == WRITE; part++) {
         job->new_rows[part] = SLOT_K + part;
         job->operands[SLOT_K + part] = (operand_t){
             PLACE_HOST, .bytes = rows * sizeof request->rows[0][0], .host = request->rows[part]};
