@@ -247,6 +247,30 @@ class _Cache:
         parameters.update(window_left=window_left, logits_soft_cap=logits_soft_cap)
         return self._infer("paged_attention", sequences, inputs, k, parameters, counts, start_pos, options)
 
+    @method
+    def gated_delta(
+        self,
+        sequences: Sequences,
+        mixed_qkv: Input,
+        a: Input,
+        b: Input,
+        conv_weight: Input,
+        a_log: Input,
+        dt_bias: Input,
+        *,
+        decay_lower_bound: float | None = None,
+        layer: int = 0,
+        counts: Counts = None,
+        start_pos: Counts = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Takes the sequences of a cache of kind delta through new tokens. Returns `o`."""
+        inputs = dict(mixed_qkv=mixed_qkv, a=a, b=b, conv_weight=conv_weight, a_log=a_log, dt_bias=dt_bias)
+        parameters = dict(layer=layer, decay_lower_bound=decay_lower_bound)
+        return self._infer(
+            "gated_delta", sequences, inputs, mixed_qkv, parameters, counts, start_pos, options
+        )
+
 
 class Cache(_Cache, Blocking):
     __doc__ = f"{_Cache.__doc__}\n    Leaving a `with` block deletes the cache.\n"

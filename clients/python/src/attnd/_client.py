@@ -36,9 +36,14 @@ class CacheOptions(TypedDict, total=False):
     num_kv_heads: int
     head_dim: int
     head_dim_v: int
-    """Default: head_dim."""
+    """Default: head_dim, or head_dim_k."""
     latent_dim: int
     rope_dim: int
+    num_k_heads: int
+    num_v_heads: int
+    head_dim_k: int
+    decay_dim: int
+    """Default: 1, a decay for each head. With head_dim_k there is one for each channel."""
     k_scale: float | Sequence[float]
     v_scale: float | Sequence[float]
     prefix_cache: bool
@@ -118,7 +123,7 @@ class Client(_Client, Blocking):
         return self._transport.run(steps)
 
     def create_cache(
-        self, kind: Literal["mla", "gqa"], num_pages: int, **options: Unpack[CacheOptions]
+        self, kind: Literal["mla", "gqa", "delta"], num_pages: int, **options: Unpack[CacheOptions]
     ) -> Cache:
         return Cache(self, self._run(_put_cache(kind, num_pages, options)))
 
@@ -145,7 +150,7 @@ class AsyncClient(_Client, Awaiting):
         return await self._transport.run(steps)
 
     async def create_cache(
-        self, kind: Literal["mla", "gqa"], num_pages: int, **options: Unpack[CacheOptions]
+        self, kind: Literal["mla", "gqa", "delta"], num_pages: int, **options: Unpack[CacheOptions]
     ) -> AsyncCache:
         return AsyncCache(self, await self._run(_put_cache(kind, num_pages, options)))
 

@@ -237,6 +237,41 @@ class Ops:
         return infer("qkv_split", dict(mixed_qkv=mixed_qkv), parameters, options)
 
     @method
+    def gated_delta(
+        self,
+        mixed_qkv: Input,
+        a: Input,
+        b: Input,
+        conv_weight: Input,
+        a_log: Input,
+        dt_bias: Input,
+        *,
+        decay_lower_bound: float | None = None,
+        qo_indptr: Input = None,
+        cache: str | None = None,
+        layer: int | None = None,
+        seq_ids: Input = None,
+        start_pos: Input = None,
+        steps: Input = None,
+        epochs: Input = None,
+        num_k_heads: int | None = None,
+        head_dim_k: int | None = None,
+        state: Input = None,
+        conv_state: Input = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """The gated delta rule, on a daemon's cache or the caller's states. Returns `o`.
+
+        `state` and the output `final_state` are [sequences, value heads, head_dim_k, head_dim_v].
+        """
+        inputs = dict(mixed_qkv=mixed_qkv, a=a, b=b, conv_weight=conv_weight, a_log=a_log, dt_bias=dt_bias)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
+        inputs.update(state=state, conv_state=conv_state)
+        parameters = dict(cache=cache, layer=layer, decay_lower_bound=decay_lower_bound)
+        parameters.update(num_k_heads=num_k_heads, head_dim_k=head_dim_k)
+        return infer("gated_delta", inputs, parameters, options)
+
+    @method
     def fmha_fwd(
         self,
         qkv: Input,

@@ -16,6 +16,7 @@ from .. import kernels
 from .._caches import Cache, Counts, Sequences, one_for_each
 from .._sequences import _Sequence, may_have_taken_effect
 from ..errors import AttndError, Conflict, Fenced, InvalidArgument
+from ..kernels._abi import DELTA_PAGE_SIZE
 from ..kernels._layers import PagedLayers, layout_of
 from ._channel import Channel
 from ._pages import Integers, PageTable, runs
@@ -25,8 +26,8 @@ from ._pools import Pools
 class Step:
     """From `MappedCache.step`. Rows are packed in the order of the sequences.
 
-    `paged_attention` and `mla` plan once and serve every layer. A frontend that calls `attnd.kernels`
-    itself, as one with CUDA graphs does, takes `batch`, `kv_indices` and `slots`.
+    The ops plan once and serve every layer. A frontend that calls `attnd.kernels` itself, as one with
+    CUDA graphs does, takes `batch`, `kv_indices` and `slots`.
     """
 
     start_pos: Integers
@@ -239,6 +240,37 @@ class Step:
         )
         return o
 
+    def gated_delta(
+        self,
+        layer: int,
+        mixed_qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        conv_weight: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        *,
+        decay_lower_bound: float = 0.0,
+    ) -> Tensor:
+        """Takes one layer of a cache of kind delta through the new tokens."""
+        self._layer(layer)
+        if self._cache.kind != "delta":
+            raise ValueError(f"cache {self._cache.name} is of kind {self._cache.kind}; use one of kind delta")
+        if (plan := self._plans.get(decay_lower_bound)) is None:
+            fields = self._cache._fields
+            plan = self._spare_plans.get(decay_lower_bound) or kernels.PagedGatedDeltaPlan(self._pools.device)
+            self._plans[decay_lower_bound] = plan.plan(
+                self.batch,
+                dtype=self._pools.by_name["log_qkv"].dtype,
+                decay_per_channel=fields["decay_dim"] > 1,
+                decay_lower_bound=decay_lower_bound,
+                **{name: fields[name] for name in ("num_k_heads", "num_v_heads", "head_dim_k", "head_dim_v")},
+            )
+        tensors = mixed_qkv, a, b, conv_weight, a_log, dt_bias, *self._pools.by_layer[layer], self.kv_indices
+        o: Tensor = plan.run(*tensors)
+        self._appended.add(layer)
+        return o
+
     # ---- The lease ----
 
     def keep(self, counts: Counts) -> None:
@@ -258,7 +290,7 @@ class Step:
         self._layer(0)
         self._check_all_appended()
         new, lengths = self._numbers("counts", counts), self._lengths
-        if self._ahead and (new >= 0).all() and (lengths + new <= self._leased_to).all():
+        if self._ahead and (new >= 0).all() and self._is_leased(lengths, new):
             self._move(lengths, new)
             return
         fields = self._request(new, commit={"lease": self._lease, **self._commit_fields()})
@@ -269,7 +301,14 @@ class Step:
             return np.full(len(self._sequences), values, np.int64)
         return np.array(one_for_each(name, values, len(self._sequences)), np.int64)
 
+    def _is_leased(self, start_pos: Integers, counts: Integers) -> bool:
+        if self._cache.kind == "delta" and (start_pos < self._leased_to - DELTA_PAGE_SIZE).any():
+            return False
+        return bool((start_pos + counts <= self._leased_to).all())
+
     def _with_ahead(self, counts: Integers) -> Integers:
+        if self._cache.kind == "delta":  # a lease has the states of its last 16 tokens only
+            return np.where(counts > 0, counts + (DELTA_PAGE_SIZE - counts).clip(0, self._ahead), counts)
         return counts + self._ahead * (counts > 0) if self._ahead else counts
 
     def _request(self, counts: Integers, **fields: Any) -> dict[str, Any]:
