@@ -13,6 +13,7 @@ import attnd
 import attnd.transformers
 import torch
 import transformers
+from attnd.transformers._delta import find_delta_layers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -32,10 +33,14 @@ TINY = {
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads": 4,
     "num_key_value_heads num_global_key_value_heads": 2,
     "head_dim kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim": 16,
-    "kv_lora_rank q_lora_rank": 32,
+    "kv_lora_rank q_lora_rank linear_value_head_dim linear_head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_num_key_heads linear_num_heads": 2,
+    "linear_num_value_heads": 4,
     "rotary_dim hidden_size_per_layer_input laurel_rank": 8,
     "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
     "num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts": 4,  # all: rounding could flip a choice
+    "num_experts_per_token": 4,
     "n_group topk_group first_k_dense_replace": 1,
     "sliding_window": 5,
     "attention_chunk_size": 6,
@@ -127,6 +132,15 @@ def attention_in_fp16(module, query, key, value, *args, **kwargs):
     return sdpa_attention_forward(module, *rounded, *args, **kwargs)
 
 
+def round_delta_operands(model):
+    """Those that `gated_delta` takes in FP16."""
+    for layer in find_delta_layers(model, model.config.get_text_config(decoder=True)):
+        layer.conv1d.weight.copy_(layer.conv1d.weight.half())
+        for name, module in layer.named_modules():
+            if re.fullmatch(r"in_proj_(qkvz?|ba|a|b)|[qkvb]_proj|forget_gate.f_b_proj", name):
+                module.register_forward_hook(lambda _, inputs, output: output.half().float())
+
+
 def assert_within_rounding(model, got, **inputs):
     """Attention is FP16 in an FP32 model. Where large scores magnify that, the yardstick is the
     model's own attention on operands that are rounded alike."""
@@ -135,6 +149,7 @@ def assert_within_rounding(model, got, **inputs):
         transformers.AttentionInterface.register("fp16", attention_in_fp16)
         transformers.AttentionMaskInterface.register("fp16", transformers.masking_utils.eager_mask)
         model.set_attn_implementation("fp16")
+        round_delta_operands(model)
         assert error < min(3 * relative_error(logits_of(model, **inputs), want), 0.03)
 
 

@@ -19,6 +19,7 @@ from .._caches import Cache
 from .._client import Client
 from ..errors import OutOfPages
 from ._attention import ForwardPass
+from ._delta import LAYER_TYPE, check_daemon, delta_forward, find_delta_layers
 from ._dispatch import IMPLEMENTATION, PAST_NAMES, past_keyword
 from ._generation import Generation, check_salt
 from ._past import Past
@@ -33,15 +34,19 @@ _TOKENS_AHEAD = 32
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def _check_model(model: Any, config: Any) -> None:
+def _check_model(model: Any, config: Any) -> list[torch.nn.Module]:
+    """Returns its layers of the gated delta rule."""
     if IMPLEMENTATION in (model.config._attn_implementation, config._attn_implementation):
         raise ValueError("the model is attached already")
-    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    recurrent = find_delta_layers(model, config)
+    known = _LAYER_TYPES | {LAYER_TYPE} if recurrent else _LAYER_TYPES
+    if unknown := set(getattr(config, "layer_types", None) or ()) - known:
         raise refuse(f"layers of type {min(unknown)}")
-    if getattr(model, "_is_stateful", False):
+    if getattr(model, "_is_stateful", False) and not recurrent:
         raise refuse("layers with a recurrent state")
     if getattr(model.config, "is_encoder_decoder", False):
         raise refuse("an encoder-decoder model")
+    return recurrent
 
 
 def _override(undo: contextlib.ExitStack, owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -111,7 +116,7 @@ class Attachment:
         self.reason = reason
         """Why the cache is not mapped."""
         self.caches: list[Cache] = [each.cache for each in storage]
-        """One for each shape of layer that the model has."""
+        """One for each shape of layer that the model has. That of any recurrent states is the last."""
         self.cache = self.caches[0]
         self._layout, self._storage, self._dtype = layout, storage, dtype
         self._num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
@@ -228,6 +233,7 @@ def attach(
     salt: str | None = None,
     free_windows: bool = False,
     max_window_tokens: int | None = None,
+    max_sequences: int | None = None,
     **cache_options: Any,
 ) -> Attachment:
     """Creates a cache for the model in the daemon, and makes its layers attend there.
@@ -243,10 +249,14 @@ def attach(
     salt: Only calls with the same one share prefixes. `generate` takes a `salt` too.
     free_windows: Layers with a window get a cache of their own, which frees the pages behind it.
     max_window_tokens: What that cache holds. Default: four windows or 4,096, within `max_tokens`.
+    max_sequences: How many have room for their recurrent states, in a hybrid model. Default: 8.
     cache_options: For `Client.create_cache`, such as ttl_s, k_scale, v_scale, host_bytes and disk_bytes.
     """
     config = model.config.get_text_config(decoder=True)
-    _check_model(model, config)
+    if recurrent := _check_model(model, config):
+        check_daemon(client, prefix_cache)
+    if max_sequences is not None and max_sequences < 1:
+        raise ValueError(f"max_sequences is {max_sequences}; use 1 or more")
     if path not in ("auto", "mapped", "http"):
         raise ValueError(f'path is {path!r}; use "auto", "mapped" or "http"')
     check_salt(salt, prefix_cache)
@@ -258,12 +268,17 @@ def attach(
         if config._attn_implementation != IMPLEMENTATION:
             raise refuse("a model whose attention cannot be replaced")
         window = window_of(config) if free_windows else 0
+        for layer in recurrent:
+            _override(undo, layer, "forward", functools.partial(delta_forward, layer))
         layout = probe(model, config.num_hidden_layers, _keep_latents(undo, model), window)
+        layout.recurrent = recurrent
         if prefix_cache or layout.window:
             _wrap_generation(undo, model, layout.decoder, prefix_cache, salt)
         cache_options.update(dtype=kv_dtype or dtype, page_size=page_size, prefix_cache=prefix_cache or None)
         options = {key: value for key, value in cache_options.items() if value is not None}
-        storage = open_storage(client, layout, name, max_tokens, max_window_tokens, usual, options)
+        storage = open_storage(
+            client, layout, name, max_tokens, max_window_tokens, max_sequences, dtype or usual, options
+        )
         for each in storage:
             if not name:
                 undo.callback(each.cache.delete)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import torch_dtype
 from ..mapped import Step
+from ._delta import DeltaInputs, check_padding, recurring_with
 from ._dispatch import attending_with
 from ._mask import Mask, check_mask
 from ._past import Past
@@ -27,7 +29,10 @@ class _Rows:
         self._places = None if real.all() else real.flatten().nonzero()[:, 0]
 
     def take(self, states: Tensor) -> Tensor:
-        rows = states.transpose(1, 2).flatten(0, 1) if self._is_wide else states.squeeze(2)
+        return self.pick(states.transpose(1, 2).flatten(0, 1) if self._is_wide else states.squeeze(2))
+
+    def pick(self, rows: Tensor) -> Tensor:
+        """Of [batch * columns, ...]."""
         if self._places is None:
             return rows.contiguous()
         self._places = self._places.to(rows.device)
@@ -46,19 +51,28 @@ class ForwardPass:
     def __init__(self, layout: Layout, storage: list[Storage], dtype: torch.dtype, past: Past) -> None:
         self._layers, self._storage, self._dtype, self._past = iter(layout.layers), storage, dtype, past
         self._config = layout.decoder.config
+        self._recurrent, self._has_mask = enumerate(layout.recurrent), False
         self._ranges = RangeCheck()
         self._steps: list[Requests | Step] = []
 
-    def _begin(self, mask: Mask, device: torch.device) -> None:
+    def _take_mask(self, mask: Mask, device: torch.device) -> None:
         if mask.num_old != self._past.get_seq_length():
             raise refuse("keys that the daemon does not hold; use the attachment's past() as past_key_values")
         if mask.is_plainly_causal and not getattr(self._config, "layer_types", None):
             window = getattr(self._config, "sliding_window", None)
             if window and mask.num_old >= window:  # transformers' own cache would have dropped keys
                 raise refuse("a context longer than a sliding_window that the model's mask leaves out")
-        self._real, new = mask.real, mask.real[:, mask.num_old :]
+        self._has_mask = True
+        if not self._steps:
+            self._begin(mask.real, device)
+        elif not torch.equal(mask.real, self._real):  # a recurrent layer has begun the step
+            raise refuse("a mask that changes the padding of cached tokens, or pads a pass of one column")
+
+    def _begin(self, real: Tensor, device: torch.device) -> None:
+        num_old = self._past.get_seq_length()
+        self._real, new = real, real[:, num_old:]
         self._rows, self._past.was_causal = _Rows(new), True
-        start_pos, counts = self._past.begin_rows(mask.real, mask.num_old), new.sum(1).tolist()
+        start_pos, counts = self._past.begin_rows(real, num_old), new.sum(1).tolist()
         places = [
             (storage.cache, storage.mapping_on(device), [row[index] for row in self._past.rows])
             for index, storage in enumerate(self._storage)
@@ -68,9 +82,9 @@ class ForwardPass:
     def run(self, forward: Callable[[], Any]) -> Any:
         steps = self._past.steps
         try:
-            with attending_with(self._attend):
+            with attending_with(self._attend), recurring_with(self._recur):
                 output = forward()
-            if next(self._layers, None):
+            if next(self._layers, None) or next(self._recurrent, None):
                 raise refuse("a forward pass that skips layers; attach the model again if it has changed")
             self._ranges.check()
         except BaseException as error:
@@ -99,8 +113,8 @@ class ForwardPass:
             raise refuse(f"a {type(module).__name__} that did not attend here when the model was attached")
         check_options(module, (query, key, value), options)
         mask = check_mask(attention_mask)
-        if not self._steps:
-            self._begin(mask, query.device)
+        if not self._has_mask:
+            self._take_mask(mask, query.device)
         scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
         self._past.was_causal &= scores["causal"]
         if "kv_first" in scores and self._storage[layer.cache].cache.keep_tokens:
@@ -115,11 +129,33 @@ class ForwardPass:
         states = self._rows.put_back(attention(layer, query, key, value, scores))
         return states[:, dropped:] if dropped else states
 
-    def _fit(self, rows: Tensor, dim: int) -> Tensor:
-        if rows.dtype != self._dtype:
-            rows = rows.to(self._dtype)
-            if self._dtype == torch.float16:
+    def _recur(self, module: torch.nn.Module, inputs: DeltaInputs, padding: Tensor | None) -> Tensor:
+        """A recurrent layer is given only the padding of the new columns."""
+        index, expected = next(self._recurrent, (0, None))
+        if module is not expected:
+            raise refuse(f"a {type(module).__name__} that runs out of its turn")
+        if not self._steps:
+            self._begin(self._past.with_columns(inputs.b.shape[:2], padding), inputs.b.device)
+        if index == 0:
+            check_padding(self._real, self._past.get_seq_length())
+        dtype, step = torch_dtype(self._storage[-1].cache.datatype), self._steps[-1]
+        rows = [self._rows.pick(tensor.flatten(0, 1)) for tensor in inputs[:3]]
+        conv_weight = inputs.conv_weight.detach().clone()  # in a mapped checkpoint it may be unaligned
+        halves = [self._narrow(tensor, dtype) for tensor in (*rows, conv_weight)]
+        o = step.gated_delta(index, *halves, *(gate.detach().float() for gate in inputs[-2:]))
+        if dtype == torch.float16 != inputs.b.dtype:
+            self._ranges.watch(o)
+        return self._rows.put_back(o.to(inputs.b.dtype))
+
+    def _narrow(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if rows.dtype != dtype:
+            rows = rows.to(dtype)
+            if dtype == torch.float16:
                 self._ranges.watch(rows)
+        return rows
+
+    def _fit(self, rows: Tensor, dim: int) -> Tensor:
+        rows = self._narrow(rows, self._dtype)
         return rows if dim == rows.shape[-1] else torch.nn.functional.pad(rows, (0, dim - rows.shape[-1]))
 
     def _new_rows(

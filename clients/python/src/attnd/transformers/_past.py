@@ -14,6 +14,8 @@ from transformers.cache_utils import CacheLayerMixin
 from .._caches import Cache
 from .._sequences import Sequence
 from ..errors import AttndError, Conflict, Fenced, OutOfPages
+from ._delta import CUT_TOKENS
+from ._refusals import refuse
 from ._steps import Steps
 
 Row = list[Sequence]
@@ -159,6 +161,23 @@ class Past(Columns):
                 seq_ids=[sequence.id],
             )
 
+    def _require_state(self, sequence: Sequence, length: int) -> None:
+        earliest = sequence.refresh()["earliest_cut"] if length and sequence._cache.kind == "delta" else 0
+        if length < earliest:
+            raise Conflict(
+                f"a recurrent state goes back {CUT_TOKENS} tokens at most, so a context cannot be "
+                f"cropped to {length}; crop to {earliest} or more, or fork the past before it goes on",
+                seq_ids=[sequence.id],
+            )
+
+    def with_columns(self, shape: torch.Size, new: torch.Tensor | None) -> torch.Tensor:
+        """`real`, followed by new columns of this shape, all real by default."""
+        new = torch.ones(shape, dtype=torch.bool) if new is None else new.cpu().bool()
+        if new.shape != shape:
+            raise refuse("a custom attention mask, or one that does not span the old and new tokens")
+        fits = len(self.real) == len(new)  # or else `begin_rows` refuses the batch
+        return torch.cat([self.real if fits else new.new_ones(len(new), self.real.shape[1]), new], 1)
+
     def begin_rows(self, real: torch.Tensor, num_old: int) -> list[int]:
         """Checks a step's padding against what is stored, and returns each sequence's position."""
         self._require_held()
@@ -202,6 +221,14 @@ class Past(Columns):
         self.set_real(self.real[:, :0])
         self.tokens = None
 
+    def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **_: Any) -> None:
+        """Says how many drafts a crop may reject."""
+        if (recurrent_states_to_keep or 0) > CUT_TOKENS and self.caches[-1].kind == "delta":
+            raise refuse(
+                f"{recurrent_states_to_keep} drafts at once in a model with a recurrent state; set "
+                f"num_assistant_tokens or prompt_lookup_num_tokens to {CUT_TOKENS} or fewer"
+            )
+
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -n columns, or keeps the first n."""
         self._require_committed()
@@ -214,6 +241,7 @@ class Past(Columns):
         ]
         for sequence, length in cuts:
             self._require_window(sequence, length)
+            self._require_state(sequence, length)
         self.set_real(real)
         if self.tokens is not None:
             self.tokens = self.tokens[:, : real.shape[1]]

@@ -7,12 +7,13 @@ different head sizes, or reuse another layer's keys.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
+from ._delta import give_zeros, recurring_with
 from ._dispatch import attending_with, past_keyword
 from ._mask import check_mask
 from ._past import Columns
@@ -49,6 +50,8 @@ class Layout:
     """The smallest model that holds all the layers. One call of its `forward` is one step."""
     shapes: list[Shape]
     layers: list[Layer]
+    recurrent: list[torch.nn.Module] = field(default_factory=list)
+    """The layers of the gated delta rule. Their cache follows those of `shapes`."""
 
     @property
     def window(self) -> int:
@@ -128,7 +131,7 @@ class _Recorder(Columns):
 def _record(model: Any, recorder: _Recorder, count: int) -> _Recorder:
     tokens = torch.zeros(1, count, dtype=torch.long, device=model.device)
     try:
-        with torch.no_grad(), attending_with(recorder.attend):
+        with torch.no_grad(), attending_with(recorder.attend), recurring_with(give_zeros):
             model(
                 input_ids=tokens, use_cache=True, output_attentions=False, **{past_keyword(model): recorder}
             )

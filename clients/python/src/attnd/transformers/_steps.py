@@ -38,6 +38,9 @@ class Requests:
     def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
         return self._send(self.cache.mla, layer, tensors, options)
 
+    def gated_delta(self, layer: int, *tensors: Tensor) -> Tensor:
+        return self._send(self.cache.gated_delta, layer, tensors, {})
+
 
 class Steps:
     def __init__(self) -> None:

@@ -13,6 +13,7 @@ from .._client import Client
 from .._routes import Fields
 from ..errors import AttndError, NotFound
 from ..mapped import MappedCache, fingerprint
+from ._delta import open_states
 from ._probe import Layout, Shape
 from ._refusals import refuse
 
@@ -152,6 +153,7 @@ def open_storage(
     name: str | None,
     max_tokens: int | None,
     max_window_tokens: int | None,
+    max_sequences: int | None,
     dtype: torch.dtype,
     options: Fields,
 ) -> list[Storage]:
@@ -180,5 +182,16 @@ def open_storage(
             storage.append(Storage(client.create_cache(shape.kind, pages, **fields)))
             if not name:
                 on_failure.callback(storage[-1].cache.delete)
+        if layout.recurrent:
+            own_name = name and f"{name}.{len(storage)}"
+            existing, stored = _existing_fields(client, own_name), storage[0].cache.datatype
+            fields = {
+                key: value for key, value in (existing | options).items() if key in ("ttl_s", "metadata")
+            }
+            fields |= {
+                "name": own_name,
+                "dtype": existing.get("datatype", dtype) if stored == "FP8_E4M3" else stored,
+            }
+            storage.append(Storage(open_states(client, layout.recurrent, existing, max_sequences, **fields)))
         on_failure.pop_all()
     return storage
