@@ -4,6 +4,7 @@ attnd_module(attnd_bench FOLDERS bench PUBLIC attnd_flags attnd_reference)
 # bench_<suite> is one suite with its op alone, for working on a kernel.
 set(op_of_prefill attention)
 set(op_of_decode attention)
+set(op_of_mla_index index)
 set(all_suites "")
 file(GLOB suites CONFIGURE_DEPENDS bench/suites/*.c)
 list(FILTER suites EXCLUDE REGEX "/list\\.c$")

@@ -8,7 +8,7 @@ attnd_module(attnd_simd FOLDERS simd PUBLIC attnd_device)
 # Double-precision definitions of the ops, which tests and benchmarks check against.
 attnd_module(attnd_reference FOLDERS reference PUBLIC attnd_device)
 
-set(ops append attention delta fmha gemm merge mla moe split)
+set(ops append attention delta fmha gemm index merge mla moe split)
 foreach(op IN LISTS ops)
   attnd_module(attnd_${op} FOLDERS ${op} PUBLIC attnd_simd)
 endforeach()

@@ -2,6 +2,7 @@
 
 #include "kernels/common/check.h"
 #include "kernels/delta/delta.h"
+#include "kernels/index/index.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -58,6 +59,17 @@ static attnd_status_t describe_delta(const cache_config_t *config, part_type_t *
     return ATTND_OK;
 }
 
+static attnd_status_t describe_index(const cache_config_t *config, part_type_t *parts) {
+    TRY(index_check_head_dim(config->head_dim));
+    parts[PART_K] = (part_type_t){config->dtype, 1, (int32_t)config->head_dim, .has_heads = true};
+    return ATTND_OK;
+}
+
+static int64_t usual_index_dim(const cache_config_t *config) {
+    (void)config;
+    return 128;
+}
+
 static int64_t usual_latent_dim(const cache_config_t *config) {
     (void)config;
     return ATTND_MLA_LATENT_DIM;
@@ -94,6 +106,8 @@ const cache_kind_t cache_kinds[NUM_CACHE_KINDS] = {
       OPTIONAL_FIELD(head_dim_v, same_as_keys), OPTIONAL_FIELD(decay_dim, one_decay)},
      .part_names = {"state", "conv_state", "log_qkv", "log_k", "log_u", "log_g"},
      .has_checkpoints = true, .describe_parts = describe_delta},
+    {"index", DT_HALF | DT(FP8_E4M3), {OPTIONAL_FIELD(head_dim, usual_index_dim)},
+     .num_scales = 1, .part_names = {"k"}, .describe_parts = describe_index},
 };
 /* clang-format on */
 

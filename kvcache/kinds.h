@@ -56,12 +56,13 @@ struct cache_kind {
     attnd_status_t (*describe_parts)(const cache_config_t *config, part_type_t *parts);
 };
 
-enum { NUM_CACHE_KINDS = 3 };
+enum { NUM_CACHE_KINDS = 4 };
 extern const cache_kind_t cache_kinds[NUM_CACHE_KINDS];
-#define CACHE_KIND_NAMES "\"mla\", \"gqa\" or \"delta\""
+#define CACHE_KIND_NAMES "\"mla\", \"gqa\", \"delta\" or \"index\""
 #define CACHE_MLA (&cache_kinds[0])
 #define CACHE_GQA (&cache_kinds[1])
 #define CACHE_DELTA (&cache_kinds[2])
+#define CACHE_INDEX (&cache_kinds[3])
 
 extern const char *const cache_scale_names[KV_PARTS];
 

@@ -14,8 +14,9 @@ static attnd_status_t check(call_t *call) {
     int rows = cache->parts[PART_K].type.has_heads ? NEW_K : CKV;
     bool has_two = cache->num_parts > 1;
     for (int slot = CKV; slot <= NEW_V; slot++)
-        if (call_has(call, slot) ? slot != rows && slot != rows + 1
-                                 : slot == rows || (slot == rows + 1 && has_two))
+        if (call_has(call, slot)
+                ? slot != rows && (slot != rows + 1 || cache->config.kind == CACHE_INDEX)
+                : slot == rows || (slot == rows + 1 && has_two))
             return INVALID("the input %s is %s; the cache %s takes %s%s%s", slot_name(call, slot),
                            call_has(call, slot) ? "out of place" : "missing", cache->named.name,
                            slot_name(call, rows), has_two ? " and " : "",

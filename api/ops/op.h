@@ -90,7 +90,7 @@ typedef struct {
     attnd_status_t (*finish)(call_t *call);
 } op_t;
 
-enum { NUM_OPS = 11 };
+enum { NUM_OPS = 12 };
 extern const op_t *const ops[NUM_OPS];
 
 /* The op's place in `ops`; ATTND_NOT_FOUND lists them all. */

@@ -19,7 +19,6 @@ attnd_status_t split_rows(call_t *call, int rows, int sequences_slot) {
 
 static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) {
     const cache_t *cache = call->cache;
-    const cache_config_t *config = &cache->config;
     const char *name = cache->named.name;
     bool has_heads = cache->parts[PART_K].type.has_heads;
     int32_t k_dim = cache->parts[PART_K].type.dim, v_dim = cache->parts[PART_V].type.dim;
@@ -29,9 +28,9 @@ static attnd_status_t check_fits_cache(const call_t *call, int rows, int new_k) 
     if (call_has(call, new_k + 1) && SIZE(call, has_heads ? VALUE_DIM : ROPE_DIM) != v_dim)
         return refuse_shape(call, new_k + 1, "the cache %s has %s %d", name,
                             has_heads ? "head_dim_v" : "rope_dim", v_dim);
-    if (has_heads && call_has(call, new_k) && SIZE(call, KV_HEADS) != config->num_kv_heads)
-        return refuse_shape(call, new_k, "the cache %s has num_kv_heads %" PRId64, name,
-                            config->num_kv_heads);
+    int32_t heads = cache->parts[PART_K].type.heads;
+    if (has_heads && call_has(call, new_k) && SIZE(call, KV_HEADS) != heads)
+        return refuse_shape(call, new_k, "the cache %s has num_kv_heads %d", name, heads);
     return ATTND_OK;
 }
 
@@ -40,13 +39,15 @@ static attnd_status_t check_write_inputs(const call_t *call, int new_k) {
     bool writes = call_has(call, new_k);
     if (call_has(call, new_k + 1) ? !writes : writes && call->cache->num_parts > 1)
         return INVALID("%s is given without %s; give both", writes ? k : v, writes ? v : k);
+    bool has_two = call->cache->num_parts > 1;
+    const char *joint = has_two ? " and " : "", *second = has_two ? v : "";
     if (writes && !call_has(call, START_POS))
-        return INVALID("%s and %s need start_pos: the position of each sequence's first new row", k,
-                       v);
+        return INVALID("%s%s%s need%s start_pos: the position of each sequence's first new row", k,
+                       joint, second, has_two ? "" : "s");
     for (int slot = START_POS; slot <= EPOCHS && !writes; slot++)
         if (call_has(call, slot))
-            return INVALID("%s is for new rows; give %s and %s, or leave it out to only read",
-                           slot_name(call, slot), k, v);
+            return INVALID("%s is for new rows; give %s%s%s, or leave it out to only read",
+                           slot_name(call, slot), k, joint, second);
     return ATTND_OK;
 }
 
@@ -137,14 +138,14 @@ attnd_status_t check_no_cache_inputs(const call_t *call, int first_slot) {
 
 static attnd_status_t check_pool_inputs(const call_t *call, const cache_kind_t *kind) {
     TRY(check_no_cache_inputs(call, NEW_K));
-    bool has_one_pool = kind == CACHE_MLA && SIZE(call, ROPE_DIM) == 0;
+    bool has_one_pool = kind == CACHE_INDEX || (kind == CACHE_MLA && SIZE(call, ROPE_DIM) == 0);
     for (int slot = POOL_K; slot < PAGED_SLOTS_END; slot++)
         if (!call_has(call, slot) && !(slot == POOL_V && has_one_pool))
             return INVALID(
-                "%s is missing; %s needs the parameter cache, or else %s, %s, kv_indptr, "
+                "%s is missing; %s needs the parameter cache, or else %s%s%s, kv_indptr, "
                 "kv_indices and kv_lens",
                 slot_name(call, slot), call->op->name, slot_name(call, POOL_K),
-                slot_name(call, POOL_V));
+                has_one_pool ? "" : ", ", has_one_pool ? "" : slot_name(call, POOL_V));
     if (SIZE(call, PAGE_SLOTS) < 1 || SIZE(call, PAGE_SLOTS) > ATTND_MAX_PAGE_SIZE)
         return refuse_shape(call, POOL_K, "use a page_size from 1 to %d", ATTND_MAX_PAGE_SIZE);
     return ATTND_OK;

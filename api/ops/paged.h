@@ -1,6 +1,6 @@
-/* Where paged KV comes from, for mla, paged_attention and kv_append: a daemon's cache, or the
- * caller's pages. These ops, and gated_delta, number the tensors and parameters that they share
- * alike. */
+/* Where paged KV comes from, for mla, mla_index, paged_attention and kv_append: a daemon's cache,
+ * or the caller's pages. These ops, and gated_delta, number the tensors and parameters that they
+ * share alike. */
 #pragma once
 
 #include "api/ops/indices.h"

@@ -4,11 +4,11 @@
 #include <string.h>
 
 extern const op_t op_mla, op_paged_attention, op_kv_append, op_prefill, op_merge_states,
-    op_grouped_gemm, op_moe, op_qkv_split, op_fmha_fwd, op_fmha_bwd, op_gated_delta;
+    op_grouped_gemm, op_moe, op_qkv_split, op_fmha_fwd, op_fmha_bwd, op_gated_delta, op_mla_index;
 
 const op_t *const ops[NUM_OPS] = {
     &op_mla, &op_paged_attention, &op_kv_append, &op_prefill,  &op_merge_states, &op_grouped_gemm,
-    &op_moe, &op_qkv_split,       &op_fmha_fwd,  &op_fmha_bwd, &op_gated_delta,
+    &op_moe, &op_qkv_split,       &op_fmha_fwd,  &op_fmha_bwd, &op_gated_delta,  &op_mla_index,
 };
 
 attnd_status_t op_find(const char *name, int *index) {

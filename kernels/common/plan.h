@@ -38,6 +38,7 @@ struct attnd_plan {
     /* With defaults filled in, and arrays that point into `arrays`. */
     union {
         attnd_mla_problem_t mla;
+        attnd_mla_index_problem_t index;
         attnd_prefill_problem_t prefill;
         attnd_paged_attention_problem_t paged;
         attnd_grouped_gemm_problem_t gemm;

@@ -87,6 +87,7 @@ static attnd_status_t run_mla(const attnd_plan_t *plan, const void *tensors,
                                      .sinks = t->sinks,
                                      .o = t->o,
                                      .lse = t->lse,
+                                     .max_scores = t->max_scores,
                                      .lengths = t->lengths,
                                      .context = t};
     if (plan->problem.mla.topk || plan->problem.mla.row_bytes)

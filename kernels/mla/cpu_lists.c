@@ -96,6 +96,7 @@ static attnd_status_t run_lists(const attnd_plan_t *plan, const void *tensors,
         slice.q_pe = rows_from(whole.q_pe, first);
         slice.o = rows_from(whole.o, first);
         slice.lse = whole.lse ? whole.lse + first * p->num_heads : NULL;
+        slice.max_scores = whole.max_scores ? whole.max_scores + first * p->num_heads : NULL;
         TRY(mla_cpu.run(plan, &slice,
                         &(attnd_launch_t){.table = launch->table, .workspace = launch->workspace}));
     }

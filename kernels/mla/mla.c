@@ -109,6 +109,9 @@ static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_ml
                     page_size));
     TRY(check_list("topk_indices", t->topk_indices, "topk", problem->topk, tokens));
     TRY(check_list("extra_indices", t->extra_indices, "extra_topk", problem->extra_topk, tokens));
+    if (t->max_scores && !problem->topk)
+        return INVALID("max_scores is given, but the plan's topk is 0");
+    TRY(check_pointer("max_scores", t->max_scores, sizeof *t->max_scores, true));
     if (problem->extra_topk)
         TRY(check_pools(problem, (const char *[]){"extra_ckv", "extra_kpe"}, &t->extra_ckv,
                         &t->extra_kpe, t->extra_num_pages, problem->extra_page_size));

@@ -426,8 +426,11 @@ static void write_results(const tile_t *tile, partial_t total) {
         if (total.sum[row] == 0) /* it saw no key, but 0 times a neighbour's may be NaN */
             memset(o, 0, (size_t)a->head_dim_v * sizeof *o);
         tile->run.simd->narrow(row_in(tile, &t->o, row), a->dtype, o, kept / sum, a->head_dim_v);
+        int64_t at = token_of(tile, row) * a->num_q_heads + head_of(tile, row);
         if (t->lse)
-            t->lse[token_of(tile, row) * a->num_q_heads + head_of(tile, row)] = max + logf(sum);
+            t->lse[at] = max + logf(sum);
+        if (t->max_scores)
+            t->max_scores[at] = total.max[row];
     }
 }
 

@@ -34,7 +34,7 @@ typedef struct {
     const int32_t *kv_indices;
     float k_scale, v_scale;
     const float *sinks;                /* optional */
-    float *lse;                        /* optional */
+    float *lse, *max_scores;           /* optional */
     attnd_lengths_t lengths;           /* if the problem has bounds */
     const int32_t *kv_first, *kv_last; /* optional */
     /* Optional: reads a key with its rotary part, in place of `k` and `k_rope`. */

@@ -187,3 +187,24 @@ def test_row_ranges_other_value_sizes_and_latent_sinks(client):
             cache.sequence(), np.zeros((1, 2, 256), np.float16), None, ckv, sm_scale=1, sinks=sinks
         )
         assert_close(reply.o[:, 1], wide(ckv)[0] / 2)
+
+
+def test_sparse_mla():
+    q, weights, k = random(9, 2, 128), random(9, 2, dtype=np.float32), random(9, 1, 128)
+    q_nope, ckv, extra = random(9, 3, 512), random(9, 512), random(1, 2, 512)
+    lists, _ = formulas.mla_index(*wide(q, weights, k), 4, causal=True)
+    pages = {"k_cache": k[None], "kv_indptr": [0, 1], "kv_indices": [0], "kv_lens": [9]}
+    with (
+        attnd.launch("--device", "cpu", binary=BINARY) as client,
+        client.create_cache("index", 2, dtype=np.float16) as keys,
+        client.create_cache("mla", 2, dtype=np.float16, rope_dim=0) as latents,
+    ):
+        assert (client.mla_index(q, weights, topk=4, causal=True, **pages).topk_indices == lists).all()
+        keys.append(own := keys.sequence(), k[:8])
+        latents.append(sequence := latents.sequence(), ckv[:8])
+        chosen = attnd.Resident("chosen")
+        keys.mla_index(own, q[8:], weights[8:], k[8:], topk=4, into={"topk_indices": chosen})
+        options = {"topk_indices": chosen, "extra_indices": [[1]], "extra_ckv_cache": extra}
+        o = latents.mla(sequence, q_nope[8:], None, ckv[8:], sm_scale=0.05, **options).o
+    seen = np.concatenate([ckv[lists[8]], extra[0, 1:]])[:, None]
+    assert_close(o, formulas.attend(*wide(q_nope[8:], seen, seen), sm_scale=0.05)[0])

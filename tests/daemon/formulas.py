@@ -51,6 +51,18 @@ def mla_batch(q_nope, q_pe, ckv, kpe, qo_indptr, kv_indptr, **options):
     return attend_batch(q, k[:, None], ckv[:, None], qo_indptr, kv_indptr, **options)
 
 
+def mla_index(q, weights, k, topk, causal=False, kv_last=None):
+    """`topk_indices` and `scores` of one sequence."""
+    lists, scores = np.full((len(q), topk), -1), np.full((len(q), topk), -np.inf)
+    for row in range(len(q)):
+        end = row + 1 + len(k) - len(q) if causal else len(k)
+        end = end if kv_last is None else min(end, kv_last[row] + 1)
+        every = weights[row] @ np.maximum(q[row] @ k[: max(end, 0), 0].T, 0)
+        best = np.argsort(-every, kind="stable")[:topk]
+        lists[row, : len(best)], scores[row, : len(best)] = best, every[best]
+    return lists, scores
+
+
 def merge(o_parts, lse_parts):
     counted = np.isfinite(lse_parts)
     lse = np.logaddexp.reduce(np.where(counted, lse_parts, -np.inf), axis=0)

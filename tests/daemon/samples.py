@@ -154,12 +154,17 @@ def small_request(op):
             | {"qo_indptr": [0, 1, 3]},
             {"num_k_heads": 1, "head_dim_k": 16},
         ),
+        "mla_index": lambda: (
+            {"q": normal(2, 2, 32), "weights": normal(2, 2, datatype="FP32"), "qo_indptr": [0, 1, 2]}
+            | in_pages([3, 2], 2, k_cache=normal(5, 1, 32)),
+            {"topk": 2},
+        ),
     }[op]()
 
 
 OPS = [
     *["mla", "paged_attention", "kv_append", "prefill", "merge_states"],
-    *["grouped_gemm", "moe", "qkv_split", "fmha_fwd", "fmha_bwd", "gated_delta"],
+    *["grouped_gemm", "moe", "qkv_split", "fmha_fwd", "fmha_bwd", "gated_delta", "mla_index"],
 ]
 
 SMALL_CACHE = {

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import formulas
 import numpy as np
 import pytest
-from harness import refused
+from harness import Daemon, in_a_crowd, refused
 from samples import MLA_SCALE, assert_attention, in_pages, normal, rng, typed
 
 BOTH = ["o", "lse"]
+SELECTION = ["topk_indices", "scores"]
 FP8 = "FP8_E4M3"
 
 
@@ -137,6 +138,15 @@ def test_a_bad_list_neither_cuts_its_sequence_nor_fails_its_neighbours(cpu):
         list(threads.map(decode, range(24)))
 
 
+def test_lists_never_reach_rows_that_a_window_has_freed(cpu):
+    create(cpu, "window", kind="mla", page_size=4, rope_dim=0, keep_tokens=4)
+    for start in 0, 20:
+        cpu.infer("kv_append", {"ckv": normal(20, 512)} | at(start, 1), {"cache": "window"})
+    inputs = {"q_nope": normal(1, 2, 512), "seq_ids": [1], "topk_indices": [[0]]}
+    with refused(409, "keep_tokens"):
+        cpu.infer("mla", inputs, {"cache": "window", "sm_scale": MLA_SCALE})
+
+
 def test_a_gpu_refuses_lists_and_writes_nothing(daemon):
     daemon.needs_gpu()
     create(daemon, "gpu", kind="mla", page_size=16, rope_dim=0)
@@ -144,3 +154,117 @@ def test_a_gpu_refuses_lists_and_writes_nothing(daemon):
     with refused(400, "no GPU kernel for topk_indices"):
         daemon.infer("mla", inputs, {"cache": "gpu", "sm_scale": MLA_SCALE})
     assert daemon.call("GET", "/v2/caches/gpu")["num_sequences"] == 0
+
+
+def whole(*shape, datatype="BF16"):
+    """Small whole numbers, whose scores are exact and often equal."""
+    return typed(rng.integers(-2, 3, shape), datatype)
+
+
+def assert_selection(reply, *wanted):
+    got = reply.tensors()
+    for name, parts in zip(SELECTION, zip(*wanted, strict=True), strict=True):
+        np.testing.assert_array_equal(got[name], np.concatenate(parts))
+
+
+@pytest.mark.parametrize("datatype", ["BF16", FP8])
+def test_mla_index_over_the_callers_pool(cpu, datatype):
+    q, weights, k = whole(9, 3, 16), whole(9, 3, datatype="FP32"), whole(406, 1, 16, datatype=datatype)
+    kv_last, scale = np.array([399, 50, -1, 1000, 200, 0, 9, 9, 9]), 0.5 if datatype == FP8 else 1
+    inputs = {"q": q, "weights": weights, "kv_last": kv_last, "qo_indptr": [0, 5, 5, 9]}
+    options = {"topk": 40, "causal": True} | ({"k_scale": scale} if datatype == FP8 else {})
+    reply = cpu.infer("mla_index", inputs | in_pages([400, 3, 3], 7, k_cache=k), options, SELECTION)
+    wanted = [
+        formulas.mla_index(
+            q.values[rows], weights.values[rows], scale * k.values[keys], 40, True, kv_last[rows]
+        )
+        for rows, keys in [(slice(5), slice(400)), (slice(5, 9), slice(403, 406))]
+    ]
+    assert len(set(wanted[0][1][0])) < 40  # so there are ties
+    assert_selection(reply, *wanted)
+
+
+@pytest.mark.parametrize("datatype", ["BF16", FP8])
+def test_an_index_cache_survives_forks_export_prefixes_and_a_restart(cpu, tmp_path, datatype):
+    q, weights, k = whole(4, 2, 128), whole(4, 2, datatype="FP32"), whole(40, 1, 128)
+    want = formulas.mla_index(q.values, weights.values, k.values, 12, causal=True)
+    queries, options = {"q": q, "weights": weights}, {"cache": "c", "topk": 12, "causal": True}
+    path, sizes = "/v2/caches/c/sequences", {"page_size": 4} | ({"k_scale": 0.5} if datatype == FP8 else {})
+    with Daemon("--state-dir", tmp_path) as daemon:
+        assert (
+            create(daemon, "c", kind="index", datatype=datatype, prefix_cache=True, **sizes)["head_dim"]
+            == 128
+        )
+        daemon.infer("kv_append", {"k": k.at(slice(36))} | at(0, 1), {"cache": "c"})
+        new = {"k": k.at(slice(36, 40))} | at(36, 1)
+        assert_selection(daemon.infer("mla_index", queries | new, options, SELECTION), want)
+        daemon.send("PUT", f"{path}/2/kv", daemon.send("GET", f"{path}/1/kv").body)
+        daemon.call("POST", f"{path}/1/fork", {"to": 3})
+        daemon.call("POST", f"{path}/1/publish", {"tokens": list(range(40))})
+        daemon.call("POST", "/v2/caches/c/match", {"tokens": list(range(40)), "to": 4})
+        daemon.infer("kv_append", {"k": whole(3, 1, 128)} | at(2, 1), {"cache": "c"})
+    with Daemon("--state-dir", tmp_path) as daemon:
+        assert daemon.call("GET", "/v2/caches/c").items() >= sizes.items()
+        for seq_id in 2, 3, 4:
+            assert_selection(
+                daemon.infer("mla_index", queries | {"seq_ids": [seq_id]}, options, SELECTION), want
+            )
+
+
+def test_a_list_stays_resident_and_feeds_mla(cpu):
+    create(cpu, "keys", kind="index", head_dim=32, page_size=16)
+    create(cpu, "latents", kind="mla", page_size=16)
+    q, weights, k = whole(50, 4, 32), whole(50, 4, datatype="FP32"), whole(50, 1, 32)
+    q_nope, q_pe, ckv, kpe = normal(50, 2, 512), normal(50, 2, 64), normal(50, 512), normal(50, 64)
+    shared = {"causal": True, "bind.topk_indices": "chosen"}
+    inputs = {"q": q, "weights": weights, "k": k} | at(0, 1)
+    assert not cpu.infer("mla_index", inputs, shared | {"cache": "keys", "topk": 8}).json()["outputs"]
+    inputs = {"q_nope": q_nope, "q_pe": q_pe, "ckv": ckv, "kpe": kpe} | at(0, 1)
+    reply = cpu.infer("mla", inputs, shared | {"cache": "latents", "sm_scale": MLA_SCALE}, BOTH)
+    lists, _ = formulas.mla_index(q.values, weights.values, k.values, 8, causal=True)
+    keys = [(ckv.values[p[p >= 0]], kpe.values[p[p >= 0]]) for p in lists]
+    assert_attention(reply, listed(q_nope.values, q_pe.values, keys))
+
+
+def test_requests_that_share_a_launch_get_their_own_lists(cpu):
+    create(cpu, "together", kind="index", head_dim=16, page_size=16)
+    cases = [(whole(1, 2, 16), whole(1, 2, datatype="FP32"), whole(30 + i, 1, 16)) for i in range(12)]
+    requests, lasts = [], [[i] if i % 2 else None for i in range(12)]
+    for i, (q, weights, k) in enumerate(cases):
+        cpu.infer("kv_append", {"k": k} | at(0, i), {"cache": "together"})
+        inputs = {"q": q, "weights": weights, "seq_ids": [i]} | ({"kv_last": lasts[i]} if lasts[i] else {})
+        requests.append((inputs, {"cache": "together", "topk": 6}, SELECTION))
+    for reply, case, last in zip(in_a_crowd(cpu, "mla_index", requests), cases, lasts, strict=True):
+        assert_selection(reply, formulas.mla_index(*(each.values for each in case), 6, kv_last=last))
+
+
+def test_mla_index_names_what_is_wrong(daemon):
+    create(daemon, "narrow", kind="index", head_dim=32, page_size=4)
+    create(daemon, "other", kind="mla", page_size=4)
+    good = {"q": normal(2, 2, 32), "weights": normal(2, 2, datatype="FP32"), "k": normal(2, 1, 32)} | at(0, 1)
+    for inputs, parameters, message in [
+        ({"q": normal(2, 2, 48), "k": normal(2, 1, 48)}, {}, "the cache narrow has head_dim 32"),
+        ({"q": normal(2, 2, 24), "k": normal(2, 1, 24)}, {}, "a multiple of 16"),
+        ({"q": normal(2, 129, 32), "weights": normal(2, 129, datatype="FP32")}, {}, "1 to 128 heads"),
+        ({"k": normal(2, 2, 32)}, {}, "k has shape"),
+        ({"k": None}, {}, "start_pos is for new rows; give k, or"),
+        ({"start_pos": None}, {}, "k needs start_pos"),
+        ({"k": None, "seq_ids": None, "start_pos": None}, {"cache": None}, "or else k_cache, kv_indptr"),
+        ({}, {"topk": 65537}, "topk"),
+        ({}, {"topk": None}, "topk"),
+        ({}, {"causal": None}, "causal must be given"),
+        ({}, {"cache": "other"}, "needs one of kind index"),
+    ]:
+        request = good | inputs, {"cache": "narrow", "topk": 4, "causal": True} | parameters
+        with refused(400, message):
+            daemon.infer("mla_index", *({k: v for k, v in part.items() if v is not None} for part in request))
+    for rows, message in [
+        ({"k": good["k"], "v": good["k"]}, "the cache narrow takes k"),
+        ({"k": normal(2, 2, 32)}, "num_kv_heads 1"),
+    ]:
+        with refused(400, message):
+            daemon.infer("kv_append", rows | at(0, 1), {"cache": "narrow"})
+    assert daemon.call("GET", "/v2/caches/narrow")["num_sequences"] == 0
+    for field, value in ("head_dim", 24), ("head_dim", 272), ("num_kv_heads", 1), ("v_scale", 2):
+        with refused(400, field):
+            create(daemon, "bad", kind="index", page_size=4, **{field: value})

@@ -140,6 +140,9 @@ static void add_parameter(draft_t *draft, const parameter_spec_t *spec) {
         json_put_int(json, spec->name, (int64_t)spec->low);
     else if (spec->kind == IS_CACHE && draft->has_cache && is_delta != rarely())
         json_put_string(json, spec->name, "delta");
+    else if (spec->kind == IS_CACHE && draft->has_cache &&
+             named(draft->op->name, "index") != rarely())
+        json_put_string(json, spec->name, "index");
     else if (spec->kind == IS_CACHE && draft->has_cache)
         json_put_string(json, spec->name,
                         draft->is_mla != rarely() ? "mla" : CHOOSE(char *, "gqa", "fp8"));
@@ -201,6 +204,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fuzz_must("PUT", "/v2/caches/mla", "{\"kind\":\"mla\"," POOL ",\"datatype\":\"FP16\"}");
     fuzz_must("PUT", "/v2/caches/gqa", GQA ",\"datatype\":\"FP16\"}");
     fuzz_must("PUT", "/v2/caches/fp8", GQA ",\"datatype\":\"FP8_E4M3\"}");
+    fuzz_must("PUT", "/v2/caches/index",
+              "{\"kind\":\"index\",\"head_dim\":32," POOL ",\"datatype\":\"FP16\"}");
     fuzz_must("PUT", "/v2/caches/delta",
               "{\"kind\":\"delta\",\"datatype\":\"FP16\",\"num_pages\":6,\"page_size\":16,"
               "\"num_layers\":2,\"num_k_heads\":1,\"num_v_heads\":2,\"head_dim_k\":16,"

@@ -63,3 +63,37 @@ def test_a_gpu_refuses_lists_by_name(gpu):
     q, pool = (torch.zeros(1, 8, 512, dtype=torch.bfloat16, device=gpu) for _ in range(2))
     with pytest.raises(ValueError, match="no GPU kernel for topk_indices"):
         kernels.mla(q, None, pool, None, [0], kernels.PagedBatch([0], [8]), sm_scale=1, topk_indices=[[0]])
+    q, weights = q[..., :128], torch.zeros(1, 8, device=gpu)
+    with pytest.raises(ValueError, match="mla_index has no GPU kernel"):
+        kernels.mla_index(q, weights, q[:, :, None], [0], kernels.PagedBatch([0], [8]), topk=1)
+
+
+def whole(*shape):
+    """Small whole numbers, whose scores are exact and often equal."""
+    return torch.randint(-2, 3, shape).float()
+
+
+@pytest.mark.parametrize("way", ["host", "device", "compiled", "engine"])
+def test_mla_index(way):
+    torch.manual_seed(1)
+    q, weights, keys, pages = whole(3, 4, 32), whole(3, 4), whole(6, 16, 1, 32), [4, 0, 5, 2, 1]
+    dtype, pool = torch.bfloat16, keys.bfloat16()
+    if way == "engine":
+        dtype, scales = torch.float8_e4m3fn, torch.randint(1, 4, (6, 16)).float()
+        parts = keys.to(dtype).view(torch.uint8).flatten(1), scales.view(torch.uint8)
+        pool, keys = torch.cat(parts, 1).view(6, 16, 1, 36), keys * scales[..., None, None]
+    table, batch = torch.tensor(pages, dtype=torch.int32), kernels.PagedBatch([0], [75], [0, 3])
+    if way in ("device", "compiled"):
+        table, batch = table[None], kernels.Lengths(torch.tensor([0, 3]).int(), torch.tensor([75]).int())
+    function = (
+        torch.compile(kernels.mla_index, fullgraph=True, backend="aot_eager")
+        if way == "compiled"
+        else kernels.mla_index
+    )
+    got = function(q.to(dtype), weights, pool, table, batch, topk=20, causal=True, kv_last=[100, 7, 100])
+
+    scores = torch.einsum("th,thk->tk", weights, (q @ keys[pages].view(80, 32).T).relu())
+    scores = scores.masked_fill(torch.arange(80) > torch.tensor([[72], [7], [74]]), -torch.inf)
+    best, order = (each[:, :20] for each in scores.sort(descending=True, stable=True))
+    assert torch.equal(got.scores, best)
+    assert torch.equal(got.topk_indices, order.masked_fill(best.isinf(), -1).int())

@@ -92,6 +92,7 @@ typedef struct attnd_mla_tensors {
     const int32_t *extra_indices;
     attnd_pool_t extra_ckv, extra_kpe;
     int64_t extra_num_pages;
+    float *max_scores; /* optional, with a topk; like lse: the greatest score of any key */
 } attnd_mla_tensors_t;
 
 ATTND_PLAN_FUNCTION(attnd_mla_plan, attnd_mla_problem_t);

@@ -6,6 +6,7 @@
 #include <attnd/delta.h>
 #include <attnd/fmha.h>
 #include <attnd/gemm.h>
+#include <attnd/index.h>
 #include <attnd/movement.h>
 #include <attnd/runtime.h>
 

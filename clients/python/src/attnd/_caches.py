@@ -182,7 +182,7 @@ class _Cache:
         self,
         sequences: Sequences,
         k: Input,
-        v: Input,
+        v: Input = None,
         *,
         layer: int = 0,
         counts: Counts = None,
@@ -220,6 +220,27 @@ class _Cache:
         inputs.update(extra_ckv_cache=extra_ckv_cache, extra_kpe_cache=extra_kpe_cache)
         parameters = dict(layer=layer, sm_scale=sm_scale, causal=causal)
         return self._infer("mla", sequences, inputs, ckv, parameters, counts, start_pos, options)
+
+    @method
+    def mla_index(
+        self,
+        sequences: Sequences,
+        q: Input,
+        weights: Input,
+        k: Input = None,
+        *,
+        topk: int,
+        causal: bool | None = None,
+        kv_last: Input = None,
+        layer: int = 0,
+        counts: Counts = None,
+        start_pos: Counts = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """Appends `k`, if given, and finds the best keys for each row. Returns `topk_indices`."""
+        inputs = dict(q=q, weights=weights, k=k, kv_last=kv_last)
+        parameters = dict(layer=layer, topk=topk, causal=causal)
+        return self._infer("mla_index", sequences, inputs, k, parameters, counts, start_pos, options)
 
     @method
     def paged_attention(

@@ -123,7 +123,7 @@ class Client(_Client, Blocking):
         return self._transport.run(steps)
 
     def create_cache(
-        self, kind: Literal["mla", "gqa", "delta"], num_pages: int, **options: Unpack[CacheOptions]
+        self, kind: Literal["mla", "gqa", "delta", "index"], num_pages: int, **options: Unpack[CacheOptions]
     ) -> Cache:
         return Cache(self, self._run(_put_cache(kind, num_pages, options)))
 
@@ -150,7 +150,7 @@ class AsyncClient(_Client, Awaiting):
         return await self._transport.run(steps)
 
     async def create_cache(
-        self, kind: Literal["mla", "gqa", "delta"], num_pages: int, **options: Unpack[CacheOptions]
+        self, kind: Literal["mla", "gqa", "delta", "index"], num_pages: int, **options: Unpack[CacheOptions]
     ) -> AsyncCache:
         return AsyncCache(self, await self._run(_put_cache(kind, num_pages, options)))
 

@@ -32,6 +32,7 @@ _USUAL_OUTPUTS = {
     "merge_states": ("o", "lse"),
     "grouped_gemm": ("y",),
     "moe": ("y",),
+    "mla_index": ("topk_indices",),
     "qkv_split": ("q", "k", "v"),
     "fmha_fwd": ("o", "lse"),
     "fmha_bwd": ("dqkv",),

@@ -66,6 +66,37 @@ class Ops:
         return infer("mla", inputs, parameters, options)
 
     @method
+    def mla_index(
+        self,
+        q: Input,
+        weights: Input,
+        *,
+        topk: int,
+        causal: bool | None = None,
+        kv_last: Input = None,
+        qo_indptr: Input = None,
+        cache: str | None = None,
+        layer: int | None = None,
+        seq_ids: Input = None,
+        start_pos: Input = None,
+        steps: Input = None,
+        epochs: Input = None,
+        k: Input = None,
+        k_cache: Input = None,
+        kv_indptr: Input = None,
+        kv_indices: Input = None,
+        kv_lens: Input = None,
+        k_scale: float | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Reply]:
+        """The best keys for each row, in a daemon's cache or the caller's pages. Returns `topk_indices`."""
+        inputs = dict(q=q, weights=weights, k=k, k_cache=k_cache, kv_last=kv_last)
+        inputs.update(qo_indptr=qo_indptr, seq_ids=seq_ids, start_pos=start_pos, steps=steps, epochs=epochs)
+        inputs.update(kv_indptr=kv_indptr, kv_indices=kv_indices, kv_lens=kv_lens)
+        parameters = dict(topk=topk, causal=causal, cache=cache, layer=layer, k_scale=k_scale)
+        return infer("mla_index", inputs, parameters, options)
+
+    @method
     def paged_attention(
         self,
         q: Input,

@@ -19,6 +19,7 @@ from ._batch import Bounds, Lengths, PagedBatch
 from ._delta import DeltaResult, GatedDeltaPlan, PagedGatedDeltaPlan, gated_delta
 from ._fmha import FmhaPlan, fmha
 from ._gemm import GroupedGemmPlan, grouped_gemm
+from ._index import MlaIndexPlan, Selection, mla_index
 from ._mla import MlaPlan, mla
 from ._moe import MoePlan, moe
 from ._movement import kv_append, qkv_split
@@ -32,12 +33,14 @@ __all__ = [
     "GatedDeltaPlan",
     "GroupedGemmPlan",
     "Lengths",
+    "MlaIndexPlan",
     "MlaPlan",
     "MoePlan",
     "PagedAttentionPlan",
     "PagedBatch",
     "PagedGatedDeltaPlan",
     "PrefillPlan",
+    "Selection",
     "State",
     "family",
     "fmha",
@@ -47,6 +50,7 @@ __all__ = [
     "library_path",
     "merge_states",
     "mla",
+    "mla_index",
     "moe",
     "paged_attention",
     "prefill",

@@ -111,6 +111,34 @@ MlaTensors = _struct(
     extra_ckv=Pool,
     extra_kpe=Pool,
     extra_num_pages=c_int64,
+    max_scores=c_void_p,
+)
+MlaIndexProblem = _struct(
+    "mla_index_problem",
+    dtype=c_int32,
+    kv_dtype=c_int32,
+    num_heads=c_int32,
+    head_dim=c_int32,
+    topk=c_int32,
+    row_bytes=c_int32,
+    batch=PagedBatch,
+    bounds=Bounds,
+    causal=c_bool,
+    reserved=c_uint8 * 7,
+)
+MlaIndexTensors = _struct(
+    "mla_index_tensors",
+    q=Rows,
+    weights=c_void_p,
+    k=Pool,
+    num_pages=c_int64,
+    kv_indices=c_void_p,
+    kv_last=c_void_p,
+    topk_indices=c_void_p,
+    scores=c_void_p,
+    lengths=Lengths,
+    k_scale=c_float,
+    reserved=c_uint8 * 4,
 )
 Attention = _struct(
     "attention",

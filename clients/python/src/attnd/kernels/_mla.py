@@ -36,6 +36,7 @@ class MlaPlan(Plan):
             "extra_indices": "extra_indices",
             "extra_ckv_cache": "extra_ckv",
             "extra_kpe_cache": "extra_kpe",
+            "max_scores": "max_scores",
             **LENGTH_FIELDS,
         },
     )
@@ -126,6 +127,7 @@ class MlaPlan(Plan):
         extra_indices: Integers | None,
         extra_ckv_cache: Any,
         extra_kpe_cache: Any,
+        max_scores: Tensor | None,
         *rest: Any,
     ) -> _abi.Struct:
         *lengths, k_scale = rest
@@ -137,6 +139,7 @@ class MlaPlan(Plan):
             kpe=kpe,
             o=a.rows("out", out, self._dtype, *self._shape),
             lse=a.packed("lse", lse, torch.float32, tokens, heads),
+            max_scores=a.packed("max_scores", max_scores, torch.float32, tokens, heads),
             sinks=a.packed("sinks", sinks, torch.float32, heads),
             k_scale=scale("k_scale", k_scale),
             topk_indices=a.indices("topk_indices", topk_indices, (tokens, self._topks[0])),
@@ -152,7 +155,9 @@ class MlaPlan(Plan):
         return tensors
 
     @torch_op(
-        "mla_run", lambda q_nope, **_: q_nope.new_empty(q_nope.shape), mutates=["out", "lse", "profile"]
+        "mla_run",
+        lambda q_nope, **_: q_nope.new_empty(q_nope.shape),
+        mutates=["out", "lse", "max_scores", "profile"],
     )
     def run(
         self,
@@ -173,6 +178,7 @@ class MlaPlan(Plan):
         extra_indices: Integers | None = None,
         extra_ckv_cache: Tensor | None = None,
         extra_kpe_cache: Tensor | None = None,
+        max_scores: Tensor | None = None,
     ) -> Tensor:
         """Queries are [tokens, heads, dim], and caches [pages, page_size, dim]; FP8 holds value / k_scale.
 
@@ -182,7 +188,7 @@ class MlaPlan(Plan):
         self._require_planned()
         if out is None:
             out = torch.empty_like(self._like_out)
-        lists = topk_indices, extra_indices, extra_ckv_cache, extra_kpe_cache
+        lists = topk_indices, extra_indices, extra_ckv_cache, extra_kpe_cache, max_scores
         tensors = q_nope, q_pe, ckv_cache, kpe_cache, kv_indices, sinks, out, lse, *lists
         self._launch((*tensors, *(lengths or NO_LENGTHS)), k_scale, reuse_table=reuse_table, profile=profile)
         return out

@@ -207,6 +207,7 @@ class Step:
         sm_scale: float,
         causal: bool = True,
         sinks: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
         """Appends `ckv` and `kpe`, if given, and attends."""
         ckv_pool, kpe_pool = self._layer(layer)
@@ -214,7 +215,8 @@ class Step:
             self.append(layer, ckv, kpe)
         elif kpe is not None:
             raise ValueError("kpe is given without ckv; give both or neither")
-        key = q_nope.dtype, q_nope.shape[1], sm_scale, causal
+        topk = 0 if topk_indices is None else topk_indices.shape[-1]
+        key = q_nope.dtype, q_nope.shape[1], sm_scale, causal, topk
         if (plan := self._plans.get(key)) is None:
             self._check_window(None)
             plan = self._spare_plans.get(key) or kernels.MlaPlan(self._pools.device)
@@ -228,6 +230,7 @@ class Step:
                 page_size=self._cache.page_size,
                 sm_scale=sm_scale,
                 causal=causal,
+                topk=topk,
             )
         o: Tensor = plan.run(
             q_nope,
@@ -237,8 +240,44 @@ class Step:
             self.kv_indices,
             k_scale=self._cache.scales[layer][0],
             sinks=sinks,
+            topk_indices=topk_indices,
         )
         return o
+
+    def mla_index(
+        self,
+        layer: int,
+        q: Tensor,
+        weights: Tensor,
+        k: Tensor | None = None,
+        *,
+        topk: int,
+        causal: bool = True,
+        kv_last: Tensor | None = None,
+    ) -> Tensor:
+        """Appends `k`, if given, and returns the topk_indices for `mla`."""
+        pool, _ = self._layer(layer)
+        if self._cache.kind != "index":
+            raise ValueError(f"cache {self._cache.name} is of kind {self._cache.kind}; use one of kind index")
+        if k is not None:
+            self.append(layer, k, None)
+        key = "mla_index", q.dtype, q.shape[1], topk, causal
+        if (plan := self._plans.get(key)) is None:
+            self._check_window(None)
+            plan = self._spare_plans.get(key) or kernels.MlaIndexPlan(self._pools.device)
+            self._plans[key] = plan.plan(
+                self.batch,
+                dtype=q.dtype,
+                kv_dtype=pool.dtype,
+                num_heads=q.shape[1],
+                head_dim=pool.shape[-1],
+                page_size=self._cache.page_size,
+                topk=topk,
+                causal=causal,
+            )
+        k_scale = self._cache.scales[layer][0]
+        lists: Tensor = plan.run(q, weights, pool, self.kv_indices, k_scale=k_scale, kv_last=kv_last)
+        return lists
 
     def gated_delta(
         self,
