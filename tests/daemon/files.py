@@ -13,6 +13,8 @@ FILE_TYPES = {
     "FP8_E4M3": "F8_E4M3",
     "INT32": "I32",
     "UINT8": "U8",
+    "INT8": "I8",
+    "FP8_E8M0": "F8_E8M0",
 }
 
 

@@ -135,11 +135,29 @@ def as_qwen(layer):
     return tensors, names
 
 
-@pytest.mark.parametrize("model", ["gpt-oss", "qwen"])
+def as_deepseek_v4(layer):
+    tensors, names = {}, {}
+    for matrix, parts in (("w_gate_up", ["w1", "w3"]), ("w_down", ["w2"])):
+        for role, field, datatype in ((matrix, "weight", "INT8"), (f"{matrix}_scale", "scale", "FP8_E8M0")):
+            names[role] = f"layers.0.ffn.experts.{matrix}" + ("" if field == "weight" else ".scale")
+            for expert, bits in enumerate(layer.inputs[role].bits):
+                for part, piece in zip(parts, np.split(bits.reshape(len(bits), -1), len(parts)), strict=True):
+                    tensors[f"layers.0.ffn.experts.{expert}.{part}.{field}"] = Typed(datatype, piece)
+    return tensors, names
+
+
+DEEPSEEK_V4 = {"weight_format": "mxfp4", "activation_limit": 10}
+
+
+@pytest.mark.parametrize("model", ["gpt-oss", "qwen", "deepseek-v4"])
 def test_daemons_that_hold_ranges_of_a_checkpoints_experts_add_up_to_the_layer(tmp_path, model):
-    layer = Layer(mxfp4, 5, 96, 64, "BF16") if model == "gpt-oss" else Layer(fp8_blocks, 5, 144, 128)
-    tensors, names = (as_gpt_oss if model == "gpt-oss" else as_qwen)(layer)
-    options, tokens = GPT_OSS if model == "gpt-oss" else {}, layer.tokens(25, 5)
+    sizes, as_checkpoint, options = {
+        "gpt-oss": ((mxfp4, 5, 96, 64, "BF16"), as_gpt_oss, GPT_OSS),
+        "qwen": ((fp8_blocks, 5, 144, 128), as_qwen, {}),
+        "deepseek-v4": ((mxfp4, 5, 96, 64), as_deepseek_v4, DEEPSEEK_V4),
+    }[model]
+    layer = Layer(*sizes)
+    (tensors, names), tokens = as_checkpoint(layer), layer.tokens(25, 5)
     write_shards(tmp_path, tensors | {"mlp.shared_experts.down_proj": normal(1, 8)})
 
     def part(which, **more):
