@@ -302,7 +302,7 @@ REFUSALS = {
     "k_descale": lambda: fa3.flash_attn_func(X, X, X, k_descale=torch.ones(1, 2)),
     "window_size": lambda: fa2.flash_attn_func(X, X, X, 0.1, window_size=(2, 0)),
     "same lengths": lambda: fa2.flash_attn_func(X[:, :2].clone().requires_grad_(), X, X),
-    "indices": lambda: flash_mla.flash_mla_with_kvcache(X, X, X, X, 512, None, indices=X),
+    "attn_sink": lambda: flash_mla.flash_mla_with_kvcache(X, X, X, X, 512, None, attn_sink=X),
     "pos_encoding_mode": lambda: ragged_plan(pos_encoding_mode="ALIBI"),
     "prefix_len_ptr": lambda: ragged_plan(prefix_len_ptr=BOUNDS),
     "o_data_type": lambda: ragged_plan(o_data_type=torch.bfloat16),

@@ -1,9 +1,11 @@
-"""Sparse MLA in attnd.kernels. Only the cpu family has it."""
+"""Sparse MLA in attnd.kernels and the stand-in for flash_mla. Only the cpu family has it."""
 
 import pytest
 import torch
 from attnd import kernels
-from torch_cases import assert_state
+from attnd.compat._flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from attnd.compat._flash_mla_sparse import flash_mla_sparse_fwd
+from torch_cases import assert_close, assert_state
 
 from bench.peers import formulas
 
@@ -97,3 +99,48 @@ def test_mla_index(way):
     best, order = (each[:, :20] for each in scores.sort(descending=True, stable=True))
     assert torch.equal(got.scores, best)
     assert torch.equal(got.topk_indices, order.masked_fill(best.isinf(), -1).int())
+
+
+SINKS = torch.tensor([-torch.inf, torch.inf, 0, 3, -2, 5, 1, 8])
+
+
+def assert_as_flash_mla(q, keys, o, lse, max_logits=None):
+    """For one token. The sink scales o alone, and with no key the lse is +inf."""
+    if not len(keys):
+        assert not o.any() and (lse == torch.inf).all()
+        assert max_logits is None or (max_logits == -torch.inf).all()
+        return
+    scores = 0.05 * q.double() @ keys.double().T
+    shares = 1 / (1 + (SINKS - scores.logsumexp(1)).exp())
+    assert_close(o, (shares[:, None] * scores.softmax(1) @ keys[:, :512].double()).float())
+    torch.testing.assert_close(lse, scores.logsumexp(1).float())
+    assert max_logits is None or torch.allclose(max_logits, scores.amax(1).float(), atol=1e-5)
+
+
+@pytest.mark.parametrize("row_bytes", [656, 584])
+def test_flash_mla_decodes_over_slots(row_bytes):
+    torch.manual_seed(1)
+    (pool, keys), (extra, extra_keys) = engine_rows(row_bytes, 5, 16), engine_rows(row_bytes, 3, 2)
+    q, lengths = torch.randn(3, 2, 8, keys.shape[1]).bfloat16(), torch.tensor([[30, 7, 0], [4, 1, 0]]).int()
+    slots, more = torch.randint(-1, 80, (3, 2, 30)).int(), torch.randint(-1, 6, (3, 2, 4)).int()
+    sparse = True, slots, SINKS, extra[:, :, None].view(torch.float8_e4m3fn), more, *lengths
+    o, lse = flash_mla_with_kvcache(
+        q, pool[:, :, None], None, None, 512, *get_mla_metadata(), 0.05, False, *sparse
+    )
+    for b in range(3):
+        for row in range(2):
+            first, second = slots[b, row, : lengths[0, b]], more[b, row, : lengths[1, b]]
+            seen = torch.cat([keys[first[first >= 0]], extra_keys[second[second >= 0]]])
+            assert_as_flash_mla(q[b, row], seen, o[b, row], lse[b, :, row])
+
+
+@pytest.mark.parametrize("dim", [576, 512])
+def test_flash_mla_sparse_fwd(dim):
+    torch.manual_seed(1)
+    q, kv = torch.randn(5, 8, dim).bfloat16(), torch.randn(50, 1, dim).bfloat16()
+    indices, lengths = torch.randint(-5, 60, (5, 1, 20)).int(), torch.tensor([20, 0, 9, 20, 3]).int()
+    o, max_logits, lse = flash_mla_sparse_fwd(q, kv, indices, 0.05, 512, SINKS, lengths)
+    for row in range(5):
+        chosen = indices[row, 0, : lengths[row]]
+        seen = kv[chosen[(chosen >= 0) & (chosen < 50)], 0]
+        assert_as_flash_mla(q[row], seen, o[row], lse[row], max_logits[row])

@@ -41,7 +41,7 @@ _MODULES = {
     "flash_attn.flash_attn_interface": ["_flash_attn_2"],
     "flash_attn.bert_padding": ["_padding"],
     "flash_attn_interface": ["_flash_attn_3"],
-    "flash_mla": ["_flash_mla"],
+    "flash_mla": ["_flash_mla", "_flash_mla_sparse"],
 }
 
 
