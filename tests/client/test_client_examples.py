@@ -13,6 +13,13 @@ def test_a_context_split_over_two_daemons():
     assert float(run_example("split_context.py").split()[-1]) < 1e-3
 
 
+def test_the_example_of_sparse_mla(monkeypatch):
+    monkeypatch.setenv("ATTND_BIN", str(BINARY))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "sparse.md").read_text(), re.DOTALL)[1], names)
+    assert (names["o"][0] == names["ckv"][0]).all()  # the first token sees only itself
+
+
 def test_the_manuals_first_example(monkeypatch):
     monkeypatch.setenv("ATTND_BIN", str(BINARY))
     names = {}

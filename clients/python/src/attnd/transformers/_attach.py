@@ -25,13 +25,14 @@ from ._generation import Generation, check_salt
 from ._past import Past
 from ._probe import Layout, probe, window_of
 from ._refusals import refuse
+from ._sparse import INDEXED, find_indexers, note_indexing
 from ._storage import LATENT_DIM, ROPE_DIM, Storage, map_storage, open_storage
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _TOKENS_AHEAD = 32
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", INDEXED}
 
 
 def _check_model(model: Any, config: Any) -> list[torch.nn.Module]:
@@ -83,6 +84,14 @@ def _keep_latents(undo: contextlib.ExitStack, model: Any) -> list[torch.nn.Modul
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     wrapped = getattr(owner, name)
     _override(undo, owner, name, functools.update_wrapper(functools.partial(wrapper, wrapped), wrapped))
+
+
+def _replace_indexers(undo: contextlib.ExitStack, model: Any, config: Any, client: Client) -> None:
+    indexers = find_indexers(model, config)
+    if indexers and client.metadata()["kernels"] != "cpu":
+        raise refuse("sparse attention, which has no GPU kernel; start the daemon with --device cpu")
+    for indexer in indexers:
+        _wrap(undo, indexer, "forward", functools.partial(note_indexing, indexer))
 
 
 def _wrap_generation(
@@ -264,6 +273,7 @@ def attach(
         raise ValueError("max_window_tokens and keep_tokens need free_windows=True")
     usual = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
     with contextlib.ExitStack() as undo:
+        _replace_indexers(undo, model, config, client)
         _replace_attention(undo, model, config)
         if config._attn_implementation != IMPLEMENTATION:
             raise refuse("a model whose attention cannot be replaced")

@@ -17,6 +17,7 @@ from ._past import Past
 from ._probe import Layer, Layout
 from ._ranges import RangeCheck
 from ._refusals import check_absorbable, check_options, refuse
+from ._sparse import Indexing, take_indexing
 from ._steps import Requests
 from ._storage import Storage
 
@@ -111,8 +112,9 @@ class ForwardPass:
         layer = next(self._layers, None)
         if layer is None or layer.module is not module:
             raise refuse(f"a {type(module).__name__} that did not attend here when the model was attached")
+        indexing = take_indexing(options)
         check_options(module, (query, key, value), options)
-        mask = check_mask(attention_mask)
+        mask = indexing.mask if indexing else check_mask(attention_mask)
         if not self._has_mask:
             self._take_mask(mask, query.device)
         scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
@@ -123,6 +125,8 @@ class ForwardPass:
             scores["logits_soft_cap"] = softcap
         if s_aux is not None:
             scores["sinks"] = s_aux.float()
+        if indexing:
+            scores["topk_indices"] = self._choose(layer.indexer, indexing)
         attention = self._latent if self._storage[layer.cache].cache.kind == "mla" else self._grouped
         if dropped := key.shape[2] - query.shape[2]:  # a layer that only reads may drop its first queries
             query = torch.nn.functional.pad(query, (0, 0, dropped, 0))
@@ -181,6 +185,20 @@ class ForwardPass:
             self._ranges.check()
         return rows
 
+    def _choose(self, indexer: Layer | None, indexing: Indexing) -> Tensor | None:
+        """A layer with no indexer of its own has the lists of an earlier one."""
+        if indexer:
+            step, dim = self._steps[indexer.cache], self._storage[indexer.cache].k_dim
+            q, k = self._fit(indexing.q, dim), self._fit(indexing.k, dim)
+            if isinstance(step, Requests):
+                self._ranges.check()
+            indexing.topk_indices = step.mla_index(
+                indexer.index, q, indexing.weights, k, topk=indexing.topk, causal=True
+            )
+        elif indexing.topk_indices is None:
+            raise refuse("an indexer that did not run when the model was attached")
+        return indexing.topk_indices
+
     def _grouped(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, scores: dict[str, Any]
     ) -> Tensor:
@@ -199,7 +217,7 @@ class ForwardPass:
         applied to the result."""
         module: Any = layer.module
         check_absorbable(module.kv_b_proj, ckv)
-        if unknown := scores.keys() - {"sm_scale", "causal", "sinks"}:
+        if unknown := scores.keys() - {"sm_scale", "causal", "sinks", "topk_indices"}:
             raise refuse(f"{min(unknown)} in latent attention")
         storage, q, rank = self._storage[layer.cache], self._rows.take(query), ckv.shape[-1]
         weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)

@@ -18,12 +18,13 @@ from ._dispatch import attending_with, past_keyword
 from ._mask import check_mask
 from ._past import Columns
 from ._refusals import check_absorbable, check_options, refuse
+from ._sparse import Indexing, take_indexing
 
 
 class Shape(NamedTuple):
     """Of a layer's KV rows. Layers of one shape share a cache."""
 
-    kind: Literal["mla", "gqa"]
+    kind: Literal["mla", "gqa", "index"]
     num_heads: int
     k_dim: int
     v_dim: int
@@ -42,6 +43,8 @@ class Layer:
     """The layer of that cache."""
     writes: bool
     """False if it reads the rows of an earlier layer."""
+    indexer: Layer | None = None
+    """Where the keys of its indexer are, if it has one of its own."""
 
 
 @dataclass
@@ -58,7 +61,8 @@ class Layout:
         return max(shape.window for shape in self.shapes)
 
     def num_layers(self, cache: int) -> int:
-        return sum(layer.writes and layer.cache == cache for layer in self.layers)
+        indexers = [layer.indexer for layer in self.layers if layer.indexer]
+        return sum(layer.writes and layer.cache == cache for layer in self.layers + indexers)
 
 
 class _Recorder(Columns):
@@ -78,6 +82,7 @@ class _Recorder(Columns):
         self.shapes: list[Shape] = []
         self.calls: list[Layer] = []
         self._written: list[tuple[torch.Tensor, torch.Tensor, Layer]] = []
+        self._indexings: dict[Indexing, Shape] = {}
         self._latent_modules, self._num_old, self._finds_windows = latent_modules, num_old, finds_windows
 
     def update(
@@ -87,6 +92,16 @@ class _Recorder(Columns):
             raise refuse("layers that overwrite one another's keys")
         self._updated.add(layer_idx)
         return key_states, value_states
+
+    def _place_indexer(self, module: Any, indexing: Indexing | None) -> Layer | None:
+        if indexing is None or indexing in self._indexings:
+            return None
+        shape = Shape("index", 1, indexing.k.shape[-1], 0)
+        if shape not in self.shapes:
+            self.shapes.append(shape)
+        index = list(self._indexings.values()).count(shape)
+        self._indexings[indexing] = shape
+        return Layer(module, self.shapes.index(shape), index, writes=True)
 
     def attend(
         self,
@@ -100,6 +115,10 @@ class _Recorder(Columns):
         s_aux: torch.Tensor | None = None,
         **options: Any,
     ) -> torch.Tensor:
+        if indexing := take_indexing(options):
+            attention_mask = indexing.mask
+            if module not in self._latent_modules:
+                raise refuse("sparse attention on latents that are wider than mla's")
         check_options(module, (query, key, value), options)
         source = next((layer for k, v, layer in self._written if k is key and v is value), None)
         keys = {id(k) for k, _, _ in self._written} | {id(key)}
@@ -121,7 +140,7 @@ class _Recorder(Columns):
             self.shapes.append(shape)
         cache = self.shapes.index(shape)
         index = source.index if source else sum(layer.cache == cache for _, _, layer in self._written)
-        self.calls.append(Layer(module, cache, index, writes=source is None))
+        self.calls.append(Layer(module, cache, index, source is None, self._place_indexer(module, indexing)))
         if source is None:
             self._written.append((key, value, self.calls[-1]))
         batch, heads, columns, _ = query.shape

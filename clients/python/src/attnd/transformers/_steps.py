@@ -24,12 +24,17 @@ class Requests:
     start_pos: list[int]
 
     def _send(
-        self, op: Any, layer: int, tensors: tuple[Tensor | None, ...], options: dict[str, Any]
+        self,
+        op: Any,
+        layer: int,
+        tensors: tuple[Tensor | None, ...],
+        options: dict[str, Any],
+        output: str = "o",
     ) -> Tensor:
         start_pos = None if tensors[-1] is None else self.start_pos
         o: Tensor = op(
             self.sequences, *tensors, layer=layer, counts=self.counts, start_pos=start_pos, **options
-        ).o
+        )[output]
         return o
 
     def paged_attention(self, layer: int, /, *tensors: Tensor | None, **options: Any) -> Tensor:
@@ -37,6 +42,9 @@ class Requests:
 
     def mla(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
         return self._send(self.cache.mla, layer, tensors, options)
+
+    def mla_index(self, layer: int, *tensors: Tensor | None, **options: Any) -> Tensor:
+        return self._send(self.cache.mla_index, layer, tensors, options, "topk_indices")
 
     def gated_delta(self, layer: int, *tensors: Tensor) -> Tensor:
         return self._send(self.cache.gated_delta, layer, tensors, {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import abc
+from typing import Any
 
 import torch
 
@@ -19,7 +20,11 @@ from ._refusals import refuse
 
 LATENT_DIM, ROPE_DIM = 512, 64
 _MAX_HEAD_DIM = 512
-_DIM_FIELDS = {"gqa": ("head_dim", "head_dim_v"), "mla": ("latent_dim", "rope_dim")}
+_DIM_FIELDS = {
+    "gqa": ("head_dim", "head_dim_v"),
+    "mla": ("latent_dim", "rope_dim"),
+    "index": ("head_dim", ""),
+}
 _DEFAULT_TOKENS = 16384
 _KEPT = "page_size", "k_scale", "v_scale", "ttl_s", "prefix_cache", "host_bytes", "disk_bytes"
 _REWIND_TOKENS = 64
@@ -76,6 +81,8 @@ def _shape_fields(shape: Shape, existing: Fields) -> Fields:
     """An existing cache's rows if they hold the model's, or else the smallest that do."""
     if max(shape.k_dim, shape.v_dim) > _MAX_HEAD_DIM:
         raise refuse(f"heads of more than {_MAX_HEAD_DIM} dimensions")
+    if shape.kind == "index":
+        return {"head_dim": _round_up(shape.k_dim, 16)}
     if shape.kind == "mla":
         fields, dims = {}, (_round_up(shape.k_dim, LATENT_DIM // 2), ROPE_DIM)
     else:
@@ -99,6 +106,12 @@ def _own_scales(layout: Layout, cache: int, options: Fields) -> Fields:
                 raise ValueError(f"{name} has {len(scales)} entries; {len(owners)} layers write KV")
             own[name] = [scale for scale, owner in zip(scales, owners, strict=True) if owner == cache]
     return own
+
+
+def _unquantised(fields: Fields, latents: Cache, dtype: Any) -> Fields:
+    """Index keys stay in 16 bits: they are few bytes, and rounding them changes which tokens are seen."""
+    kept = {name: value for name, value in fields.items() if name not in ("k_scale", "v_scale")}
+    return kept | {"dtype": dtype if latents.datatype == "FP8_E4M3" else latents.datatype}
 
 
 def _own_tiers(layout: Layout, cache: int, options: Fields) -> Fields:
@@ -161,7 +174,8 @@ def open_storage(
     far as `max_tokens` and `options` leave that open; `dtype` is for those that do not."""
     if name and "metadata" not in options:
         options["metadata"] = _identity(layout)
-    storage, keep_tokens = [], options.pop("keep_tokens", None)
+    storage: list[Storage] = []
+    keep_tokens = options.pop("keep_tokens", None)
     with contextlib.ExitStack() as on_failure:
         for index, shape in enumerate(layout.shapes):
             own_name = f"{name}.{index}" if name and index else name
@@ -174,6 +188,8 @@ def open_storage(
             fields |= {key: existing[key] for key in _KEPT if key in existing}
             fields |= options | _own_scales(layout, index, options) | _own_tiers(layout, index, options)
             fields |= {"name": own_name, "num_layers": layout.num_layers(index)}
+            if shape.kind == "index":
+                fields = _unquantised(fields, storage[0].cache, existing.get("datatype", dtype))
             if shape.window:
                 fields["keep_tokens"] = _keep_tokens(
                     shape, fields["page_size"], keep_tokens or existing.get("keep_tokens")
