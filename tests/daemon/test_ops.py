@@ -265,7 +265,7 @@ def test_merged_gemms_share_resident_weights(daemon):
     daemon.put_tensor("w", w.bits, "BF16")
     requests, wanted = [], []
     for index in range(40):
-        segments, chosen = offsets(rng.integers(0, 9, 3)), [None, [2, 2, 0]][index % 2]
+        segments, chosen = offsets(rng.integers([0, 1, 0], 9)), [None, [2, 2, 0]][index % 2]
         inputs = {"x": normal(segments[-1], 512), "seg_indptr": segments}
         requests.append((inputs | ({"weight_indices": chosen} if chosen else {}), {"bind.w": "w"}))
         wanted.append(formulas.grouped_gemm(inputs["x"].values, w.values, segments, chosen))
