@@ -5,6 +5,11 @@ string(REPLACE ";" "," archs "${ATTND_CUDA_ARCHS}")
 # For this file alone: nvcc would split the definition at its commas.
 set_property(SOURCE device/device.c PROPERTY COMPILE_DEFINITIONS ATTND_CUDA_ARCHS=${archs})
 attnd_module(attnd_simd FOLDERS simd PUBLIC attnd_device)
+# These two checks make a matrix product five times slower. baseline.c has the same code, with both.
+if(ATTND_SANITIZE MATCHES address)
+  set_source_files_properties(simd/avx2.c simd/avx512.c PROPERTIES
+    COMPILE_OPTIONS "-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
+endif()
 # Double-precision definitions of the ops, which tests and benchmarks check against.
 attnd_module(attnd_reference FOLDERS reference PUBLIC attnd_device)
 
