@@ -43,6 +43,7 @@ typedef struct {
     const simd_t *simd;
     int64_t first_row, end_row; /* of the slice */
     int32_t first_sequence;
+    bool by_rows; /* so many sequences are empty that heads' tasks are counted by rows instead */
     float *carried_in, *carried_out; /* [Hv, Dk, Dv] */
 } slice_t;
 
@@ -55,6 +56,19 @@ typedef struct {
     int64_t start_pos;    /* 0 with slots */
     const int32_t *pages; /* NULL with slots */
 } sequence_t;
+
+/* How many of the batch's sequences end at `row` or before it. */
+static int32_t count_ended(const int32_t *qo_indptr, int32_t batch_size, int64_t row) {
+    int32_t low = 0, high = batch_size;
+    while (low < high) {
+        int32_t middle = low + (high - low) / 2;
+        if (qo_indptr[middle + 1] <= row)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
 
 static sequence_t sequence_at(const slice_t *slice, int64_t place) {
     const attnd_lengths_t *lengths = &slice->tensors->lengths;
@@ -301,12 +315,23 @@ static void run_block(const head_t *h, int64_t first, int count) {
     }
 }
 
+/* The place in the slice of the sequence whose first row there is `row`, or -1. */
+static int64_t place_starting_at(const slice_t *slice, int64_t row) {
+    const int32_t *qo_indptr = slice->tensors->lengths.qo_indptr;
+    int32_t b = count_ended(qo_indptr, slice->problem->batch.batch_size, row);
+    return row == max64(qo_indptr[b], slice->first_row) ? b - slice->first_sequence : -1;
+}
+
 static void head_task(void *context, int64_t task, void *scratch) {
     const slice_t *slice = context;
     const attnd_gated_delta_problem_t *p = slice->problem;
-    int64_t index = task % p->num_v_heads;
+    int64_t index = task % p->num_v_heads, place = task / p->num_v_heads;
+    if (slice->by_rows)
+        place = place_starting_at(slice, slice->first_row + place);
+    if (place < 0)
+        return;
     const head_t h = {
-        .sequence = sequence_at(slice, task / p->num_v_heads),
+        .sequence = sequence_at(slice, place),
         .problem = p,
         .tensors = slice->tensors,
         .simd = slice->simd,
@@ -384,19 +409,6 @@ static attnd_status_t plan(attnd_plan_t *plan) {
     return ATTND_OK;
 }
 
-/* How many of the batch's sequences end at `row` or before it. */
-static int32_t count_ended(const int32_t *qo_indptr, int32_t batch_size, int64_t row) {
-    int32_t low = 0, high = batch_size;
-    while (low < high) {
-        int32_t middle = low + (high - low) / 2;
-        if (qo_indptr[middle + 1] <= row)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
 static attnd_status_t run(const attnd_plan_t *plan, const void *tensors,
                           const attnd_launch_t *launch) {
     const attnd_gated_delta_problem_t *p = &plan->problem.delta;
@@ -413,8 +425,12 @@ static attnd_status_t run(const attnd_plan_t *plan, const void *tensors,
     slice.first_sequence = number > 1 ? count_ended(qo_indptr, batch_size, slice.first_row) : 0;
     int64_t end = count_ended(qo_indptr, batch_size, slice.end_row);
     end += end < batch_size && qo_indptr[end] < slice.end_row;
-    parallel_for(plan->device, (end - slice.first_sequence) * p->num_v_heads, head_task, &slice);
-    parallel_for(plan->device, end - slice.first_sequence, inputs_task, &slice);
+    int64_t sequences = end - slice.first_sequence, own_rows = slice.end_row - slice.first_row;
+    /* A slice of no rows may still have one sequence's state to carry on. */
+    slice.by_rows = sequences > max64(own_rows, 1) && !slice.tensors->final.state.data;
+    parallel_for(plan->device, (slice.by_rows ? own_rows : sequences) * p->num_v_heads, head_task,
+                 &slice);
+    parallel_for(plan->device, sequences, inputs_task, &slice);
     return ATTND_OK;
 }
 

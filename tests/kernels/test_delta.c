@@ -205,6 +205,21 @@ TEST(slices_and_lengths_on_the_device_change_no_bit) {
     }
 }
 
+TEST(many_empty_sequences_change_no_bit) {
+    enum { COUNT = 400 };
+    int32_t lengths[COUNT] = {[3] = 1, [4] = 70, [200] = 2, [COUNT - 2] = 40};
+    delta_case_t c;
+    make(&c, random_problem(), lengths, COUNT, true);
+    run_and_check(&c);
+    for (int32_t slice_us = 0; slice_us < 2; slice_us++) {
+        buffer_t o = poisoned(c.o.dtype, c.o.count);
+        tensors_t t = from_row(&c, &o, 0);
+        t.initial = c.tensors.initial;
+        run(&c.problem, &t, slice_us);
+        CHECK_OK(compare_bits("o", &o, &c.o));
+    }
+}
+
 TEST(a_sequence_in_a_slot_may_be_cut_anywhere) {
     enum { LENGTH = 120, SLOTS = 3, PADDING = 8 };
     for (int i = 0; i < 8; i++) {
