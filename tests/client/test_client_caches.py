@@ -95,7 +95,7 @@ def test_tensor_and_status_routes(client):
         client.delete_tensor("a")
     assert [tensor["name"] for tensor in client.tensors()] == ["b", "r"]
     assert client.is_live() and client.is_ready("mla") and not client.is_ready("nothing")
-    assert all(hasattr(client, op) for op in client.ops()) and len(client.ops()) == 11
+    assert all(hasattr(client, op) for op in client.ops()) and len(client.ops()) == 12
     assert (
         client.metadata()["name"] == "attnd"
         and client.metadata("moe")["name"] == client.config("moe")["name"]
