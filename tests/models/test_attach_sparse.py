@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from attnd import kernels
+from attnd.transformers._attention import ForwardPass
 from harness import BINARY
 from sweep import relative_error, tiny_model
 
@@ -87,6 +88,34 @@ def test_another_attachment_resumes_a_context_and_cuts_it_back(cpu, path, model_
         model(TOKENS[1:2, :3], cache=resumed)
         resumed.crop(-4)
         assert relative_error(model(x[:, 10:], cache=resumed).logits, want[:, 10:]) < 5e-3
+
+
+@BOTH
+def test_at_real_sizes_the_lists_are_the_best_within_rounding(cpu, monkeypatch, model_type):
+    """Among this many keys some nearly tie, and FP16 may swap them. So the lists are judged by the
+    model's own scores, and its eager attention is then given them."""
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "index_head_dim": 128}
+    model = build(model_type, index_n_heads=64, index_topk=32, **sizes)
+    x, lists = torch.randint(10, 190, (1, 200)), []
+    choose = ForwardPass._choose
+
+    def record(forward_pass, indexer, indexing):
+        chosen = choose(forward_pass, indexer, indexing)
+        lists.extend([chosen.long()] if indexer else [])
+        return chosen
+
+    def judge(scores, mask, topk, **_):
+        chosen, scores = lists.pop(0), scores[0]
+        best = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -torch.inf).topk(topk).values
+        listed = scores.gather(1, chosen.clamp(min=0)).masked_fill(chosen < 0, -torch.inf)
+        torch.testing.assert_close(listed, best, rtol=0, atol=5e-3 * float(scores.abs().max()))
+        return chosen[None]
+
+    monkeypatch.setattr(ForwardPass, "_choose", record)
+    with attnd.transformers.attach(model, cpu):
+        got = model(x).logits
+    monkeypatch.setattr(sys.modules[type(model).__module__], "select_indexer_tokens", judge)
+    assert relative_error(got, model(x).logits) < 5e-3 and not lists
 
 
 def test_a_prefix_is_found_in_both_caches(cpu, path, caplog):
