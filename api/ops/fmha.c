@@ -90,7 +90,7 @@ const op_t op_fmha_fwd = {
     .parameters = {FMHA_PARAMETERS},
     .settings_bytes = sizeof(attnd_fmha_problem_t),
     .check = check_forward,
-    .runner = {plan_forward, run_forward},
+    .runner = {.plan = plan_forward, .run = run_forward},
 };
 /* clang-format on */
 
@@ -132,6 +132,6 @@ const op_t op_fmha_bwd = {
     .parameters = {FMHA_PARAMETERS},
     .settings_bytes = sizeof(attnd_fmha_problem_t),
     .check = check_backward,
-    .runner = {plan_backward, run_backward},
+    .runner = {.plan = plan_backward, .run = run_backward},
 };
 /* clang-format on */

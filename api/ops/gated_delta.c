@@ -182,12 +182,12 @@ const op_t op_gated_delta = {
     },
     .parameters = {
         CACHE_PARAMETERS(false),
-        [NUM_K_HEADS] = {"num_k_heads", IS_INTEGER, 1, ATTND_DELTA_MAX_HEADS},
-        [HEAD_DIM_K] = {"head_dim_k", IS_INTEGER, 16, ATTND_DELTA_MAX_HEAD_DIM},
+        [NUM_K_HEADS] = {"num_k_heads", IS_INTEGER, .low = 1, .high = ATTND_DELTA_MAX_HEADS},
+        [HEAD_DIM_K] = {"head_dim_k", IS_INTEGER, .low = 16, .high = ATTND_DELTA_MAX_HEAD_DIM},
         [DECAY_LOWER_BOUND] = {"decay_lower_bound", IS_REAL, -FLT_MAX, 0, .wanted = "a negative number, or 0 for none"},
     },
     .settings_bytes = sizeof(problem_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */

@@ -133,6 +133,6 @@ const op_t op_grouped_gemm = {
     },
     .settings_bytes = sizeof(problem_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */

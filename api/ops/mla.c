@@ -137,7 +137,7 @@ const op_t op_mla = {
     },
     .settings_bytes = sizeof(settings_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
     .finish = finish,
 };
 /* clang-format on */

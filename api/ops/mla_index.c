@@ -82,6 +82,6 @@ const op_t op_mla_index = {
     },
     .settings_bytes = sizeof(settings_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */

@@ -215,10 +215,10 @@ const op_t op_moe = {
         [LIMIT] = {"activation_limit", IS_REAL, 0, FLT_MAX, .wanted = "a positive number, or 0 for none"},
         [OFFSET] = {"activation_offset", IS_REAL, -FLT_MAX, FLT_MAX, .wanted = "a finite number"},
         [QUANTIZE_ACTIVATIONS] = {"quantize_activations", .kind = IS_FLAG},
-        [EXPERT_OFFSET] = {"expert_offset", IS_INTEGER, 0, 1 << 30},
+        [EXPERT_OFFSET] = {"expert_offset", IS_INTEGER, .low = 0, .high = 1 << 30},
     },
     .settings_bytes = sizeof(problem_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */

@@ -119,6 +119,6 @@ const op_t op_paged_attention = {
     },
     .settings_bytes = sizeof(settings_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */

@@ -93,6 +93,6 @@ const op_t op_prefill = {
     .parameters = {ATTENTION_PARAMETERS(0)},
     .settings_bytes = sizeof(settings_t),
     .check = check,
-    .runner = {plan, run},
+    .runner = {.plan = plan, .run = run},
 };
 /* clang-format on */
