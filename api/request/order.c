@@ -1,16 +1,6 @@
 /* Moves a request to the owner loop, and holds it behind those that arrived earlier. */
 #include "api/request/stages.h"
 
-attnd_status_t request_arrive(request_t *r) {
-    bool is_ordered = !r->has_arrived && !r->route->is_probe;
-    if (is_ordered && r->api->draining)
-        return FAIL(ATTND_OVERLOADED, "the daemon is stopping; try another, or again later");
-    r->has_arrived = true;
-    if (is_ordered && r->route->body != BODY_TENSORS)
-        return request_in_order(r, r->after_read);
-    return r->after_read(r);
-}
-
 attnd_status_t request_on_owner(request_t *r, step_t next) {
     if (r->is_adopted)
         return next(r);
@@ -40,28 +30,10 @@ void request_join_order(request_t *r) {
     r->is_in_order = true;
 }
 
-void request_leave_order(request_t *r) {
-    if (r->is_in_order)
-        list_remove(&r->api->arrival_order, &r->order_link);
-    r->is_in_order = false;
-}
-
 void request_join_cache_order(request_t *r, cache_t *cache) {
     if (!r->cache_order)
         list_append(&cache->arrival_order, &r->cache_link);
     r->cache_order = &cache->arrival_order;
-}
-
-void request_leave_cache_order(request_t *r) {
-    list_t *order = r->cache_order;
-    if (!order)
-        return;
-    bool was_first = order->first == &r->cache_link;
-    list_remove(order, &r->cache_link);
-    r->cache_order = NULL;
-    request_t *next = LIST_ITEM(order->first, request_t, cache_link);
-    if (was_first && next && next->after_wait)
-        list_append(&r->api->unblocked, &next->order_link);
 }
 
 static attnd_status_t stop_waiting(request_t *r) {

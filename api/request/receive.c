@@ -1,11 +1,60 @@
-/* Gathers a request's body within its limits, or lets the route read it in pieces. */
+/* Gathers a request's body, unless the route reads it in pieces, and calls the route. */
 #include "api/request/stages.h"
 
 #include <inttypes.h>
 
-/* A body counts against --max-inflight as it arrives, in chunks that double from this size, so a
- * client cannot take the room of others merely by announcing a length. */
-enum { FIRST_CHUNK_BYTES = 256 * KIB };
+enum {
+    /* A body counts against --max-inflight as it arrives, in chunks that double from this size, so
+     * a client cannot take the room of others merely by announcing a length. */
+    FIRST_CHUNK_BYTES = 256 * KIB,
+    /* Later requests wait for a parse, so most routes take only what the largest lease needs. */
+    MAX_JSON_VALUES = 1 << 16,
+    MAX_PROMPT_VALUES = (1 << 20) + 8, /* a list, and the other fields */
+};
+
+static attnd_status_t parse_json(request_t *r) {
+    size_t max_values = r->route->takes_prompt ? MAX_PROMPT_VALUES : MAX_JSON_VALUES;
+    if (r->body_bytes == 0)
+        return json_parse(&r->arena, "{}", 2, max_values, &r->json);
+    return json_parse(&r->arena, r->body, r->body_bytes, max_values, &r->json);
+}
+
+static attnd_status_t run_handler(request_t *r) {
+    r->arrived_ns = now_ns();
+    request_leave_order(r);
+    return r->route->step(r);
+}
+
+static attnd_status_t handle(request_t *r) {
+    if (r->route->body != BODY_TENSORS && !r->is_adopted)
+        return request_on_owner(r, handle);
+    if (r->route->body == BODY_TENSORS && r->json_bytes > (int64_t)r->body_bytes)
+        return INVALID("Inference-Header-Content-Length is %" PRId64 ", but the whole body has %zu "
+                       "bytes; give the length of its JSON",
+                       r->json_bytes, r->body_bytes);
+    if (r->route->body == BODY_JSON && r->body_bytes > MAX_JSON_ON_LOOP_BYTES) {
+        TRY(request_charge(r, r->body_bytes * JSON_TREE_GROWTH));
+        if (!r->route->takes_prompt) {
+            list_prepend(&r->api->arrival_order, &r->order_link); /* it was first, and stays so */
+            r->is_in_order = true;
+        }
+        return request_offload(r, parse_json, run_handler);
+    }
+    if (r->route->body == BODY_JSON)
+        TRY(parse_json(r));
+    return run_handler(r);
+}
+
+/* A request arrives with its last byte. */
+static attnd_status_t arrive(request_t *r) {
+    bool is_ordered = !r->has_arrived && !r->route->is_probe;
+    if (is_ordered && r->api->draining)
+        return FAIL(ATTND_OVERLOADED, "the daemon is stopping; try another, or again later");
+    r->has_arrived = true;
+    if (is_ordered && r->route->body != BODY_TENSORS)
+        return request_in_order(r, r->after_read);
+    return r->after_read(r);
+}
 
 /* The most that the body may have. One that is all JSON has the limit of JSON. */
 static size_t body_limit(const request_t *r) {
@@ -55,7 +104,7 @@ static attnd_status_t gather(request_t *r) {
     r->body_bytes += r->read_bytes;
     TRY(check_body_size(r, r->body_bytes));
     if (r->has_arrived)
-        return request_handle(r);
+        return handle(r);
 
     /* A chunked body is read to one byte past the limit, to tell whether it passes it. */
     int64_t end = r->content_length < 0 ? (int64_t)body_limit(r) + 1 : r->content_length;
@@ -86,7 +135,7 @@ static attnd_status_t begin_gathering(request_t *r) {
 
 static attnd_status_t handle_if_empty(request_t *r) {
     return r->read_bytes ? INVALID("the request has a chunked body, and this route takes none")
-                         : request_handle(r);
+                         : handle(r);
 }
 
 /* A proxy may still send an empty body in chunks. */
@@ -95,7 +144,7 @@ static attnd_status_t expect_no_body(request_t *r) {
         return INVALID("the request has a body of %" PRId64 " bytes, and this route takes none",
                        r->content_length);
     if (r->content_length == 0)
-        return request_handle(r);
+        return handle(r);
     char *byte = arena_alloc(&r->arena, 1);
     return byte ? request_read(r, byte, 1, handle_if_empty) : ATTND_OUT_OF_MEMORY;
 }
@@ -104,10 +153,10 @@ attnd_status_t request_receive(request_t *r) {
     static const step_t first_steps[] = {[BODY_NONE] = expect_no_body,
                                          [BODY_JSON] = begin_gathering,
                                          [BODY_TENSORS] = begin_gathering,
-                                         [BODY_STREAM] = request_handle};
+                                         [BODY_STREAM] = handle};
     r->after_read = first_steps[r->route->body];
     bool is_too_late = r->api->draining && !r->route->is_probe;
-    return r->content_length == 0 || is_too_late ? request_arrive(r) : r->after_read(r);
+    return r->content_length == 0 || is_too_late ? arrive(r) : r->after_read(r);
 }
 
 attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next) {
@@ -120,5 +169,5 @@ attnd_status_t request_read(request_t *r, void *to, size_t bytes, step_t next) {
 void request_on_read(request_t *r, size_t bytes, bool body_ended) {
     r->read_bytes = bytes;
     if (request_is_open(r))
-        request_run_step(r, body_ended ? request_arrive : r->after_read);
+        request_run_step(r, body_ended ? arrive : r->after_read);
 }

@@ -112,11 +112,6 @@ attnd_status_t request_write(request_t *r, const void *data, size_t bytes, step_
     return ATTND_OK;
 }
 
-void request_on_written(request_t *r) {
-    if (request_is_open(r))
-        request_run_step(r, r->after_write);
-}
-
 static const char *error_headers(const request_t *r, attnd_status_t status) {
     return status == ATTND_OVERLOADED           ? "Retry-After: 1\r\n"
            : status == ATTND_UNAUTHENTICATED    ? "WWW-Authenticate: Bearer\r\n"
@@ -161,10 +156,4 @@ void request_reply_with_error(request_t *r, attnd_status_t status) {
     };
     report_outcome(r, head.status, status);
     send_buf(r, &head, body);
-}
-
-void request_refuse(request_t *r, attnd_status_t status) {
-    r->holds++;
-    request_reply_with_error(r, status);
-    request_release_hold(r);
 }

@@ -4,9 +4,9 @@
  *   route     request.c   access is checked, and the URL selects a route
  *   receive   receive.c   the body is gathered, unless the route streams it
  *   order     order.c     it moves to the owner loop, and waits for those that arrived earlier
- *   handle    request.c   the route's steps run, with waits between them
+ *   handle    steps.c     the route's steps run, with waits between them
  *   reply     reply.c     a result or an error is sent
- *   end       request.c   all that the request holds is released */
+ *   end       steps.c     all that the request holds is released */
 #pragma once
 
 #include "api/request/request.h"
@@ -18,12 +18,8 @@ static inline bool request_is_open(const request_t *r) {
 
 attnd_status_t request_receive(request_t *r);
 
-/* A request arrives with its last byte. */
-attnd_status_t request_arrive(request_t *r);
 void request_leave_order(request_t *r);
 void request_leave_cache_order(request_t *r);
-
-attnd_status_t request_handle(request_t *r);
 
 /* Runs a step, and replies with its error. The request may have ended by the time this returns. */
 void request_run_step(request_t *r, step_t step);
@@ -32,4 +28,3 @@ void request_run_step(request_t *r, step_t step);
 attnd_status_t request_check_room(const request_t *r, size_t bytes, size_t held_bytes);
 
 void request_reply_with_error(request_t *r, attnd_status_t status);
-void request_release_hold(request_t *r);
