@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(attnd VERSION 0.1.0 DESCRIPTION "Attention and grouped GEMM, served from a GPU" LANGUAGES C)
+project(attnd VERSION 0.2.0 DESCRIPTION "Attention and grouped GEMM, served from a GPU" LANGUAGES C)
 
 set(ATTND_CUDA ON CACHE STRING "Build the CUDA kernel families: ON (if nvcc is found), REQUIRED or OFF")
 option(ATTND_TESTS "Build the tests" ON)

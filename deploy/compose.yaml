@@ -7,7 +7,7 @@ name: attnd
 services:
   attnd:
     build: {context: .., dockerfile: deploy/Dockerfile}
-    image: attnd:0.1.0
+    image: attnd:0.2.0
     environment:
       ATTND_DEVICE: cuda
       ATTND_API_KEY_FILE: /run/secrets/api-key

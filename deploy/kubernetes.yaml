@@ -34,7 +34,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: attnd
-          image: attnd:0.1.0 # built from deploy/Dockerfile, and pushed to your registry
+          image: attnd:0.2.0 # built from deploy/Dockerfile, and pushed to your registry
           env:
             - {name: ATTND_DEVICE, value: cuda}
             - {name: ATTND_API_KEY_FILE, value: /run/secrets/attnd/api-key}
