@@ -102,8 +102,17 @@ def test_a_step_that_keeps_too_few_of_many_tokens_is_aborted(mapped):
 
 def test_the_ops_of_other_kinds_are_refused(daemon, mapped):
     rows = torch.zeros(1, 2, 16).bfloat16()
-    with pytest.raises(ValueError), mapped.step(mapped.cache.sequence()) as step:
-        step.paged_attention(0, rows, rows, rows)
+    for call in (
+        lambda step: step.append(0, torch.zeros(1, 16, 16), torch.zeros(1, 64)),  # the shapes of two pools
+        lambda step: step.paged_attention(0, rows, rows, rows),
+        lambda step: step.mla(0, rows, None, sm_scale=1),
+        lambda step: step.mla_index(0, rows, rows, topk=4),
+    ):
+        with (
+            pytest.raises(ValueError, match="is of kind delta"),
+            mapped.step(mapped.cache.sequence()) as step,
+        ):
+            call(step)
     with (
         daemon.create_cache("gqa", 1, num_kv_heads=2, head_dim=16) as cache,
         cache.map() as other,

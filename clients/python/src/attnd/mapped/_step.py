@@ -86,9 +86,18 @@ class Step:
 
     # ---- Kernels ----
 
-    def _layer(self, layer: int) -> tuple[Tensor, Any]:
+    def _check_open(self) -> None:
         if self._lease is None:
             raise ValueError("the step has ended, and its pages may be another's by now")
+
+    def _layer(self, layer: int, *kinds: str) -> tuple[Tensor, Any]:
+        """The layer's first two pools, for an op that takes these kinds of cache."""
+        self._check_open()
+        if self._cache.kind not in kinds:
+            raise ValueError(
+                f"cache {self._cache.name} is of kind {self._cache.kind}; "
+                f"use one of kind {' or '.join(kinds)}"
+            )
         if not 0 <= layer < self._cache.num_layers:
             raise ValueError(
                 f"layer is {layer}; cache {self._cache.name} has layers 0 to {self._cache.num_layers - 1}"
@@ -98,7 +107,7 @@ class Step:
 
     def append(self, layer: int, k: Tensor, v: Tensor | None) -> None:
         """Writes the new rows of one layer. In an MLA cache they are `ckv` and `kpe`."""
-        k_pool, v_pool = self._layer(layer)
+        k_pool, v_pool = self._layer(layer, "gqa", "mla", "index")
         self._check_rows(k)
         k_scale, v_scale = self._cache.scales[layer]
         kernels.kv_append(k, v, k_pool, v_pool, self._slots, k_scale=k_scale, v_scale=v_scale)
@@ -145,7 +154,7 @@ class Step:
         **scores: Any,
     ) -> Tensor:
         """Appends `k` and `v`, if given, and attends. `scores` are those of `kernels.paged_attention`."""
-        k_pool, v_pool = pools = self._layer(layer)
+        k_pool, v_pool = pools = self._layer(layer, "gqa")
         k_scale, v_scale = scales = self._cache.scales[layer]
         kv_ranges = kv_first is not None or kv_last is not None
         if k is not None and v is not None and sinks is None and not kv_ranges:
@@ -180,7 +189,7 @@ class Step:
         plan: kernels.PagedAttentionPlan | None = self._plans.get(key)
         if plan is None:
             self._check_window(options.get("window_left"))
-            k_pool, v_pool = self._layer(0)
+            k_pool, v_pool = self._layer(0, "gqa")
             _, page_size, heads, dim = k_pool.shape
             plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
             self._plans[key] = plan.plan(
@@ -210,7 +219,7 @@ class Step:
         topk_indices: Tensor | None = None,
     ) -> Tensor:
         """Appends `ckv` and `kpe`, if given, and attends."""
-        ckv_pool, kpe_pool = self._layer(layer)
+        ckv_pool, kpe_pool = self._layer(layer, "mla")
         if ckv is not None:
             self.append(layer, ckv, kpe)
         elif kpe is not None:
@@ -256,9 +265,7 @@ class Step:
         kv_last: Tensor | None = None,
     ) -> Tensor:
         """Appends `k`, if given, and returns the topk_indices for `mla`."""
-        pool, _ = self._layer(layer)
-        if self._cache.kind != "index":
-            raise ValueError(f"cache {self._cache.name} is of kind {self._cache.kind}; use one of kind index")
+        pool, _ = self._layer(layer, "index")
         if k is not None:
             self.append(layer, k, None)
         key = "mla_index", q.dtype, q.shape[1], topk, causal
@@ -292,9 +299,7 @@ class Step:
         decay_lower_bound: float = 0.0,
     ) -> Tensor:
         """Takes one layer of a cache of kind delta through the new tokens."""
-        self._layer(layer)
-        if self._cache.kind != "delta":
-            raise ValueError(f"cache {self._cache.name} is of kind {self._cache.kind}; use one of kind delta")
+        self._layer(layer, "delta")
         if (plan := self._plans.get(decay_lower_bound)) is None:
             fields = self._cache._fields
             plan = self._spare_plans.get(decay_lower_bound) or kernels.PagedGatedDeltaPlan(self._pools.device)
@@ -314,7 +319,7 @@ class Step:
 
     def keep(self, counts: Counts) -> None:
         """Commits only this many of each sequence's new tokens, such as the drafts that were accepted."""
-        self._layer(0)
+        self._check_open()
         kept = self._numbers("counts", counts)
         if ((kept < 0) | (kept > self.counts)).any():
             raise InvalidArgument(f"counts is {counts!r:.60}; keep from 0 to as many as were reserved")
@@ -326,7 +331,7 @@ class Step:
         Unless they were reserved `ahead`, this commits and reserves in one round trip, which carries only
         the pages that are new. If there is no room for them, the commit stands and the step has ended.
         """
-        self._layer(0)
+        self._check_open()
         self._check_all_appended()
         new, lengths = self._numbers("counts", counts), self._lengths
         if self._ahead and (new >= 0).all() and self._is_leased(lengths, new):
