@@ -118,6 +118,37 @@ def test_a_past_is_forked_and_cropped_as_far_as_its_states_reach(attach):
         assert_close(model(tokens[:, 30:], past_key_values=past).logits, want[:, 30:])
 
 
+def test_a_past_is_cropped_to_where_a_failed_step_began(attach):
+    model, tokens = built("qwen3_next"), random_tokens(1, 60)
+    want = model(tokens).logits
+    with attach(model) as remote, remote.past() as past:
+        model(tokens[:, :20], past_key_values=past)
+        with (
+            model.model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0),
+            pytest.raises(ZeroDivisionError),
+        ):
+            model(tokens, past_key_values=past)
+        with pytest.raises(
+            attnd.Conflict, match="crop to 20 or more" if remote.path == "http" else "crop to 4 or"
+        ):
+            past.crop(3)
+        past.crop(20)
+        assert_close(model(tokens[:, 20:], past_key_values=past).logits, want[:, 20:])
+
+
+def test_a_hybrid_assistant_drafts_no_more_than_it_can_take_back(cpu_daemon):
+    model, assistant, prompt = built("qwen3_next"), copy.deepcopy(built("qwen3_5_text")), random_tokens(1, 9)
+    two_rounds = [lambda tokens, _: torch.tensor([tokens.shape[1] > 10])]
+    options = dict(max_new_tokens=30, eos_token_id=None, stopping_criteria=two_rounds)
+    with attnd.transformers.attach(assistant, cpu_daemon, max_tokens=256):
+        assistant.generation_config.update(num_assistant_tokens=16, assistant_confidence_threshold=0.0)
+        got = model.generate(prompt, assistant_model=assistant, **options)
+        assistant.generation_config.num_assistant_tokens = 17
+        with pytest.raises(NotImplementedError, match=r"17 drafts.*assistant's generation_config"):
+            model.generate(prompt, assistant_model=assistant, **options)
+    assert torch.equal(got, model.generate(prompt, **options))
+
+
 def test_a_full_cache_of_states_leaves_the_past_usable(attach):
     model, tokens = built("qwen3_next"), random_tokens(1, 50)
     want = model(tokens).logits
@@ -125,7 +156,7 @@ def test_a_full_cache_of_states_leaves_the_past_usable(attach):
         model(tokens[:, :20], past_key_values=past)
         with remote.past() as other:
             model(tokens, past_key_values=other)
-            with pytest.raises(attnd.OutOfPages):
+            with pytest.raises(attnd.OutOfPages, match="raise max_sequences"):
                 model(tokens[:, 20:], past_key_values=past)
         unused = model(tokens)  # which makes room when it has to
         assert_close(model(tokens[:, 20:], past_key_values=past).logits, want[:, 20:])

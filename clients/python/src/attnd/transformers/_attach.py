@@ -19,7 +19,7 @@ from .._caches import Cache
 from .._client import Client
 from ..errors import OutOfPages
 from ._attention import ForwardPass
-from ._delta import LAYER_TYPE, check_daemon, delta_forward, find_delta_layers
+from ._delta import LAYER_TYPE, check_daemon, check_drafts, delta_forward, find_delta_layers
 from ._dispatch import IMPLEMENTATION, PAST_NAMES, past_keyword
 from ._generation import Generation, check_salt
 from ._past import Past
@@ -187,6 +187,8 @@ class Attachment:
     def _generate(self, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Gives `generate` a past of its own, unless the caller has one under either of its names."""
         settings = kwargs.get("generation_config") or self.model.generation_config
+        if self._layout.recurrent and getattr(settings, "is_assistant", False):
+            check_drafts(kwargs.get("max_new_tokens"))
         given = [past for name in PAST_NAMES if (past := kwargs.pop(name, None)) is not None]
         keyword = self._past_keyword
         if given:

@@ -19,6 +19,10 @@ from ._refusals import check_options, refuse
 LAYER_TYPE = "linear_attention"
 CUT_TOKENS = 16
 """How far a cache of kind delta can be cut back."""
+FEWER_DRAFTS = (
+    f"use at most {CUT_TOKENS} as prompt_lookup_num_tokens, or as num_assistant_tokens in the assistant's "
+    'generation_config, with a "constant" num_assistant_tokens_schedule'
+)
 _CONV_SIZE = 4
 _HEAD_DIMS = range(16, 257, 16)
 _DEFAULT_SEQUENCES, _PAGES_OF_A_SEQUENCE = 8, 5
@@ -148,6 +152,11 @@ def check_padding(real: Tensor, num_old: int) -> None:
     follows_padding = real[:, 1:] & ~real[:, :-1] & (real[:, :-1].cumsum(1) > 0)
     if follows_padding[:, max(num_old - 1, 0) :].any():
         raise refuse("padding between tokens in a model with a recurrent state; pad on the left")
+
+
+def check_drafts(count: int | None) -> None:
+    if count and count > CUT_TOKENS:
+        raise refuse(f"{count} drafts at once in a model with a recurrent state; {FEWER_DRAFTS}")
 
 
 # ---- Their cache ----

@@ -14,7 +14,7 @@ from transformers.cache_utils import CacheLayerMixin
 from .._caches import Cache
 from .._sequences import Sequence
 from ..errors import AttndError, Conflict, Fenced, OutOfPages
-from ._delta import CUT_TOKENS
+from ._delta import CUT_TOKENS, FEWER_DRAFTS, check_drafts
 from ._refusals import refuse
 from ._steps import Steps
 
@@ -161,12 +161,14 @@ class Past(Columns):
                 seq_ids=[sequence.id],
             )
 
-    def _require_state(self, sequence: Sequence, length: int) -> None:
+    def _require_state(self, sequence: Sequence, length: int, held: int) -> None:
+        """A step that failed may have gone far beyond `held`, and can always be cut back to there."""
         earliest = sequence.refresh()["earliest_cut"] if length and sequence._cache.kind == "delta" else 0
-        if length < earliest:
+        if length < (earliest := min(earliest, held)):
             raise Conflict(
                 f"a recurrent state goes back {CUT_TOKENS} tokens at most, so a context cannot be "
-                f"cropped to {length}; crop to {earliest} or more, or fork the past before it goes on",
+                f"cropped to {length}; crop to {earliest} or more, or fork the past before it goes on. "
+                f"For assisted decoding, {FEWER_DRAFTS}",
                 seq_ids=[sequence.id],
             )
 
@@ -223,29 +225,28 @@ class Past(Columns):
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **_: Any) -> None:
         """Says how many drafts a crop may reject."""
-        if (recurrent_states_to_keep or 0) > CUT_TOKENS and self.caches[-1].kind == "delta":
-            raise refuse(
-                f"{recurrent_states_to_keep} drafts at once in a model with a recurrent state; set "
-                f"num_assistant_tokens or prompt_lookup_num_tokens to {CUT_TOKENS} or fewer"
-            )
+        if self.caches[-1].kind == "delta":
+            check_drafts(recurrent_states_to_keep)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -n columns, or keeps the first n."""
         self._require_committed()
         real = self.real[:, : tokens_to_remove or None]
         cuts = [
-            (sequence, length)
-            for row, length in zip(self.rows, real.sum(1).tolist(), strict=True)
+            (sequence, length, held)
+            for row, length, held in zip(
+                self.rows, real.sum(1).tolist(), self.real.sum(1).tolist(), strict=True
+            )
             for sequence in row
             if sequence.length > length
         ]
-        for sequence, length in cuts:
+        for sequence, length, held in cuts:
             self._require_window(sequence, length)
-            self._require_state(sequence, length)
+            self._require_state(sequence, length, held)
         self.set_real(real)
         if self.tokens is not None:
             self.tokens = self.tokens[:, : real.shape[1]]
-        for sequence, length in cuts:
+        for sequence, length, _ in cuts:
             sequence.truncate(length)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,6 +13,17 @@ from .._caches import Cache
 from .._sequences import Sequence
 from ..errors import OutOfPages
 from ..mapped import MappedCache, Step
+
+
+@contextlib.contextmanager
+def _naming_room(cache: Cache) -> Iterator[None]:
+    """The daemon's advice is a larger cache, and `max_tokens` does not enlarge that of the states."""
+    try:
+        yield
+    except OutOfPages as error:
+        if cache.kind == "delta":
+            error.args = (f"{error}. This one holds the recurrent states: raise max_sequences",)
+        raise
 
 
 @dataclass
@@ -47,7 +59,8 @@ class Requests:
         return self._send(self.cache.mla_index, layer, tensors, options, "topk_indices")
 
     def gated_delta(self, layer: int, *tensors: Tensor) -> Tensor:
-        return self._send(self.cache.gated_delta, layer, tensors, {})
+        with _naming_room(self.cache):
+            return self._send(self.cache.gated_delta, layer, tensors, {})
 
 
 class Steps:
@@ -77,7 +90,8 @@ class Steps:
                 step = self._leases.enter_context(mapped.step(sequences, counts, start_pos, self.ahead))
             except OutOfPages:
                 self.ahead = 0
-                step = self._leases.enter_context(mapped.step(sequences, counts, start_pos))
+                with _naming_room(cache):
+                    step = self._leases.enter_context(mapped.step(sequences, counts, start_pos))
             self._open.append(step)
         return self._open
 
