@@ -35,7 +35,7 @@ page_key_t key_of_config(const cache_config_t *config) {
     key = key_of_name(&key, config->kind->name);
     key = key_of_tokens(&key, (int32_t[]){(int32_t)config->page_size, (int32_t)config->num_layers},
                         2);
-    for (int i = 0; i < MAX_PARTS && parts[i].dim; i++) {
+    for (int i = 0; i < KV_PARTS && parts[i].dim; i++) {
         key = key_of_name(&key, attnd_dtype_name(parts[i].dtype));
         key = key_of_tokens(&key, (int32_t[]){parts[i].heads, parts[i].dim}, 2);
         key = hash(&key, 'f', config->scales[i], (size_t)config->num_layers * sizeof(float));

@@ -44,9 +44,14 @@ static attnd_status_t describe_delta(const cache_config_t *config, part_type_t *
     if (config->page_size != ATTND_DELTA_PAGE_SIZE)
         return INVALID("page_size is %" PRId64 "; a cache of kind delta has %d", config->page_size,
                        ATTND_DELTA_PAGE_SIZE);
-    if (config->prefix_cache || config->keep_tokens)
+    const char *refused = config->prefix_cache  ? "prefix_cache"
+                          : config->host_bytes  ? "host_bytes"
+                          : config->disk_bytes  ? "disk_bytes"
+                          : config->keep_tokens ? "keep_tokens"
+                                                : NULL;
+    if (refused)
         return INVALID("%s is set; a cache of kind delta keeps only a sequence's latest states",
-                       config->prefix_cache ? "prefix_cache" : "keep_tokens");
+                       refused);
     int32_t channels = 2 * hk * dk + hv * dv;
     parts[PART_STATE] = (part_type_t){ATTND_FP32, dk, dv, true, .rows_of_a_page = hv};
     parts[PART_CONV_STATE] =

@@ -1,6 +1,8 @@
 """gated_delta, on the caller's states and on caches of kind delta. Only the cpu family has them."""
 
+import io
 import itertools
+import struct
 
 import formulas
 import numpy as np
@@ -340,6 +342,39 @@ def test_saved_state_keeps_forks_and_the_way_back(tmp_path):
         cache.write(2, 84, 3)
 
 
+def test_saved_state_is_laid_out_as_documented(tmp_path):
+    with Daemon(*CPU, "--state-dir", tmp_path) as daemon:
+        cache = with_uneven_layers(daemon)
+        exported, _ = unpack(cache.export(1))
+    file = io.BytesIO((tmp_path / "caches.state").read_bytes())
+
+    def read(layout):
+        """4x skips a sum."""
+        return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
+
+    def name():
+        return file.read(*read("q")).decode()
+
+    assert read("8s q 4x q 4x") == (b"attnd-kv", 2, 1)
+    assert (name(), name(), name(), read("4q")) == (cache.name, "delta", "BF16", (16, 16, 3, 5))
+    fields = {name(): read("q")[0] for _ in range(5)}
+    assert fields == KEYS | {"num_v_heads": 4, "head_dim_v": 32, "decay_dim": 1}
+    assert (read("d 6f"), name(), read("5q 4x")) == ((0, *[1] * 6), "", (0, 0, 0, 0, 1))
+    assert read("4q 32x") == (1, 0, 0, 0)
+    assert [read("4q") for _ in range(3)] == [(100, 0, 20, 84), (7, 0, 0, 0), (0, 0, 0, 0)]
+    count, *pages = read("q 7i 4x")
+    assert (count, pages[2:5], read("q 4x")) == (7, [-1] * 3, (0,))
+    in_use = sorted(set(pages) - {-1})
+    for layer, exported_pages in enumerate([pages[5:], pages[:1], []]):
+        for part in "state", "conv_state", "log_qkv", "log_k", "log_u", "log_g":
+            want = exported[f"layers.{layer}.{part}"].bits
+            page_bytes = np.prod(want.shape[1:]) * want.itemsize * (16 if "log" in part else 1)
+            saved = {page: file.read(page_bytes) for page in in_use}
+            assert b"".join(saved[page] for page in exported_pages)[: want.nbytes] == want.tobytes()
+        read("4x")
+    assert not file.read()
+
+
 # ---- Leases. tests/models runs the kernel under them. ----
 
 
@@ -431,9 +466,16 @@ def test_a_caches_fields_are_checked(daemon):
     for name, value in [
         *{"page_size": 32, "datatype": "FP8_E4M3", "num_k_heads": 3, "head_dim_k": 24}.items(),
         *{"head_dim_v": 272, "decay_dim": 2, "num_kv_heads": 2, "k_scale": 2}.items(),
-        *{"prefix_cache": True, "keep_tokens": 64, "host_bytes": 1 << 20}.items(),
     ]:
         with refused(400, name):
+            daemon.call("PUT", "/v2/caches/bad", CACHE | {name: value})
+    for name, value in {
+        "prefix_cache": True,
+        "keep_tokens": 64,
+        "host_bytes": 1 << 20,
+        "disk_bytes": 1 << 20,
+    }.items():
+        with refused(400, name, "kind delta"):
             daemon.call("PUT", "/v2/caches/bad", CACHE | {name: value})
     with refused(409):
         daemon.call("PUT", Cache(daemon).path, CACHE | {"decay_dim": 16})
