@@ -149,16 +149,31 @@ attnd_status_t cache_check_config(const cache_config_t *config) {
     return ATTND_OK;
 }
 
-bool cache_same_config(const cache_config_t *a, const cache_config_t *b) {
-    bool same = a->kind == b->kind && a->dtype == b->dtype && a->num_pages == b->num_pages &&
-                a->page_size == b->page_size && a->num_layers == b->num_layers &&
-                a->ttl_s == b->ttl_s && a->prefix_cache == b->prefix_cache &&
-                a->host_bytes == b->host_bytes && a->disk_bytes == b->disk_bytes &&
-                a->keep_tokens == b->keep_tokens;
+const char *cache_config_difference(const cache_config_t *a, const cache_config_t *b) {
+    const struct {
+        const char *name;
+        bool is_same;
+    } common[] = {
+        {"kind", a->kind == b->kind},
+        {"datatype", a->dtype == b->dtype},
+        {"page_size", a->page_size == b->page_size},
+        {"num_pages", a->num_pages == b->num_pages},
+        {"num_layers", a->num_layers == b->num_layers},
+        {"ttl_s", a->ttl_s == b->ttl_s},
+        {"prefix_cache", a->prefix_cache == b->prefix_cache},
+        {"host_bytes", a->host_bytes == b->host_bytes},
+        {"disk_bytes", a->disk_bytes == b->disk_bytes},
+        {"keep_tokens", a->keep_tokens == b->keep_tokens},
+    };
+    for (size_t i = 0; i < sizeof common / sizeof *common; i++)
+        if (!common[i].is_same)
+            return common[i].name;
     for (const kind_field_t *field = a->kind->fields; field->name; field++)
-        same &= *config_field(a, field) == *config_field(b, field);
+        if (*config_field(a, field) != *config_field(b, field))
+            return field->name;
     for (int part = 0; part < KV_PARTS; part++)
-        for (int layer = 0; same && layer < a->num_layers; layer++)
-            same = a->scales[part][layer] == b->scales[part][layer];
-    return same;
+        for (int layer = 0; layer < a->num_layers; layer++)
+            if (a->scales[part][layer] != b->scales[part][layer])
+                return cache_scale_names[part];
+    return NULL;
 }

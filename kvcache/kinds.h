@@ -76,5 +76,5 @@ static inline int64_t *config_field(const cache_config_t *config, const kind_fie
 /* Checks every field, and names the one at fault. */
 attnd_status_t cache_check_config(const cache_config_t *config);
 
-/* Whether all but `metadata` is the same. */
-bool cache_same_config(const cache_config_t *a, const cache_config_t *b);
+/* The name of the first field, other than `metadata`, that differs; NULL if none does. */
+const char *cache_config_difference(const cache_config_t *a, const cache_config_t *b);

@@ -220,11 +220,12 @@ static void release_creation(void *creation) {
 
 static attnd_status_t describe_existing(request_t *r, cache_t *existing) {
     const creation_t *creation = r->state;
-    if (!cache_same_config(&existing->config, &creation->config))
+    const char *field = cache_config_difference(&existing->config, &creation->config);
+    if (field)
         return FAIL(ATTND_CONFLICT,
-                    "the cache \"%s\" exists with other settings, which GET shows; delete it "
-                    "first, or choose another name",
-                    r->name);
+                    "the cache \"%s\" exists with other settings: its %s differs, as GET shows; "
+                    "delete it first, or choose another name",
+                    r->name, field);
     /* A cache with no metadata takes the first that it is given, unless its disk may hold
      * pages of an unknown model. */
     char *own = existing->config.metadata;

@@ -31,8 +31,9 @@ def test_creating_a_cache_again_changes_nothing(daemon):
     create_cache(daemon, "again")
     run_step(daemon, "again", 1, 0, [5])
     create_cache(daemon, "again", num_pages=16.0, num_layers="1", ttl_s=None)
-    with refused(409, "again", code="conflict"):
-        create_cache(daemon, "again", num_pages=17)
+    for field, value in ("num_pages", 17), ("prefix_cache", True), ("ttl_s", 5), ("latent_dim", 256):
+        with refused(409, "again", f"its {field} differs", code="conflict"):
+            create_cache(daemon, "again", **{field: value})
     assert run_step(daemon, "again", 1) == 5
 
 
