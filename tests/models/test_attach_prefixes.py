@@ -6,7 +6,9 @@ import inspect
 import attnd
 import attnd.transformers
 import pytest
+import tokenizers
 import torch
+import transformers
 from harness import ARGS, BINARY
 from images import with_image
 from sweep import relative_error, tiny_model
@@ -93,6 +95,22 @@ def test_the_row_that_lacks_most_decides_for_a_batch(llama):
 def test_what_each_way_of_decoding_publishes_is_right(llama, options, columns):
     assert llama.prefill(torch.cat([TEXT[:40], TEXT[:3]]), max_new_tokens=10, **options) == columns
     assert llama.prefill(torch.cat([llama.tokens[-1], TEXT[:1]])) <= 6
+
+
+def test_stop_strings_start_from_a_hit(llama):
+    words = tokenizers.models.WordLevel(
+        {f"<{index}>": index for index in range(200)} | {"abcdef": 200}, "abcdef"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    llama.generate(TEXT[:40])
+    stop = tokenizer.decode(llama.tokens[0, 40])
+    assert llama.generate(TEXT[:40], stop_strings=stop, tokenizer=tokenizer) == [1]
+
+
+@pytest.mark.parametrize("name", ["host_bytes", "disk_bytes", "keep_tokens", "max_tokens", "page_size"])
+def test_a_size_that_is_a_string_is_named(client, name):
+    with pytest.raises(ValueError, match=f"{name} is the string '1GiB'; use a number"):
+        attnd.transformers.attach(tiny_model("llama"), client, prefix_cache=True, **{name: "1GiB"})
 
 
 def test_a_hit_spans_chunks(llama):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _TOKENS_AHEAD = 32
+_CACHE_SIZES = "host_bytes", "disk_bytes", "keep_tokens"
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", INDEXED}
 
 
@@ -266,6 +267,11 @@ def attach(
     config = model.config.get_text_config(decoder=True)
     if recurrent := _check_model(model, config):
         check_daemon(client, prefix_cache)
+    sizes = {"max_tokens": max_tokens, "max_window_tokens": max_window_tokens, "max_sequences": max_sequences}
+    sizes |= {"page_size": page_size} | {key: cache_options.get(key) for key in _CACHE_SIZES}
+    for key, size in sizes.items():
+        if isinstance(size, str):
+            raise ValueError(f"{key} is the string {size!r:.60}; use a number")
     if max_sequences is not None and max_sequences < 1:
         raise ValueError(f"max_sequences is {max_sequences}; use 1 or more")
     if path not in ("auto", "mapped", "http"):

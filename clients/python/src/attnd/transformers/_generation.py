@@ -20,12 +20,12 @@ from ._dispatch import PAST_NAMES
 from ._identity import identity, stable_length, watching_hooks, why_unrepeatable
 from ._past import Past
 from ._prefixes import publish, restore
-from ._refusals import refuse
+from ._refusals import GENERATE_OPTIONS, refuse
 
 _PUBLISHED_EVERY = 256
 _TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 _PER_COLUMN = "input_ids", "position_ids", "cache_position", *_TOKEN_TYPES
-_SETTINGS = "attention_mask", "use_cache", "return_dict", *PAST_NAMES
+_SETTINGS = "attention_mask", "use_cache", "return_dict", *PAST_NAMES, *GENERATE_OPTIONS
 _log = logging.getLogger("attnd")
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+GENERATE_OPTIONS = "tokenizer", "assistant_tokenizer", "assistant_model"
+"""Arguments of `generate` that it hands on to the model, which ignores them."""
 # What models pass along that has no bearing on attention, or that the mask has said already.
 _HARMLESS = frozenset({
     "cache_position", "logits_to_keep", "num_items_in_batch", "output_hidden_states", "output_router_logits",
-    "position_ids", "return_dict", "sliding_window", "use_cache",
+    "position_ids", "return_dict", "sliding_window", "use_cache", *GENERATE_OPTIONS,
 })  # fmt: skip
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
 
