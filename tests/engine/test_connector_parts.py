@@ -15,7 +15,7 @@ from attnd.vllm._connector.plan import Plan, Transfer
 from attnd.vllm._connector.scheduler import Scheduler
 from attnd.vllm._connector.settings import Settings
 from attnd.vllm._connector.store import Blocks, Shard, Store
-from attnd.vllm._connector.worker import Worker
+from attnd.vllm._connector.worker import Worker, _Copier
 from harness import ARGS, BINARY, eventually
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -122,6 +122,20 @@ def test_a_block_that_is_handed_out_during_its_save_is_not_published(daemon):
     assert Store(shard_of(daemon), SETTINGS).lookup(keys, "", 0) == 4
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="it stands in for a second GPU")
+def test_a_copying_thread_stays_on_its_workers_gpu(monkeypatch):
+    gpu, seen = torch.device("cuda", 1), []
+    stream = SimpleNamespace(device=gpu, record_event=lambda: "launched", wait_event=seen.append)
+    for name in "Stream", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, lambda _: stream)
+    for name in "set_device", "set_stream":
+        monkeypatch.setattr(torch.cuda, name, seen.append)
+    copier = _Copier("test", None, gpu)
+    for _ in range(2):
+        copier.submit(seen.append, "copy").result()
+    assert seen == [gpu, stream, *2 * ["launched", "copy"]]
+
+
 def test_a_daemon_that_comes_late_or_again_is_used(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "PAUSE_S", 0)
     warnings = []
@@ -211,8 +225,8 @@ def test_a_wrong_setting_is_named(given, message, monkeypatch):
 
 
 def test_weights_that_are_replaced_under_the_same_name_size_and_date_are_another_model(tmp_path):
-    def digest(name="", kv_dtype="auto"):
-        model = SimpleNamespace(model_weights="", model=str(tmp_path), compile_factors=dict)
+    def digest(name="", kv_dtype="auto", **factors):
+        model = SimpleNamespace(model_weights="", model=str(tmp_path), compile_factors=factors.copy)
         config = SimpleNamespace(
             model_config=model,
             speculative_config=None,
@@ -224,6 +238,8 @@ def test_weights_that_are_replaced_under_the_same_name_size_and_date_are_another
     with pytest.raises(ValueError, match="set identity"):
         digest()
     assert digest("a") == digest("a") != digest("b")
+    assert digest("a", mm_enable_mm_embeds=True) == digest("a", mm_enable_mm_embeds=False)  # by kv_role
+    assert digest("a", max_model_len=1) != digest("a", max_model_len=2)
     digests = set()
     for content in (b"one", b"two"):
         time.sleep(0.02)  # a tick of the file system's clock

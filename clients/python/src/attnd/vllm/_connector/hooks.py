@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from . import identity
 from .plan import Plan
+from .refusals import check_engine
 from .scheduler import Scheduler
 from .settings import Settings
 from .store import Blocks, Shard
@@ -26,27 +26,10 @@ class _Metadata(base.KVConnectorMetadata):
     plan: Plan
 
 
-def _check_supported(config: Any, cache: Any) -> None:
-    parallel, groups = config.parallel_config, cache.kv_cache_groups
-    unsupported = {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        > 1,
-        "a KV cache of several types, or with recurrent states": len(groups) != 1
-        or cache.needs_kv_cache_zeroing,
-        "a model with no layer of full attention": any(
-            group.manager_cls is not FullAttentionManager for group in groups
-        ),
-    }
-    for feature, is_used in unsupported.items():
-        if is_used:
-            raise ValueError(f"attnd's connector does not support {feature}; leave out --kv-transfer-config")
-
-
 class AttndConnector(base.KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _check_supported(vllm_config, kv_cache_config)
+        check_engine(vllm_config, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         transfer.kv_load_failure_policy = (
             "recompute"  # the scheduler reads it next; the default fails requests

@@ -45,6 +45,11 @@ def _stamp_weights(model: Any, load: Any) -> object:
     return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 
+def _settings(model: Any) -> object:
+    """vLLM derives mm_enable_mm_embeds from kv_role, and it bears only on media, which are not shared."""
+    return model.compile_factors() | {"mm_enable_mm_embeds": None}
+
+
 def digest(config: Any, identity: str, layout: object) -> str:
     """`identity`, if given, stands for the weights. `layout` describes this worker's share of a block."""
     models = [config.model_config]
@@ -53,7 +58,7 @@ def digest(config: Any, identity: str, layout: object) -> str:
     factors = {
         "vllm": version("vllm"),
         "weights": identity or [_stamp_weights(model, config.load_config) for model in models],
-        "models": [model.compile_factors() for model in models],
+        "models": [_settings(model) for model in models],
         "kv_dtype": config.cache_config.cache_dtype,
         "layout": layout,
     }

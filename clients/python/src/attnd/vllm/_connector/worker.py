@@ -26,8 +26,14 @@ class _Copier:
 
     def __init__(self, name: str, store: Store, device: torch.device) -> None:
         self.store = store
-        self._thread = ThreadPoolExecutor(1, name)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._thread = ThreadPoolExecutor(1, name, self._take_stream)
+
+    def _take_stream(self) -> None:
+        """For good: a thread starts on GPU 0, and going back there would create a context on it."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """The copies of `work` follow all that the engine has launched so far."""
@@ -38,8 +44,7 @@ class _Copier:
 
         def run() -> T:
             stream.wait_event(launched)
-            with torch.cuda.stream(stream):
-                return work(*arguments)
+            return work(*arguments)
 
         return self._thread.submit(run)
 
