@@ -23,13 +23,13 @@ from .workloads import Engine, mixed_tokens_per_s
 LONG_PROMPTS = 3
 
 
-def _engine(folder: str, kv_bytes: int, address: str | None) -> tuple[Engine, list[list[int]]]:
+def _engine(folder: str, kv_bytes: int, address: str | None, role: str) -> tuple[Engine, list[list[int]]]:
     """Every engine has the same folder, weights and long prompts."""
     attnd.vllm.register()
     settings = {"address": address, "host_gib": 18 if torch.cuda.is_available() else 1}
     connector = {
         "kv_connector": "AttndConnector",
-        "kv_role": "kv_both",
+        "kv_role": role,
         "kv_connector_extra_config": settings,
     }
     engine = Engine("CUSTOM", kv_bytes, folder, **({"kv_transfer_config": connector} if address else {}))
@@ -41,12 +41,13 @@ def _first_token_ms(engine: Engine, prompts: list[list[int]]) -> float:
 
 
 def cold(folder: str, kv_bytes: int, address: str | None) -> tuple[float, float]:
-    engine, prompts = _engine(folder, kv_bytes, address)
+    engine, prompts = _engine(folder, kv_bytes, address, "kv_both")
     return mixed_tokens_per_s(engine), _first_token_ms(engine, prompts)
 
 
 def restarted(folder: str, kv_bytes: int, address: str) -> float:
-    engine, prompts = _engine(folder, kv_bytes, address)
+    """It only loads, since the prompts that warm it up would push the long ones out of host memory."""
+    engine, prompts = _engine(folder, kv_bytes, address, "kv_consumer")
     before = engine.cached_tokens
     result = _first_token_ms(engine, prompts)
     if engine.cached_tokens - before < sum(len(prompt) - 64 for prompt in prompts):
