@@ -34,6 +34,9 @@ static attnd_status_t check_topk(const attnd_mla_problem_t *p) {
     if (p->extra_topk && !p->topk)
         return INVALID("extra_topk is %d, but topk is 0; a second list needs a first",
                        p->extra_topk);
+    if (p->extra_page_size && !p->extra_topk)
+        return INVALID("extra_page_size is %d, but extra_topk is 0; a second pool needs its list",
+                       p->extra_page_size);
     return check_range("extra_page_size", p->extra_page_size, p->extra_topk > 0,
                        ATTND_MAX_PAGE_SIZE);
 }
@@ -115,6 +118,8 @@ static attnd_status_t check_tensors(const attnd_mla_problem_t *problem, attnd_ml
     if (problem->extra_topk)
         TRY(check_pools(problem, (const char *[]){"extra_ckv", "extra_kpe"}, &t->extra_ckv,
                         &t->extra_kpe, t->extra_num_pages, problem->extra_page_size));
+    else if (t->extra_ckv.data || t->extra_kpe.data || t->extra_num_pages)
+        return INVALID("a second pool is given, but the plan's extra_topk is 0");
     if (problem->row_bytes && t->k_scale != 0 && t->k_scale != 1)
         return INVALID("k_scale is %g, but rows of %d bytes hold their own scales", t->k_scale,
                        problem->row_bytes);

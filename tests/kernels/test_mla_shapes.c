@@ -162,13 +162,17 @@ TEST(bad_lists_and_rows_are_named) {
     attnd_mla_problem_t bad;
     REFUSED(topk = -1, "topk is -1");
     REFUSED(extra_topk = 4, "extra_page_size is 0");
+    REFUSED(extra_page_size = 4, "a second pool needs its list");
     REFUSED(row_bytes = 576, "row_bytes is 576");
     REFUSED(row_bytes = 584, "no rotary part");
     CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
     CHECK_OK(fixture_load_plan(test_fixture));
+    c.tensors.extra_ckv = c.tensors.ckv;
+    CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
+                  "a second pool is given");
     c.tensors.extra_indices = c.tensors.topk_indices;
     CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
-                  "extra_topk is 0");
+                  "extra_indices is given");
     c.tensors.topk_indices = NULL;
     CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
                   "topk_indices");

@@ -73,6 +73,28 @@ def test_a_gpu_refuses_lists_by_name(gpu):
 def whole(*shape):
     """Small whole numbers, whose scores are exact and often equal."""
     return torch.randint(-2, 3, shape).float()
+    with pytest.raises(ValueError, match="no GPU kernel"):
+        flash_mla_sparse_fwd(pool, pool[0, :, None], zeros(1, 1, 1).to(gpu), 1)
+
+
+def test_no_list_or_second_pool_is_ignored(device):
+    q, pool = (torch.zeros(1, 8, 512, dtype=torch.bfloat16, device=device) for _ in range(2))
+    batch, tensors = kernels.PagedBatch([0], [8]), (q, None, pool, None, [0])
+    plan = kernels.MlaPlan(device).plan(
+        batch, dtype=q.dtype, num_heads=8, page_size=8, sm_scale=1, rope_dim=0
+    )
+    for given, message in [
+        ({"topk_indices": [[]]}, "use lists of 1 to 65536"),
+        ({"extra_indices": [[]], "extra_ckv_cache": pool}, "use lists of 1 to 65536"),
+        ({"extra_ckv_cache": pool}, "without extra_indices"),
+        ({"extra_kpe_cache": pool}, "without extra_indices"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kernels.mla(*tensors, batch, sm_scale=1, **given)
+        with pytest.raises(ValueError, match=message):
+            plan.run(*tensors, **given)
+    with pytest.raises(ValueError, match="the plan's topk"):
+        plan.run(*tensors, topk_indices=[[0]])
 
 
 @pytest.mark.parametrize("way", ["host", "device", "compiled", "engine"])

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from . import _abi
-from ._abi import MLA_LATENT_DIM, MLA_ROPE_DIM
+from ._abi import MLA_LATENT_DIM, MLA_MAX_TOPK, MLA_ROPE_DIM
 from ._arguments import Arguments, Integers, as_tensor, dtype_code, scale, shape_of, template
 from ._attention import State, new_state, paged_bounds
 from ._batch import LENGTH_FIELDS, NO_LENGTHS, Bounds, Lengths, PagedBatch, pages_of
@@ -15,6 +15,16 @@ from ._compile import torch_op
 from ._plan import Plan, cached_plan
 
 _ENGINE_ROW_BYTES = (656, 584)
+
+
+def list_length(name: str, lists: Integers | None) -> int:
+    """For a plan's topk, where 0 means that there are no lists, and so that every key is attended to."""
+    if (indices := as_tensor(lists)) is None:
+        return 0
+    _, length = shape = shape_of(name, indices, [None, None])
+    if not 1 <= length <= MLA_MAX_TOPK:
+        raise ValueError(f"{name} has shape {list(shape)}; use lists of 1 to {MLA_MAX_TOPK} entries")
+    return length
 
 
 class MlaPlan(Plan):
@@ -132,6 +142,12 @@ class MlaPlan(Plan):
     ) -> _abi.Struct:
         *lengths, k_scale = rest
         tokens, heads, _ = self._shape
+        topks = list_length("topk_indices", topk_indices), list_length("extra_indices", extra_indices)
+        if topks != self._topks:
+            raise ValueError(
+                f"topk_indices and extra_indices have lists of {topks} entries, "
+                f"but the plan's topk and extra_topk are {self._topks}"
+            )
         ckv, kpe, num_pages = self._pools(a, "", ckv_cache, kpe_cache, self._page_size)
         tensors = _abi.MlaTensors(
             q_nope=a.rows("q_nope", q_nope, self._dtype, *self._shape),
@@ -148,10 +164,12 @@ class MlaPlan(Plan):
         )
         if self._rope_dim or q_pe is not None:
             tensors.q_pe = a.rows("q_pe", q_pe, self._dtype, tokens, heads, self._rope_dim)
-        if self._topks[1] or extra_ckv_cache is not None or extra_kpe_cache is not None:
+        if self._topks[1]:
             tensors.extra_ckv, tensors.extra_kpe, tensors.extra_num_pages = self._pools(
                 a, "extra_", extra_ckv_cache, extra_kpe_cache, self._extra_page_size
             )
+        elif extra_ckv_cache is not None or extra_kpe_cache is not None:
+            raise ValueError("a second pool is given without extra_indices")
         return tensors
 
     @torch_op(
@@ -224,13 +242,11 @@ def mla(
     options |= {"sm_scale": sm_scale, "causal": causal, "latent_dim": latent_dim}
     options["rope_dim"] = 0 if q_pe is None else shape_of("q_pe", q_pe, [None] * 3)[2]
     options["row_bytes"] = width if width in _ENGINE_ROW_BYTES else 0
-    for option, name, given in (
-        ("topk", "topk_indices", topk_indices),
-        ("extra_topk", "extra_indices", extra_indices),
-    ):
-        if (indices := as_tensor(given)) is not None:
-            options[option] = shape_of(name, indices, [tokens, None])[1]
-    if extra_ckv_cache is not None:
+    options["topk"] = list_length("topk_indices", topk_indices)
+    if extra_indices is not None:
+        if extra_ckv_cache is None:
+            raise ValueError("extra_indices is given without extra_ckv_cache")
+        options["extra_topk"] = list_length("extra_indices", extra_indices)
         options["extra_page_size"] = shape_of("extra_ckv_cache", extra_ckv_cache, [None] * 3)[1]
     o, lse = state = new_state(q_nope, latent_dim)
     if isinstance(batch, PagedBatch):
