@@ -1,5 +1,10 @@
 """Sparse MLA in attnd.kernels and the stand-in for flash_mla. Only the cpu family has it."""
 
+import mmap
+import re
+import tempfile
+import tracemalloc
+
 import pytest
 import torch
 from attnd import kernels
@@ -68,11 +73,6 @@ def test_a_gpu_refuses_lists_by_name(gpu):
     q, weights = q[..., :128], torch.zeros(1, 8, device=gpu)
     with pytest.raises(ValueError, match="mla_index has no GPU kernel"):
         kernels.mla_index(q, weights, q[:, :, None], [0], kernels.PagedBatch([0], [8]), topk=1)
-
-
-def whole(*shape):
-    """Small whole numbers, whose scores are exact and often equal."""
-    return torch.randint(-2, 3, shape).float()
     with pytest.raises(ValueError, match="no GPU kernel"):
         flash_mla_sparse_fwd(pool, pool[0, :, None], zeros(1, 1, 1).to(gpu), 1)
 
@@ -95,6 +95,11 @@ def test_no_list_or_second_pool_is_ignored(device):
             plan.run(*tensors, **given)
     with pytest.raises(ValueError, match="the plan's topk"):
         plan.run(*tensors, topk_indices=[[0]])
+
+
+def whole(*shape):
+    """Small whole numbers, whose scores are exact and often equal."""
+    return torch.randint(-2, 3, shape).float()
 
 
 @pytest.mark.parametrize("way", ["host", "device", "compiled", "engine"])
@@ -166,3 +171,38 @@ def test_flash_mla_sparse_fwd(dim):
         chosen = indices[row, 0, : lengths[row]]
         seen = kv[chosen[(chosen >= 0) & (chosen < 50)], 0]
         assert_as_flash_mla(q[row], seen, o[row], lse[row], max_logits[row])
+
+
+def test_flash_mla_reads_a_few_slots_of_a_vast_pool_at_no_cost():
+    q, key = torch.randn(1, 8, 512).bfloat16(), torch.randn(1, 1, 512).bfloat16()
+    with tempfile.TemporaryFile() as file:  # which is all holes
+        file.truncate(2**24 * key.nbytes)
+        kv = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=key.dtype).view(-1, 1, 512)
+    kv[-1] = key
+    tracemalloc.start()
+    o, _, _ = flash_mla_sparse_fwd(q, kv, torch.tensor([[[len(kv) - 1, len(kv)]]]).int(), 0.05)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert torch.equal(o, key.expand(1, 8, 512)) and peak < len(kv)
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"indices": zeros(3, 2, 4)}, "indices has shape [3, 2, 4]; use [2, 3, any]"),
+        ({"indices": zeros(2, 3, 0)}, "use lists of 1 to 65536"),
+        ({"topk_length": zeros(1)}, "topk_length has shape [1]; use [2]"),
+        ({"attn_sink": torch.zeros(1)}, "attn_sink has shape [1]; use [8]"),
+        ({"k_cache": torch.zeros(4, 2, 1, 576).bfloat16()}, "use [any, any, 1, 512]"),
+        ({"extra_topk_length": zeros(2)}, "needs both extra_k_cache and"),
+    ],
+)
+def test_flash_mla_names_what_is_wrong(change, message):
+    good = {"k_cache": torch.zeros(4, 2, 1, 512).bfloat16(), "indices": zeros(2, 3, 4), "head_dim_v": 512}
+    good |= dict.fromkeys(["block_table", "cache_seqlens", "tile_scheduler_metadata"])
+    with pytest.raises(ValueError, match=re.escape(message)):
+        flash_mla_with_kvcache(torch.zeros(2, 3, 8, 512).bfloat16(), **good | change)

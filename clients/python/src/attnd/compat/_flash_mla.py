@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import kernels
 from ._flash import by_batch, even_indptr, infinite_if_empty
-from ._flash_mla_sparse import attend
+from ._flash_mla_sparse import Source, attend, extra_source
 from ._refuse import refuse
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -47,14 +47,15 @@ def flash_mla_with_kvcache(
     sm_scale = dim**-0.5 if softmax_scale is None else softmax_scale
     if indices is not None:
         refuse(causal=causal)
-        extra = extra_k_cache, extra_indices_in_kvcache, extra_topk_length
-        o, _, lse = attend(
-            q.flatten(0, 1), sm_scale, head_dim_v, attn_sink, (k_cache, indices, topk_length), extra
-        )
+        first = Source(("k_cache", "indices", "topk_length"), k_cache, indices, topk_length)
+        extra = extra_source(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+        o, _, lse = attend(q, sm_scale, head_dim_v, attn_sink, first, extra)
         o, lse, _ = by_batch(batch, rows, o, lse)
         return o, lse.contiguous()
-    refuse(is_fp8_kvcache=is_fp8_kvcache, attn_sink=attn_sink, extra_k_cache=extra_k_cache)
     refuse(
+        is_fp8_kvcache=is_fp8_kvcache,
+        attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache,
         extra_indices_in_kvcache=extra_indices_in_kvcache,
         topk_length=topk_length,
         extra_topk_length=extra_topk_length,

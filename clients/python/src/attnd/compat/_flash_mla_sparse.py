@@ -1,73 +1,103 @@
 """FlashMLA's sparse attention, whose indices name slots of a pool and whose lse leaves the sink out."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import kernels
+from ..kernels._arguments import shape_of
+from ..kernels._mla import list_length
 from ._flash import infinite_if_empty
 from ._refuse import refuse
 
 __all__ = ["flash_mla_sparse_fwd"]
 
 
-def _lists(name: str, indices: Tensor, lengths: Tensor | None) -> Tensor:
-    """[sequences, rows, k] as [tokens, k], where each sequence's lists end at its entry of `lengths`."""
-    if indices.dim() != 3:
-        raise ValueError(f"{name} has shape {list(indices.shape)}; use three sides")
-    if lengths is not None:
-        columns = torch.arange(indices.shape[2], device=indices.device)
-        indices = indices.masked_fill(columns >= lengths[:, None, None], -1)
-    return indices.flatten(0, 1)
+class Source(NamedTuple):
+    """A pool, the slots that each query row takes from it, and how many of them count in each sequence."""
+
+    names: tuple[str, str, str]  # of the other three, for errors
+    keys: Tensor
+    indices: Tensor
+    lengths: Tensor | None
+
+    def pools(self, dim: int, head_dim_v: int) -> tuple[Tensor, Tensor | None]:
+        """ckv_cache and kpe_cache."""
+        is_fp8 = self.keys.element_size() == 1
+        shape_of(self.names[0], self.keys, [None, None, 1, None if is_fp8 else dim])
+        keys = self.keys[:, :, 0]
+        return (keys.view(torch.uint8), None) if is_fp8 else _halves(keys, head_dim_v)
+
+    def slots(self, batch: int, rows: int) -> Tensor:
+        """[batch * rows, k], with -1 past each sequence's length."""
+        indices, (_, name, lengths_name) = self.indices, self.names
+        columns = torch.arange(shape_of(name, indices, [batch, rows, None])[2], device=indices.device)
+        list_length(name, indices.flatten(0, 1))
+        if self.lengths is not None:
+            shape_of(lengths_name, self.lengths, [batch])
+            indices = indices.masked_fill(columns >= self.lengths[:, None, None], -1)
+        return indices.flatten(0, 1)
 
 
-def _parts(name: str, keys: Tensor, q: Tensor, head_dim_v: int) -> tuple[Tensor, Tensor | None]:
-    """A pool of [pages, page_size, 1, width] as ckv_cache and kpe_cache."""
-    if keys.dim() != 4 or keys.shape[2] != 1:
-        raise ValueError(f"{name} has shape {list(keys.shape)}; sparse attention takes one KV head")
-    keys = keys[:, :, 0]
-    if keys.element_size() == 1:
-        return keys.view(torch.uint8), None
-    return keys[..., :head_dim_v], keys[..., head_dim_v:] if q.shape[-1] > head_dim_v else None
+def extra_source(keys: Tensor | None, indices: Tensor | None, lengths: Tensor | None) -> Source | None:
+    names = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
+    if keys is not None and indices is not None:
+        return Source(names, keys, indices, lengths)
+    if keys is not None or indices is not None or lengths is not None:
+        raise ValueError(f"a second pool needs both {names[0]} and {names[1]}")
+    return None
+
+
+def _halves(x: Tensor, head_dim_v: int) -> tuple[Tensor, Tensor | None]:
+    """The latent and any rotary part."""
+    return x[..., :head_dim_v], x[..., head_dim_v:] if x.shape[-1] > head_dim_v else None
+
+
+def _as_sequence(slots: Tensor, num_pages: int, page_size: int) -> tuple[Tensor, Tensor]:
+    """The pages that the slots lie in, and the slots as positions in a sequence of those pages.
+
+    Slots outside the pool become -1. The rest of the pool, however large, costs nothing.
+    """
+    is_inside = (slots >= 0) & (slots < num_pages * page_size)
+    inside = slots[is_inside]
+    pages, places = torch.unique(inside // page_size, return_inverse=True)
+    positions = torch.full_like(slots, -1)
+    positions[is_inside] = places.to(slots.dtype) * page_size + inside % page_size
+    return pages, positions
 
 
 def attend(
-    q: Tensor,
-    sm_scale: float,
-    head_dim_v: int,
-    sink: Tensor | None,
-    first: tuple[Tensor, Tensor, Tensor | None],
-    extra: tuple[Any, Any, Tensor | None] = (None, None, None),
+    q: Tensor, sm_scale: float, head_dim_v: int, sink: Tensor | None, first: Source, extra: Source | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """o, the greatest scores and lse. `first` and `extra` are each a pool, its indices and their lengths."""
-    (tokens, heads, dim), pools = q.shape, _parts("k_cache", first[0], q, head_dim_v)
-    pages, page_size, width = pools[0].shape
-    lists: dict[str, Any] = {"topk_indices": _lists("indices", *first[1:])}
-    sizes: dict[str, Any] = {
-        "topk": first[1].shape[2],
-        "row_bytes": width if pools[0].dtype == torch.uint8 else 0,
-    }
-    if (extra[0] is None) != (extra[1] is None):
-        raise ValueError("give both extra_k_cache and extra_indices_in_kvcache, or neither")
-    if extra[0] is not None:
-        lists["extra_ckv_cache"], lists["extra_kpe_cache"] = _parts("extra_k_cache", extra[0], q, head_dim_v)
-        lists["extra_indices"] = _lists("extra_indices_in_kvcache", *extra[1:])
-        sizes |= {"extra_topk": extra[1].shape[2], "extra_page_size": extra[0].shape[1]}
+    """q is [batch, rows, heads, dim]. Returns o, the greatest scores and lse, for batch * rows tokens."""
+    batch, rows, heads, dim = q.shape
+    if q.is_cuda:
+        raise ValueError("sparse attention has no GPU kernel; use CPU tensors")
+    if sink is not None:
+        shape_of("attn_sink", sink, [heads])
+    pools = first.pools(dim, head_dim_v)
+    num_pages, page_size, width = pools[0].shape
+    pages, positions = _as_sequence(first.slots(batch, rows), num_pages, page_size)
+    sizes: dict[str, Any] = {"row_bytes": width if pools[0].dtype == torch.uint8 else 0}
+    lists: dict[str, Any] = {"topk_indices": positions}
+    if extra:
+        lists["extra_ckv_cache"], lists["extra_kpe_cache"] = extra.pools(dim, head_dim_v)
+        lists["extra_indices"] = extra.slots(batch, rows)
+        sizes |= {"extra_topk": extra.indices.shape[2], "extra_page_size": extra.keys.shape[1]}
     plan = kernels.MlaPlan(q.device).plan(
-        kernels.PagedBatch([0], [pages * page_size], [0, tokens]),  # so a position is a slot
+        kernels.PagedBatch([0], [len(pages) * page_size], [0, batch * rows]),
         dtype=q.dtype,
         num_heads=heads,
         page_size=page_size,
         sm_scale=sm_scale,
         latent_dim=head_dim_v,
         rope_dim=dim - head_dim_v,
+        topk=positions.shape[1],
         **sizes,
     )
-    greatest, lse = q.new_empty(2, tokens, heads, dtype=torch.float32)
-    queries = q[..., :head_dim_v], q[..., head_dim_v:] if dim > head_dim_v else None
-    table = torch.arange(pages, dtype=torch.int32, device=q.device)
-    o = plan.run(*queries, *pools, table, lse=lse, max_scores=greatest, **lists)
+    greatest, lse = q.new_empty(2, batch * rows, heads, dtype=torch.float32)
+    o = plan.run(*_halves(q.flatten(0, 1), head_dim_v), *pools, pages, lse=lse, max_scores=greatest, **lists)
     lse = infinite_if_empty(lse)
     if sink is not None:
         o = (o * torch.sigmoid(lse - sink).masked_fill(lse.isinf(), 0)[..., None]).to(o.dtype)
@@ -87,4 +117,6 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q is [rows, heads, dim], kv [keys, 1, dim] and indices [rows, 1, k]. Returns o, max_logits and lse."""
     refuse(**others)
-    return attend(q, sm_scale, d_v, attn_sink, (kv[:, None], indices, topk_length))
+    shape_of("kv", kv, [None, 1, shape_of("q", q, [None] * 3)[2]])
+    source = Source(("kv", "indices", "topk_length"), kv[:, None], indices, topk_length)
+    return attend(q[:, None], sm_scale, d_v, attn_sink, source, None)
