@@ -137,6 +137,26 @@ def test_index_keys_stay_in_16_bits_beside_fp8_latents(cpu, path):
     assert relative_error(got, model(x).logits) < 2 * 2**-4
 
 
+def test_a_mapped_step_takes_lists_and_names_a_cache_of_another_kind(cpu):
+    q, ckv, k = torch.randn(2, 8, 512).half(), torch.randn(2, 512).half(), torch.randn(2, 1, 128).half()
+    with cpu.create_cache("mla", 1, dtype=q.dtype, rope_dim=0) as cache, cache.map() as mapped:
+        with mapped.step([cache.sequence()], 2) as step:
+            with pytest.raises(ValueError, match="use lists of 1 to 65536"):
+                step.mla(0, q, None, ckv, sm_scale=1, topk_indices=torch.zeros(2, 0).int())
+            o = step.mla(0, q, None, ckv, sm_scale=1, topk_indices=[[0, 1], [0, -1]])
+        assert (o == ckv[0]).all()
+    with (
+        cpu.create_cache("index", 1, dtype=k.dtype) as cache,
+        cache.map() as mapped,
+        mapped.step([cache.sequence()], 2) as step,
+    ):
+        step.append(0, k)
+        with pytest.raises(ValueError, match="is of kind index; use one of kind gqa"):
+            step.paged_attention(0, k)
+        with pytest.raises(ValueError, match="is of kind index; use one of kind mla"):
+            step.mla(0, q, None, sm_scale=1)
+
+
 def test_an_indexer_that_scores_another_way_is_refused(cpu, monkeypatch):
     model = build("deepseek_v32")
     monkeypatch.setattr(sys.modules[type(model).__module__], "F", SimpleNamespace(relu=torch.abs))

@@ -18,6 +18,7 @@ from .._sequences import _Sequence, may_have_taken_effect
 from ..errors import AttndError, Conflict, Fenced, InvalidArgument
 from ..kernels._abi import DELTA_PAGE_SIZE
 from ..kernels._layers import PagedLayers, layout_of
+from ..kernels._mla import list_length
 from ._channel import Channel
 from ._pages import Integers, PageTable, runs
 from ._pools import Pools
@@ -103,9 +104,9 @@ class Step:
                 f"layer is {layer}; cache {self._cache.name} has layers 0 to {self._cache.num_layers - 1}"
             )
         first, *rest = self._pools.by_layer[layer]
-        return first, rest[0] if rest else None  # a latent cache may have no rotary part
+        return first, rest[0] if rest else None  # index keys have no second part, and latents may have none
 
-    def append(self, layer: int, k: Tensor, v: Tensor | None) -> None:
+    def append(self, layer: int, k: Tensor, v: Tensor | None = None) -> None:
         """Writes the new rows of one layer. In an MLA cache they are `ckv` and `kpe`."""
         k_pool, v_pool = self._layer(layer, "gqa", "mla", "index")
         self._check_rows(k)
@@ -220,11 +221,11 @@ class Step:
     ) -> Tensor:
         """Appends `ckv` and `kpe`, if given, and attends."""
         ckv_pool, kpe_pool = self._layer(layer, "mla")
+        topk = list_length("topk_indices", topk_indices)
         if ckv is not None:
             self.append(layer, ckv, kpe)
         elif kpe is not None:
             raise ValueError("kpe is given without ckv; give both or neither")
-        topk = 0 if topk_indices is None else topk_indices.shape[-1]
         key = q_nope.dtype, q_nope.shape[1], sm_scale, causal, topk
         if (plan := self._plans.get(key)) is None:
             self._check_window(None)
@@ -267,7 +268,7 @@ class Step:
         """Appends `k`, if given, and returns the topk_indices for `mla`."""
         pool, _ = self._layer(layer, "index")
         if k is not None:
-            self.append(layer, k, None)
+            self.append(layer, k)
         key = "mla_index", q.dtype, q.shape[1], topk, causal
         if (plan := self._plans.get(key)) is None:
             self._check_window(None)
