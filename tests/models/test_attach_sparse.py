@@ -164,6 +164,13 @@ def test_an_indexer_that_scores_another_way_is_refused(cpu, monkeypatch):
         attnd.transformers.attach(model, cpu)
 
 
+def test_the_indexers_of_an_earlier_transformers_are_refused(cpu, monkeypatch):
+    model = build("deepseek_v32")
+    monkeypatch.delattr(transformers.masking_utils, "create_compression_mask")
+    with pytest.raises(NotImplementedError, match=r"before transformers 5\.26"):
+        attnd.transformers.attach(model, cpu)
+
+
 def test_a_daemon_on_a_gpu_is_refused_before_it_has_a_cache(cpu, monkeypatch):
     monkeypatch.setattr(cpu, "metadata", lambda: {"kernels": "sm90"})
     with pytest.raises(NotImplementedError, match="no GPU kernel"):

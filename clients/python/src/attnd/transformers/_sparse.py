@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function
+from transformers import masking_utils
 
 from ._dispatch import PAST_NAMES
 from ._mask import Mask
@@ -86,6 +86,8 @@ def find_indexers(model: Any, config: Any) -> list[Any]:
     indexers = [module for module in model.modules() if type(module).__name__ in _INDEXERS]
     if not indexers and INDEXED in (getattr(config, "layer_types", None) or ()):
         raise refuse(f"layers of type {INDEXED}")
+    if indexers and not hasattr(masking_utils, "create_compression_mask"):
+        raise refuse("sparse attention before transformers 5.26; upgrade transformers")
     return indexers
 
 
@@ -102,7 +104,8 @@ def note_indexing(indexer: Any, forward: Any, /, **inputs: Any) -> Tensor:
         raise _unknown_scores()
     real, (batch_size, columns) = counts.diff() > 0, q.shape[:2]
     num_old = real.shape[1] - columns
-    mask = Mask(batch_size, columns, real.shape[1], num_old, 0, causal_mask_function, real, q.device)
+    causal = masking_utils.causal_mask_function
+    mask = Mask(batch_size, columns, real.shape[1], num_old, 0, causal, real, q.device)
     new = real[:, num_old:]
     filled = torch.arange(columns, device=k.device) < new.sum(1, keepdim=True)  # padding comes last in k
     indices: Any = q.new_empty(0, 0, 0, dtype=torch.int32)
