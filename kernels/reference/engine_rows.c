@@ -43,6 +43,8 @@ static void fill_row(uint8_t *pool, row_t row, uint64_t *rng) {
 
 attnd_status_t engine_rows_make(const page_table_t *table, int32_t row_bytes, buffer_t kv[2],
                                 attnd_pool_t *pool) {
+    if (row_bytes != 656 && row_bytes != 584)
+        return INVALID("row_bytes is %d; use 656, 584 or 0", row_bytes);
     fixture_t *fixture = table->indices.fixture;
     int64_t stride = page_bytes(table, row_bytes), bytes = table->num_pages * stride;
     int64_t pages = min64(table->num_pages, DISTINCT_BYTES / stride);

@@ -1,11 +1,12 @@
 """Sparse MLA: attention over index lists, and the indexer that chooses them."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import formulas
 import numpy as np
 import pytest
-from harness import Daemon, in_a_crowd, refused
+from harness import BINARY, Daemon, in_a_crowd, refused
 from samples import MLA_SCALE, assert_attention, in_pages, normal, rng, typed
 
 BOTH = ["o", "lse"]
@@ -136,6 +137,26 @@ def test_a_bad_list_neither_cuts_its_sequence_nor_fails_its_neighbours(cpu):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(decode, range(24)))
+
+
+def test_a_bad_list_makes_no_sequence_and_leaves_a_fork_its_shared_page(cpu):
+    create(cpu, "forked", kind="mla", page_size=4, rope_dim=0)
+    q, ckv, options = normal(1, 2, 512), normal(3, 512), {"cache": "forked", "sm_scale": MLA_SCALE}
+    cpu.infer("kv_append", {"ckv": ckv} | at(0, 1), {"cache": "forked"})
+    cpu.call("POST", "/v2/caches/forked/sequences/1/fork", {"to": 2})
+    before = cpu.call("GET", "/v2/caches/forked")
+    for place in at(2, 2), at(0, 3):
+        with refused(400, "topk_indices[0, 0] is 3"):
+            cpu.infer("mla", {"q_nope": q, "ckv": normal(1, 512), "topk_indices": [[3]]} | place, options)
+    assert cpu.call("GET", "/v2/caches/forked") == before
+    reply = cpu.infer("mla", {"q_nope": q, "seq_ids": [2], "topk_indices": [[2]]}, options, BOTH)
+    assert_attention(reply, listed(q.values, q.values[..., :0], [(ckv.values[2:], ckv.values[2:, :0])]))
+
+
+def test_bench_refuses_rows_of_no_format():
+    command = [BINARY, "bench", "mla", "--device=cpu", "--batch-size=1", "--seq-len=50", "--row-bytes=100"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "row_bytes is 100; use 656, 584 or 0" in done.stderr
 
 
 def test_lists_never_reach_rows_that_a_window_has_freed(cpu):
