@@ -1,11 +1,12 @@
 /* The indexer on the CPU: a tile of tokens against a block of keys at a time.
  *
  * Tile    Neighbouring tokens, with up to 256 rows of q among them. Those of one sequence share
- * each block of keys. Block   64 keys, widened and transposed, so that keys lie across the lanes:
- * the products are Q K^T, and the sum over heads is one more product, with the weights. Its scores
- * go straight to each token's selection, and never to memory. Splits  With few tokens, a long
- * context forms up to 32 splits. Each is a task that leaves its own best in the workspace, and a
- * last step selects among those. */
+ *         each block of keys.
+ * Block   64 keys, widened and transposed, so that keys lie across the lanes: the products are
+ *         Q K^T, and the sum over heads is one more product, with the weights. Its scores go
+ *         straight to each token's selection, and never to memory.
+ * Splits  With few tokens, a long context forms up to 32 splits. Each is a task that leaves its own
+ *         best in the workspace, and a last step selects among those. */
 #include "kernels/index/index.h"
 #include "kernels/index/selection.h"
 #include "kernels/simd/simd.h"

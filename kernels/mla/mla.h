@@ -1,5 +1,5 @@
-/* MLA's kernels. `run` takes an attnd_mla_tensors_t. In that, with
- * row_bytes, `kpe` and `extra_kpe` have been pointed at the rows' scales. */
+/* MLA's kernels. `run` takes an attnd_mla_tensors_t. With row_bytes, its `kpe` and `extra_kpe`
+ * point at the rows' scales. */
 #pragma once
 
 #include "kernels/common/lengths.h"
