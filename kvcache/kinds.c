@@ -1,5 +1,6 @@
 #include "kvcache/kinds.h"
 
+#include "core/util.h"
 #include "kernels/common/check.h"
 #include "kernels/delta/delta.h"
 #include "kernels/index/index.h"
@@ -165,7 +166,7 @@ const char *cache_config_difference(const cache_config_t *a, const cache_config_
         {"disk_bytes", a->disk_bytes == b->disk_bytes},
         {"keep_tokens", a->keep_tokens == b->keep_tokens},
     };
-    for (size_t i = 0; i < sizeof common / sizeof *common; i++)
+    for (size_t i = 0; i < COUNT_OF(common); i++)
         if (!common[i].is_same)
             return common[i].name;
     for (const kind_field_t *field = a->kind->fields; field->name; field++)
