@@ -51,7 +51,7 @@ def check_installation(folder):
 
 
 def test_the_wheel_needs_nothing_of_the_system_but_its_c_library(tmp_path):
-    run(ROOT / "scripts/wheel", sys.executable, BINARY.parent, tmp_path)
+    run(ROOT / "scripts/wheel", os.path.relpath(sys.executable), BINARY.parent, tmp_path)  # as make does
     done = install(*tmp_path.glob("attnd-*-py3-none-manylinux*.whl"), tmp_path)
     assert done.returncode == 0, done.stderr
     linked = re.findall(r"(\S+) => (\S+)", run("ldd", *tmp_path.glob("venv/lib/*/*/attnd/bin/attnd")))
