@@ -86,7 +86,8 @@ def from_tier(
 ) -> float:
     """GB/s of a match whose pages are in that tier and in none above it."""
     size = tokens * layers * 4 * HEADS * HEAD_DIM
-    fields = {"num_layers": layers, "num_kv_heads": HEADS, "head_dim": HEAD_DIM, f"{tier}_bytes": size}
+    room = size + size // 1000  # the disk's index counts too
+    fields = {"num_layers": layers, "num_kv_heads": HEADS, "head_dim": HEAD_DIM, f"{tier}_bytes": room}
     daemon.call("PUT", "/v2/caches/b", **SHAPE, **fields, num_pages=tokens // PAGE_SIZE)
     body, times = daemon.store("b", layers, tokens, HEADS, HEAD_DIM), []
     written = f'attnd_prefix_written_bytes_total{{cache="b",tier="{tier}"}} {size}\n'.encode()
