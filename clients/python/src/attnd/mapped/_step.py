@@ -185,16 +185,22 @@ class Step:
             kv_last=kv_last,
         )
 
+    def _plan(self, key: Any, kind: Any, /, **problem: Any) -> Any:
+        """Plans for this step's batch, and keeps the plan under `key` for the other layers."""
+        self._check_window(problem.get("window_left"))
+        plan = self._spare_plans.get(key) or kind(self._pools.device)
+        self._plans[key] = plan.plan(self.batch, **problem)
+        return plan
+
     def _paged_plan(self, q: Tensor, **options: Any) -> kernels.PagedAttentionPlan:
         key = q.dtype, q.shape[1], *options.items()
         plan: kernels.PagedAttentionPlan | None = self._plans.get(key)
         if plan is None:
-            self._check_window(options.get("window_left"))
             k_pool, v_pool = self._layer(0, "gqa")
             _, page_size, heads, dim = k_pool.shape
-            plan = self._spare_plans.get(key) or kernels.PagedAttentionPlan(self._pools.device)
-            self._plans[key] = plan.plan(
-                self.batch,
+            plan = self._plan(
+                key,
+                kernels.PagedAttentionPlan,
                 dtype=q.dtype,
                 kv_dtype=k_pool.dtype,
                 num_q_heads=q.shape[1],
@@ -228,10 +234,9 @@ class Step:
             raise ValueError("kpe is given without ckv; give both or neither")
         key = q_nope.dtype, q_nope.shape[1], sm_scale, causal, topk
         if (plan := self._plans.get(key)) is None:
-            self._check_window(None)
-            plan = self._spare_plans.get(key) or kernels.MlaPlan(self._pools.device)
-            self._plans[key] = plan.plan(
-                self.batch,
+            plan = self._plan(
+                key,
+                kernels.MlaPlan,
                 dtype=q_nope.dtype,
                 kv_dtype=ckv_pool.dtype,
                 num_heads=q_nope.shape[1],
@@ -271,10 +276,9 @@ class Step:
             self.append(layer, k)
         key = "mla_index", q.dtype, q.shape[1], topk, causal
         if (plan := self._plans.get(key)) is None:
-            self._check_window(None)
-            plan = self._spare_plans.get(key) or kernels.MlaIndexPlan(self._pools.device)
-            self._plans[key] = plan.plan(
-                self.batch,
+            plan = self._plan(
+                key,
+                kernels.MlaIndexPlan,
                 dtype=q.dtype,
                 kv_dtype=pool.dtype,
                 num_heads=q.shape[1],
@@ -303,9 +307,9 @@ class Step:
         self._layer(layer, "delta")
         if (plan := self._plans.get(decay_lower_bound)) is None:
             fields = self._cache._fields
-            plan = self._spare_plans.get(decay_lower_bound) or kernels.PagedGatedDeltaPlan(self._pools.device)
-            self._plans[decay_lower_bound] = plan.plan(
-                self.batch,
+            plan = self._plan(
+                decay_lower_bound,
+                kernels.PagedGatedDeltaPlan,
                 dtype=self._pools.by_name["log_qkv"].dtype,
                 decay_per_channel=fields["decay_dim"] > 1,
                 decay_lower_bound=decay_lower_bound,
