@@ -27,6 +27,14 @@ KEY = "a-long-enough-secret"
 ROWS = np.ones((3, 512), np.float16), np.ones((3, 64), np.float16)
 
 
+def toolkit():
+    """Asks nvcc for its folder, because the nvcc on PATH can be a script that runs the real one."""
+    steps = subprocess.check_output(
+        [NVCC, "--dryrun", "-x", "cu", "-c", os.devnull], stderr=subprocess.STDOUT
+    )
+    return Path(re.search(r"^#\$ TOP=(.*)", steps.decode(), re.M)[1]).resolve()
+
+
 class Image:
     def __init__(self, folder):
         self.command = ["buildah", "--storage-driver=vfs", f"--root={folder}/root", f"--runroot={folder}/run"]
@@ -54,7 +62,7 @@ class Image:
         (folder / "cuda").mkdir()
         if NVCC:
             shutil.copytree(
-                Path(NVCC).resolve().parents[1],
+                toolkit(),
                 folder / "cuda",
                 symlinks=True,
                 ignore=lambda _, names: [
