@@ -79,6 +79,7 @@ typedef struct {
 /* A tensor's place in `tensors` is its slot in the job. Unused rows have no name. */
 typedef struct {
     const char *name;
+    bool is_cpu_only;
     tensor_spec_t tensors[MAX_OPERANDS];
     parameter_spec_t parameters[MAX_PARAMETERS];
     size_t settings_bytes;
