@@ -82,7 +82,6 @@ bench: all $(VENV)/vllm-wheel.installed
 	$(PYTHON) -m bench.serving --attnd $(ATTND_BIN) --json bench/results/serving.json
 	$(PYTHON) -m bench.models --json bench/results/models.json
 	! nvidia-smi -L 2>/dev/null || $(PYTHON) -m bench.engine --json bench/results/vllm.json
-	! nvidia-smi -L 2>/dev/null || $(PYTHON) -m bench.engine.connector
 	$(PYTHON) -m bench.peers
 
 dist: $(VENV)/install.installed

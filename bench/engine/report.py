@@ -12,17 +12,36 @@ _ROWS = {
 }
 
 
+def _connector(results: dict[str, Any]) -> list[str]:
+    rows = (
+        (
+            "First token of 32,768 that an engine before it computed, ms",
+            "first_token_ms",
+            "loaded_first_token_ms",
+        ),
+        ("First token of a new 32,768, ms", "first_token_ms", "saved_first_token_ms"),
+        ("The 256 requests, of which none hits: tokens/s", "mixed_tokens_per_s", "missing_tokens_per_s"),
+    )
+    lines = [
+        "",
+        "| On attnd's backend | Alone | With the connector | Speed-up |",
+        "| --- | ---: | ---: | ---: |",
+    ]
+    return lines + [_row(label, name, results[name]["attnd"], results[other]) for label, name, other in rows]
+
+
+def _row(label: str, name: str, before: float, after: float) -> str:
+    ratio = "" if name.endswith("gib") else f"{before / after if name.endswith('ms') else after / before:.2f}"
+    cells = (f"{value:,.{2 if value < 100 else 0}f}" for value in (before, after))
+    return f"| {label} | {' | '.join(cells)} | {ratio} |"
+
+
 def table(results: dict[str, Any]) -> str:
     lines = ["| Workload | FlashAttention-3 | attnd | Speed-up |", "| --- | ---: | ---: | ---: |"]
     for name, label in _ROWS.items():
         if len(results.get(name, ())) == 2:
-            theirs, ours = results[name]["FA3"], results[name]["attnd"]
-            ratio = (
-                ""
-                if name.endswith("gib")
-                else f"{theirs / ours if name.endswith('ms') else ours / theirs:.2f}"
-            )
-            cells = (f"{value:,.{2 if value < 100 else 0}f}" for value in (theirs, ours))
-            lines.append(f"| {label} | {' | '.join(cells)} | {ratio} |")
+            lines.append(_row(label, name, results[name]["FA3"], results[name]["attnd"]))
+    if "loaded_first_token_ms" in results and "attnd" in results.get("first_token_ms", ()):
+        lines += _connector(results)
     setup = "{device}; vLLM {vllm}; PyTorch {torch}; {kv_gib:g} GiB of KV each; {date}.".format(**results)
     return "\n".join([*lines, "", setup, ""])

@@ -1,11 +1,13 @@
-"""What runs in each backend's process."""
+"""What runs in each engine's process."""
 
-import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
 
 import attnd.vllm
 import torch
 
-from .workloads import WORKLOADS, Engine
+from .workloads import Engine
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -14,15 +16,20 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
-_engine = functools.cache(Engine)
+_engine: Engine
 
 
-def start(backend: str, kv_bytes: int) -> str:
+def import_vllm() -> None:
+    importlib.import_module("vllm.entrypoints.llm")
+
+
+def start(backend: str, kv_bytes: int, **settings: Any) -> str:
     """Returns the device's name."""
+    global _engine
     attnd.vllm.register()  # a checkout has no entry point
-    _engine(backend, kv_bytes)
+    _engine = Engine(backend, kv_bytes, **settings)
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
 
-def measure(backend: str, kv_bytes: int, workload: str) -> float:
-    return WORKLOADS[workload](_engine(backend, kv_bytes))
+def measure(workload: Callable[[Engine], float]) -> float:
+    return round(workload(_engine), 2)

@@ -1,9 +1,7 @@
 """One vLLM engine with random weights, and what is timed on it."""
 
-import json
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,25 +9,13 @@ from typing import Any
 
 import torch
 
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "vocab_size": 151936,
-    "torch_dtype": "bfloat16",
-}
+MODEL = Path(__file__).with_name("qwen3-8b")
 # Without a GPU the model is tiny and lengths are divided, which shows only that the benchmark works.
 TINY = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
+    "layer_types": ["full_attention"],
     "vocab_size": 1000,
     "max_position_embeddings": 1024,
 }
@@ -45,22 +31,21 @@ def _refill(model: torch.nn.Module) -> int:
 
 
 class Engine:
-    def __init__(self, backend: str, kv_bytes: int, folder: str = "", **settings: Any) -> None:
-        """`folder` gets the model's configuration, and `settings` go to vLLM."""
+    def __init__(self, backend: str, kv_bytes: int, **settings: Any) -> None:
+        """`settings` go to vLLM."""
         from vllm import LLM
 
         on_gpu = torch.cuda.is_available()
         self._divisor, self._rng = 1 if on_gpu else TINY_DIVISOR, random.Random(0)
-        self._scratch, self.cached_tokens = tempfile.TemporaryDirectory(), 0
-        folder = folder or self._scratch.name
-        Path(folder, "config.json").write_text(json.dumps(QWEN3_8B | ({} if on_gpu else TINY)))
+        self.cached_tokens = 0
         on_cpu = {
+            "hf_overrides": TINY,
             "enforce_eager": True,
             "compilation_config": {"custom_ops": ["none"]},
             "max_num_batched_tokens": 256,
         }
         self._llm = LLM(
-            folder,
+            str(MODEL),
             attention_backend=backend,
             load_format="dummy",
             skip_tokenizer_init=True,
