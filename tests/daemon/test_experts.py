@@ -72,7 +72,7 @@ def test_requests_share_a_launch_only_if_their_biases_agree(daemon):
         biases = (share * layer.values["b_down"][tokens["topk_ids"]]).sum(axis=1)
         wanted.append(layer.formula(tokens, **GPT_OSS) - len(absent) * biases)
     for reply, want in zip(in_a_crowd(daemon, "moe", requests), wanted, strict=True):
-        np.testing.assert_allclose(outputs_of(reply)["y"].values, want, atol=0.08)
+        assert_close(outputs_of(reply)["y"], want)
 
 
 FP8, MXFP4 = Layer(fp8_blocks, 2, 64, 32), Layer(mxfp4, 2, 64, 32)

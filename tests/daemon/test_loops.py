@@ -12,6 +12,7 @@ from harness import FaultyDaemon, eventually, frame
 from tokens import INFER, create_cache, framed_step, mean_in, run_step
 
 pytestmark = pytest.mark.concurrent
+LAST_PLACE = 2**-10  # a GPU that splits a context rounds each part
 
 
 @pytest.fixture
@@ -34,7 +35,8 @@ def test_every_loop_serves_and_each_client_gets_its_own_answers(daemon):
                     framed_step("c", seq_id, length, [seq_id])
                     + frame("GET", f"/v2/caches/c/sequences/{seq_id}")
                 )
-                assert mean_in(link.receive()) == seq_id and link.receive().json()["lengths"] == [length + 1]
+                assert mean_in(link.receive()) == pytest.approx(seq_id, LAST_PLACE)
+                assert link.receive().json()["lengths"] == [length + 1]
 
     with ThreadPoolExecutor(9) as pool:
         list(pool.map(converse, range(9)))
@@ -48,7 +50,7 @@ def test_a_reply_orders_requests_on_different_connections(daemon):
         for length in range(60):
             link = (a, b, c)[length % 3]
             link.send(framed_step("c", 1, length, [4]))
-            assert mean_in(link.receive()) == 4
+            assert mean_in(link.receive()) == pytest.approx(4, LAST_PLACE)
 
 
 def test_streams_large_json_and_errors_cross_over(daemon):
