@@ -43,9 +43,8 @@ class PagedLayers:
         scales: tuple[float | None, float | None],
     ) -> None:
         (q, k, v), device = rows, plan.device
-        self._plan, self._device, self._dtype = plan, device, q.dtype
-        self._shape = *q.shape[:2], v.shape[-1]
-        out = torch.empty(self._shape, dtype=q.dtype, device=device)
+        self._plan, self._device, self._like_out = plan, device, plan._like_out
+        out = torch.empty_like(self._like_out)
         self._append, append_copies = _APPENDS.pack(_describe_append, device, (k, v, *pools, slots), scales)
         tensors = *pools, kv_indices, *NO_LENGTHS, q, None, out, None, None, None
         self._run, run_copies = plan._cache.pack(plan._describe, device, tensors, scales)
@@ -60,7 +59,7 @@ class PagedLayers:
         append[_V_POOL] = run[_VALUES] = v_pool.data_ptr()
         address, count = append.buffer_info()
         _call_on(device, *self._append_call, address, 8 * count, _stream(device))
-        out = torch.empty(self._shape, dtype=self._dtype, device=device)
+        out = torch.empty_like(self._like_out)
         run[_Q], run[_O] = q.data_ptr(), out.data_ptr()
         self._plan._run(run)
         return out

@@ -42,7 +42,7 @@ class Step:
         self._sequences: list[_Sequence] = []
         self._lease: int | None = None
         self._plans: dict[Any, Any] = {}
-        self._launches: dict[Any, PagedLayers] = {}
+        self._launchers: dict[Any, PagedLayers] = {}
         self._appended: set[int] = set()
         """The layers that `append` has written."""
         self._spare_plans: dict[Any, Any] = {}
@@ -155,20 +155,11 @@ class Step:
         **scores: Any,
     ) -> Tensor:
         """Appends `k` and `v`, if given, and attends. `scores` are those of `kernels.paged_attention`."""
-        k_pool, v_pool = pools = self._layer(layer, "gqa")
-        k_scale, v_scale = scales = self._cache.scales[layer]
+        k_pool, v_pool = self._layer(layer, "gqa")
+        k_scale, v_scale = self._cache.scales[layer]
         kv_ranges = kv_first is not None or kv_last is not None
         if k is not None and v is not None and sinks is None and not kv_ranges:
-            key = layout_of(q, k, v), scales, causal, *scores.items()
-            if (launch := self._launches.get(key)) is None:
-                self._check_rows(k)
-                plan = self._paged_plan(q, causal=causal, **scores)
-                launch = self._launches[key] = PagedLayers(
-                    plan, (q, k, v), pools, self._slots, self.kv_indices, scales
-                )
-            o = launch(q, k, v, k_pool, v_pool)
-            self._appended.add(layer)
-            return o
+            return self._launch(self._launcher(layer, q, k, v, causal=causal, **scores), layer, q, k, v)
         if k is not None:
             self.append(layer, k, v)
         elif v is not None:
@@ -185,6 +176,21 @@ class Step:
             kv_last=kv_last,
         )
 
+    def _launcher(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> PagedLayers:
+        scales = self._cache.scales[layer]
+        key = layout_of(q, k, v), scales, frozenset(scores.items())
+        if key not in self._launchers:
+            self._check_rows(k)
+            plan, pools = self._paged_plan(q, **scores), self._layer(layer, "gqa")
+            self._launchers[key] = PagedLayers(plan, (q, k, v), pools, self._slots, self.kv_indices, scales)
+        return self._launchers[key]
+
+    def _launch(self, launcher: PagedLayers, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Takes only the addresses of the rows, which must lie as those that the launcher was made for."""
+        o = launcher(q, k, v, *self._pools.by_layer[layer])
+        self._appended.add(layer)
+        return o
+
     def _plan(self, key: Any, kind: Any, /, **problem: Any) -> Any:
         """Plans for this step's batch, and keeps the plan under `key` for the other layers."""
         self._check_window(problem.get("window_left"))
@@ -193,7 +199,7 @@ class Step:
         return plan
 
     def _paged_plan(self, q: Tensor, **options: Any) -> kernels.PagedAttentionPlan:
-        key = q.dtype, q.shape[1], *options.items()
+        key = q.dtype, q.shape[1], frozenset(options.items())
         plan: kernels.PagedAttentionPlan | None = self._plans.get(key)
         if plan is None:
             k_pool, v_pool = self._layer(0, "gqa")
@@ -402,7 +408,7 @@ class Step:
         self._lengths = self.kv_lens = start_pos + counts
         self._spare_plans, self._plans = self._plans, {}
         self._appended.clear()
-        self._launches.clear()
+        self._launchers.clear()
         for name in ("batch", "positions", "slots", "_slots"):
             vars(self).pop(name, None)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arrays import torch_dtype
+from ..kernels._layers import PagedLayers, layout_of
 from ..mapped import Step
 from ._delta import DeltaInputs, check_padding, recurring_with
 from ._dispatch import attending_with
@@ -20,6 +21,8 @@ from ._refusals import check_absorbable, check_options, refuse
 from ._sparse import Indexing, take_indexing
 from ._steps import Requests
 from ._storage import Storage
+
+_SIMPLE_SCORES = {"sm_scale", "causal", "window_left", "logits_soft_cap"}
 
 
 class _Rows:
@@ -55,6 +58,9 @@ class ForwardPass:
         self._recurrent, self._has_mask = enumerate(layout.recurrent), False
         self._ranges = RangeCheck()
         self._steps: list[Requests | Step] = []
+        self._launchers: dict[Hashable, tuple[Step, PagedLayers]] = {}
+        """For layers whose tensors go to the kernels as they are. An eager step is bound by the host, so
+        only the first layer of each kind is prepared."""
 
     def _take_mask(self, mask: Mask, device: torch.device) -> None:
         if mask.num_old != self._past.get_seq_length():
@@ -117,6 +123,10 @@ class ForwardPass:
         mask = indexing.mask if indexing else check_mask(attention_mask)
         if not self._has_mask:
             self._take_mask(mask, query.device)
+        kind = layer.cache, layer.writes, mask, scaling, softcap, s_aux is None, layout_of(query, key, value)
+        if kind in self._launchers:
+            step, launcher = self._launchers[kind]
+            return self._rows.put_back(step._launch(launcher, layer.index, query, key, value))
         scores = {"sm_scale": query.shape[-1] ** -0.5 if scaling is None else scaling, **mask.rules}
         self._past.was_causal &= scores["causal"]
         if "kv_first" in scores and self._storage[layer.cache].cache.keep_tokens:
@@ -127,10 +137,12 @@ class ForwardPass:
             scores["sinks"] = s_aux.float()
         if indexing:
             scores["topk_indices"] = self._choose(layer.indexer, indexing)
-        attention = self._latent if self._storage[layer.cache].cache.kind == "mla" else self._grouped
         if dropped := key.shape[2] - query.shape[2]:  # a layer that only reads may drop its first queries
             query = torch.nn.functional.pad(query, (0, 0, dropped, 0))
-        states = self._rows.put_back(attention(layer, query, key, value, scores))
+        if self._storage[layer.cache].cache.kind == "mla":
+            states = self._rows.put_back(self._latent(layer, query, key, value, scores))
+        else:
+            states = self._rows.put_back(self._grouped(layer, (query, key, value), scores, kind))
         return states[:, dropped:] if dropped else states
 
     def _recur(self, module: torch.nn.Module, inputs: DeltaInputs, padding: Tensor | None) -> Tensor:
@@ -200,12 +212,15 @@ class ForwardPass:
         return indexing.topk_indices
 
     def _grouped(
-        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, scores: dict[str, Any]
+        self, layer: Layer, given: tuple[Tensor, Tensor, Tensor], scores: dict[str, Any], kind: Hashable
     ) -> Tensor:
-        q = self._fit(self._rows.take(query), self._storage[layer.cache].k_dim)
-        o = self._steps[layer.cache].paged_attention(
-            layer.index, q, *self._new_rows(layer, key, value), **scores
-        )
+        (query, key, value), step, storage = given, self._steps[layer.cache], self._storage[layer.cache]
+        q, (k, v) = self._fit(self._rows.take(query), storage.k_dim), self._new_rows(layer, key, value)
+        o = step.paged_attention(layer.index, q, k, v, **scores)
+        if isinstance(step, Step) and k is not None and v is not None:
+            are_views = all(a.data_ptr() == b.data_ptr() for a, b in zip((q, k, v), given, strict=True))
+            if are_views and scores.keys() <= _SIMPLE_SCORES and storage.cache.datatype != "FP8_E4M3":
+                self._launchers[kind] = step, step._launcher(layer.index, q, k, v, **scores)
         if o.shape[-1] != value.shape[-1]:
             o = o[..., : value.shape[-1]]
         return o if o.dtype == query.dtype else o.to(query.dtype)
