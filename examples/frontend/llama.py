@@ -73,9 +73,7 @@ class Llama:
         if unused := [name for name in weights if not name.endswith("inv_freq")]:
             raise ValueError(f"this example has no use for the weight {unused[0]}")
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        # With the first half negated, a rotation is x * cos + (x with its halves swapped) * sin.
-        frequencies = rope_frequencies(config, self.head_dim)
-        self.frequencies = torch.cat([-frequencies, frequencies]).to(self.device)
+        self.frequencies = rope_frequencies(config, self.head_dim).to(self.device)
 
     @staticmethod
     def load(folder: Path, device: str) -> "Llama":
@@ -94,8 +92,10 @@ class Llama:
         return rms_norm(x, [x.shape[-1]], weight, self.config["rms_norm_eps"])
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        angles = positions[:, None, None] * self.frequencies
+        angles = positions[:, None, None, None] * self.frequencies
         cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        # The rotation's two columns: what each half of a head adds to both halves.
+        of_first, of_second = torch.cat([cos, sin], -2), torch.cat([-sin, cos], -2)
         x = self.embedding[tokens]
         for index, layer in enumerate(self.layers):
             qkv = linear(self._normed(x, layer.norms[0]), layer.qkv, layer.qkv_bias).view(
@@ -104,7 +104,8 @@ class Llama:
             qk, v = qkv[:, : -self.kv_heads], qkv[:, -self.kv_heads :]
             if layer.qk_norm is not None:
                 qk = self._normed(qk, None) * layer.qk_norm
-            qk = torch.addcmul(qk * cos, qk.roll(self.head_dim // 2, -1), sin)
+            first, second = qk[:, :, None].chunk(2, -1)
+            qk = torch.addcmul(first * of_first, second, of_second).flatten(2)
             x.addmm_(attend(index, qk[:, : self.heads], qk[:, self.heads :], v).flatten(1), layer.out.T)
             gate, up = linear(self._normed(x, layer.norms[1]), layer.gate_up).chunk(2, -1)
             x.addmm_(silu(gate) * up, layer.down.T)

@@ -38,11 +38,14 @@ def warm_up(config: dict[str, Any], device: str) -> None:
     """Decodes a token with one layer of the model's shape."""
     model = random_model(config | {"num_hidden_layers": 1}, device)
     pool = model.norm.new_zeros(1, PAGE_SIZE, model.kv_heads, model.head_dim)
-    zero = torch.zeros(1, dtype=torch.long, device=device)
+    zeros = torch.zeros(16, dtype=torch.int32, device=device)
+    lengths = kernels.Lengths(
+        torch.arange(2, dtype=torch.int32, device=device), zeros[:1] + 16 * PAGE_SIZE, zeros[:1]
+    )
 
     def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        kernels.kv_append(k, v, pool, pool, zero)
-        return kernels.paged_attention(q, pool, pool, [0] * 16, kernels.PagedBatch([0], [16 * PAGE_SIZE])).o
+        kernels.kv_append(k, v, pool, pool, zeros[:1].long())
+        return kernels.paged_attention(q, pool, pool, zeros, lengths).o
 
-    model.logits(model.hidden(zero, zero, attend)).argmax(-1).tolist()
+    model.logits(model.hidden(zeros[:1], zeros[:1], attend)).argmax(-1).tolist()
     fingerprint(model.weights())
