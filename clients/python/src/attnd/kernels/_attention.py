@@ -253,7 +253,8 @@ class PagedAttentionPlan(_AttentionPlan):
             kv_ranges=kv_ranges,
         )
         self._plan(problem, (pages.signature, kv_dtype, kv_ranges, find_shared_prefix, bytes(attention)))
-        self._pages, self._dtype, self._kv_dtype, self._dims = pages, dtype, kv_dtype, dims
+        self._problem, self._pages = problem, pages
+        self._dtype, self._kv_dtype, self._dims = dtype, kv_dtype, dims
         self._rows, self._page_shape = (pages.num_rows, num_q_heads), (page_size, num_kv_heads)
         self._like_out = template(self.device, dtype, *self._rows, dims[1])
         return self

@@ -7,7 +7,9 @@ cost more than both launches.
 from collections.abc import Hashable
 from ctypes import c_void_p
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import _abi
@@ -16,8 +18,8 @@ from ._batch import NO_LENGTHS
 from ._movement import _APPENDS, _describe_append
 from ._plan import _call_on, _handle, _stream
 
-_K, _V, _K_POOL, _V_POOL = (
-    _abi.offset_of(_abi.KvAppend, name) // 8 for name in ("k", "v", "k_pool", "v_pool")
+_K, _V, _K_POOL, _V_POOL, _SLOTS = (
+    _abi.offset_of(_abi.KvAppend, name) // 8 for name in ("k", "v", "k_pool", "v_pool", "slots")
 )
 _Q, _O, _KEYS, _VALUES = (
     _abi.offset_of(_abi.PagedAttentionTensors, name) // 8 for name in ("q", "o", "k", "v")
@@ -49,8 +51,16 @@ class PagedLayers:
         tensors = *pools, kv_indices, *NO_LENGTHS, q, None, out, None, None, None
         self._run, run_copies = plan._cache.pack(plan._describe, device, tensors, scales)
         self._append, self._run = self._append[:], self._run[:]  # the caches keep theirs
-        self._held = slots, kv_indices, append_copies, run_copies
+        self._slots, self._held = slots, (kv_indices, append_copies, run_copies)
         self._append_call = _abi.sized_function("kv_append", c_void_p), _handle(device, None)
+
+    def move(self, slots: Tensor, kv_lens: NDArray[np.int64]) -> None:
+        """Goes on to as many other tokens of the same sequences, whose pages `kv_indices` lists already."""
+        if slots is not self._slots:
+            problem, lengths = self._plan._problem, kv_lens.astype(np.int32)
+            problem.batch.kv_lens = lengths.ctypes.data
+            self._plan._plan(problem)
+            self._slots, self._append[_SLOTS] = slots, slots.data_ptr()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor) -> Tensor:
         append, run, device = self._append, self._run, self._device

@@ -43,6 +43,7 @@ class Step:
         self._lease: int | None = None
         self._plans: dict[Any, Any] = {}
         self._launchers: dict[Any, PagedLayers] = {}
+        """They outlast an `advance` that changes neither the pages nor the counts."""
         self._appended: set[int] = set()
         """The layers that `append` has written."""
         self._spare_plans: dict[Any, Any] = {}
@@ -183,7 +184,9 @@ class Step:
             self._check_rows(k)
             plan, pools = self._paged_plan(q, **scores), self._layer(layer, "gqa")
             self._launchers[key] = PagedLayers(plan, (q, k, v), pools, self._slots, self.kv_indices, scales)
-        return self._launchers[key]
+        launcher = self._launchers[key]
+        launcher.move(self._slots, self.kv_lens)
+        return launcher
 
     def _launch(self, launcher: PagedLayers, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Takes only the addresses of the rows, which must lie as those that the launcher was made for."""
@@ -346,6 +349,8 @@ class Step:
         self._check_all_appended()
         new, lengths = self._numbers("counts", counts), self._lengths
         if self._ahead and (new >= 0).all() and self._is_leased(lengths, new):
+            if not np.array_equal(new, self.counts):
+                self._launchers.clear()
             self._move(lengths, new)
             return
         fields = self._request(new, commit={"lease": self._lease, **self._commit_fields()})
@@ -399,6 +404,7 @@ class Step:
         self._leased_from, self._leased_to = start_pos, start_pos + self._with_ahead(counts)
         self._pages.update(lease)
         vars(self).pop("kv_indices", None)
+        self._launchers.clear()
         self._move(start_pos, counts)
         if lease["copies"]:
             self._pools.copy_pages(lease["copies"])
@@ -408,7 +414,6 @@ class Step:
         self._lengths = self.kv_lens = start_pos + counts
         self._spare_plans, self._plans = self._plans, {}
         self._appended.clear()
-        self._launchers.clear()
         for name in ("batch", "positions", "slots", "_slots"):
             vars(self).pop(name, None)
 
