@@ -56,9 +56,22 @@ static void install_allocator(void) {
     cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_node, .free_fn = leave_node});
 }
 
-/* Where a string's next quote, escape or character beyond ASCII is. */
+static bool is_plain(char byte) {
+    return ((signed char)byte > '"') & (byte != '\\');
+}
+
+/* Where a string's next quote, escape or character beyond ASCII is. The compiler vectorises the
+ * test of a whole block. */
 static size_t skip_plain(const char *text, size_t at, size_t bytes) {
-    while (at < bytes && (signed char)text[at] > '"' && text[at] != '\\')
+    enum { BLOCK = 16 };
+    for (; at + BLOCK <= bytes; at += BLOCK) {
+        unsigned char plain = 0;
+        for (size_t i = 0; i < BLOCK; i++)
+            plain += is_plain(text[at + i]);
+        if (plain < BLOCK)
+            break;
+    }
+    while (at < bytes && is_plain(text[at]))
         at++;
     return at;
 }
