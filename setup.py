@@ -17,7 +17,7 @@ from setuptools.command.build_py import build_py
 SOURCE = "clients/python/src"
 SCRATCH = "build-wheel"
 # The Debian packages whose code the daemon links, for their licence notices.
-LINKED = ["libuv1", "libcjson1", "libisal2", "libsodium23", "libllhttp-dev", "node-llhttp"]
+LINKED = ["libuv1", "libcjson1", "libisal2", "libsodium23", "libssl-dev", "libllhttp-dev", "node-llhttp"]
 
 
 def run(*command: str | Path) -> None:

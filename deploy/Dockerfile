@@ -18,7 +18,7 @@ RUN cmake -B build -DATTND_CUDA="$CUDA" -DATTND_CUDA_ARCHS="$CUDA_ARCHS" -DATTND
 
 FROM debian:12-slim
 RUN apt-get update \
- && apt-get install -y --no-install-recommends libcjson1 libisal2 libsodium23 libuv1 \
+ && apt-get install -y --no-install-recommends libcjson1 libisal2 libsodium23 libssl3 libuv1 \
  && rm -rf /var/lib/apt/lists \
  && install -d -o 65532 -g 65532 /var/lib/attnd /var/cache/attnd
 COPY --from=build /staged/bin/attnd /usr/local/bin/attnd

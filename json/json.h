@@ -37,6 +37,11 @@ attnd_status_t json_as_bool(const cJSON *value, const char *name, bool *result);
 attnd_status_t json_as_string(const cJSON *value, const char *name, const char **result);
 attnd_status_t json_as_array(const cJSON *value, const char *name);
 
+/* Decodes a string of base64 into `arena`; line breaks and padding are optional. What is not base64
+ * is refused as json_refuse does. */
+attnd_status_t json_as_base64(arena_t *arena, const cJSON *value, const char *name,
+                              const char *wanted, void **bytes, size_t *count);
+
 /* Also refuses keys other than `keys`, a list that ends with NULL, unless that is NULL itself:
  * `json_as_object(body, "the body", JSON_KEYS("to", "length"))`. */
 attnd_status_t json_as_object(const cJSON *value, const char *name, const char *const *keys);

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -75,6 +76,28 @@ attnd_status_t json_as_bool(const cJSON *value, const char *name, bool *result) 
 attnd_status_t json_as_string(const cJSON *value, const char *name, const char **result) {
     *result = json_text(value);
     return cJSON_IsString(value) ? ATTND_OK : json_refuse(value, name, "a string");
+}
+
+/* OpenSSL decodes ten times as fast as libsodium, but takes only whole groups of four digits. */
+attnd_status_t json_as_base64(arena_t *arena, const cJSON *value, const char *name,
+                              const char *wanted, void **bytes, size_t *count) {
+    static const char ignored[] = "= \t\r\n";
+    const char *text = json_text(value);
+    size_t room = strlen(text) + 4, length = 0;
+    unsigned char *digits = arena_alloc(arena, room);
+    if (!digits || !(*bytes = arena_alloc(arena, room)))
+        return ATTND_OUT_OF_MEMORY;
+    for (size_t run; (run = strcspn(text += strspn(text, ignored), ignored)); text += run) {
+        memcpy(digits + length, text, run);
+        length += run;
+    }
+    memset(digits + length, '=', 3);
+    *count = length * 3 / 4;
+    int groups = (int)(length + 3) / 4;
+    if (!cJSON_IsString(value) || length % 4 == 1 ||
+        EVP_DecodeBlock(*bytes, digits, 4 * groups) < (int)*count)
+        return json_refuse(value, name, wanted);
+    return ATTND_OK;
 }
 
 attnd_status_t json_as_array(const cJSON *value, const char *name) {

@@ -5,7 +5,6 @@
 #include "kvcache/pages/lifecycle.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 
 enum { MAX_PAGES = 1 << 20, REPLY_BYTES = 64 };
 
@@ -25,22 +24,15 @@ typedef struct {
 
 static attnd_status_t read_tokens(arena_t *arena, const cJSON *value, int32_t **tokens,
                                   size_t *count) {
-    const char *text = json_text(value);
-    size_t room = cJSON_IsArray(value) ? (size_t)cJSON_GetArraySize(value) * sizeof **tokens
-                                       : strlen(text),
-           bytes;
-    if (!(*tokens = arena_alloc(arena, room + 1)))
-        return ATTND_OUT_OF_MEMORY;
     if (!cJSON_IsArray(value)) {
-        if (!cJSON_IsString(value) ||
-            sodium_base642bin((unsigned char *)*tokens, room, text, room, "=\r\n", &bytes, NULL,
-                              sodium_base64_VARIANT_ORIGINAL_NO_PADDING) != 0 ||
-            bytes % sizeof **tokens)
-            return json_refuse(value, "tokens",
-                               "a list of whole numbers, or base64 of little-endian INT32");
+        const char *wanted = "a list of whole numbers, or base64 of little-endian INT32";
+        size_t bytes;
+        TRY(json_as_base64(arena, value, "tokens", wanted, (void **)tokens, &bytes));
         *count = bytes / sizeof **tokens;
-        return ATTND_OK;
+        return bytes % sizeof **tokens ? json_refuse(value, "tokens", wanted) : ATTND_OK;
     }
+    if (!(*tokens = arena_alloc(arena, ((size_t)cJSON_GetArraySize(value) + 1) * sizeof **tokens)))
+        return ATTND_OUT_OF_MEMORY;
     const cJSON *item;
     *count = 0;
     cJSON_ArrayForEach(item, value) {

@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <signal.h>
-#include <sodium.h>
 #include <stdio.h>
 
 enum { SWEEP_INTERVAL_NS = 200000000 };
@@ -78,14 +77,6 @@ attnd_status_t route_register_system_region(request_t *r) {
     return request_task(r, open_system, publish);
 }
 
-/* True if `text` is base64 for exactly `bytes`. Triton's C++ client breaks it into lines. */
-static bool decode_base64(const char *text, unsigned char *to, size_t bytes) {
-    size_t count;
-    return sodium_base642bin(to, bytes, text, strlen(text), "=\r\n", &count, NULL,
-                             sodium_base64_VARIANT_ORIGINAL_NO_PADDING) == 0 &&
-           count == bytes;
-}
-
 static attnd_status_t open_cuda(request_t *r, transfer_t *transfer) {
     (void)transfer;
     registration_t *given = r->state;
@@ -100,8 +91,13 @@ attnd_status_t route_register_cuda_region(request_t *r) {
                     &registration->device_id));
     const cJSON *handle = json_get(r->json, "raw_handle"), *base64 = json_get(handle, "b64");
     TRY(json_as_object(handle, "raw_handle", JSON_KEYS("b64")));
-    if (!decode_base64(json_text(base64), registration->handle, sizeof registration->handle))
-        return json_refuse(base64, "raw_handle.b64", "the 64 bytes of a CUDA IPC handle in base64");
+    const char *name = "raw_handle.b64", *wanted = "the 64 bytes of a CUDA IPC handle in base64";
+    void *bytes;
+    size_t count;
+    TRY(json_as_base64(&r->arena, base64, name, wanted, &bytes, &count));
+    if (count != sizeof registration->handle)
+        return json_refuse(base64, name, wanted);
+    memcpy(registration->handle, bytes, count);
     return request_task(r, open_cuda, publish);
 }
 

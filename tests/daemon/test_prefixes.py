@@ -97,7 +97,10 @@ def test_a_prefix_outlives_its_sequence_and_equal_pages_are_kept_once(daemon):
     cache.store(prompt(1, 18))
     assert cache.pages() == (16, 4) and cache.resume(prompt(1, 9) + prompt(2)) == 8
     assert cache.match(prompt(1), salt="tenant") == cache.match(prompt(1)[4:]) == cache.match([], to=9) == 0
-    assert cache.match(base64.b64encode(np.array(prompt(1), "<i4")).decode()) == 16
+    for length in 4, 8, 12, 16:  # each kind of padding
+        lines = base64.encodebytes(np.array(prompt(1)[:length], "<i4").tobytes()).decode()
+        for text in lines, lines.replace("\n", "\r\n"), lines.replace("\n", ""), lines.rstrip("=\n"):
+            assert cache.match(text) == length
     cache.write(3, 0, prompt(1, 21))
     assert cache.publish(3, prompt(1, 99)) == 20 and cache.pages() == (10, 0)
     assert cache.tokens(3) == prompt(1, 21) and daemon.call("GET", f"{cache.path}/sequences")["seq_ids"] == [
@@ -184,6 +187,10 @@ def test_bad_requests_name_their_cause(daemon):
         (400, "either", lambda: cache.match([1], keys=["a"])),
         (400, "base64", lambda: cache.match("AAA")),
         (400, "base64", lambda: cache.match(7)),
+        (400, "base64", lambda: cache.match("AAAAA")),
+        (400, "base64", lambda: cache.match("AAAAA-")),
+        (400, "base64", lambda: cache.match("AAAAAAAAAAAAAAAAAAAAAAAAAAAA----")),
+        (400, "base64", lambda: cache.match("AAAAé")),
         (400, "tokens", lambda: cache.match([1 << 31])),
         (400, "keys", lambda: cache.match(keys=[1])),
         (400, "multiple", lambda: cache.publish(1, [1], start=3)),
