@@ -1,5 +1,6 @@
 """Trials of grouped GEMM, the mixture-of-experts layer and the QKV split, and the card's ceilings."""
 
+import importlib.util
 import itertools
 from collections.abc import Sequence
 from functools import partial
@@ -27,7 +28,7 @@ def gemm(on: Target, rows: Sequence[int], k: int, n: int, dtype: torch.dtype, fa
     one, ones = torch.ones(1, device=on.device), torch.ones(groups, device=on.device)
     x_scale, w_scale = (one, ones) if dtype == FP8 else (None, None)
     plan = kernels.GroupedGemmPlan(on.device, kernels=on.kernels)
-    plan.plan(x, w, bounds, x_scale=x_scale, w_scale=w_scale, fast_accum=fast)
+    plan.plan(x, w, indptr, x_scale=x_scale, w_scale=w_scale, fast_accum=fast)
     spans = [(slice(bounds[g], bounds[g + 1]), g) for g in range(groups) if rows[g]]
 
     def segment_wrongness(got: Tensor, span: slice, g: int) -> float:
@@ -78,7 +79,7 @@ def block_scaled_gemm(on: Target, groups: int, rows: int, k: int, n: int) -> Tri
     w_scale = torch.rand(groups, n // 128, k // 128, device=on.device) + 0.5
     indptr = torch.arange(groups + 1, dtype=torch.int32, device=on.device) * rows
     plan = kernels.GroupedGemmPlan(on.device, kernels=on.kernels)
-    plan.plan(x, w, indptr.cpu(), x_scale=x_scale, w_scale=w_scale)
+    plan.plan(x, w, indptr, x_scale=x_scale, w_scale=w_scale)
 
     def row_wrongness(y: Tensor, row: int) -> float:
         factors = w_scale[row // rows].repeat_interleave(128, 0) * x_scale[row]
@@ -151,15 +152,25 @@ def quantised_moe(
     plan = kernels.MoePlan(on.device, kernels=on.kernels).plan(x, ids, tensors["w_down"], **options)
     rows = sample(tokens, 2)
     roundings = 24 if options["quantize_activations"] else 4
+    want = formulas.moe(x[rows], ids[rows], weights[rows], **tensors, **options)
+
+    def on_humming(gemm_type: str) -> Work:
+        from . import humming_moe
+
+        work = humming_moe.moe(gemm_type, x, ids, weights, tensors, options)
+        if (share := wrongness(work()[rows], want, 2 * roundings)) > 1:
+            raise ValueError(f"wrong: its error is {share:.3g} times what is allowed")
+        return work
+
+    gemm_types = ["indexed", "grouped_contiguous"] if importlib.util.find_spec("humming") else []
     return Trial(
         plan.kernel,
         partial(plan.run, x, ids, weights, **tensors),
-        wrongness=lambda y: wrongness(
-            y[rows], formulas.moe(x[rows], ids[rows], weights[rows], **tensors, **options), roundings
-        ),
+        wrongness=lambda y: wrongness(y[rows], want, roundings),
         flop=6 * tokens * top_k * hidden * inner,
         bytes=2 * x.nbytes
         + len(set(ids.flatten().tolist())) * sum(tensor[0].nbytes for tensor in tensors.values()),
+        peers={f"Humming/{gemm_type}": partial(on_humming, gemm_type) for gemm_type in gemm_types},
         fp8=options["quantize_activations"],
     )
 
