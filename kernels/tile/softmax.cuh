@@ -240,7 +240,7 @@ struct online_softmax {
 
     /* Of the sums that try_weights gives. Up to the second, the weights are still exact in T. */
     template <typename T>
-    static constexpr float LARGE_WEIGHTS = is_half<T> ? 0x1p10f : 0x1p30f;
+    static constexpr float LARGE_WEIGHTS = is_half<T> ? 0x1p10f : 0x1p64f;
     template <typename T>
     static constexpr float OVERFLOWN_WEIGHTS = is_half<T> ? 0x1p15f : 0x1p100f;
 
