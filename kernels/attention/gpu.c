@@ -45,8 +45,9 @@ static int64_t most_invariant_slots(const gpu_problem_t *problem, const gpu_plan
     for (int kernel = 0; kernel < NUM_KERNELS && gpu->kernels[kernel]; kernel++) {
         const tile_shape_t *shape = &gpu->schedule.shapes[kernel];
         const tile_costs_t *costs = &gpu->schedule.costs[kernel];
-        int32_t splits = invariant_splits(
-            costs, blocks_of(problem->bounds.max_kv_len, shape->keys) + 1, shape->head_blocks);
+        int32_t splits = invariant_splits(&gpu->schedule, kernel,
+                                          blocks_of(problem->bounds.max_kv_len, shape->keys) + 1,
+                                          shape->head_blocks);
         int64_t each = kernel == DECODE_KERNEL
                            ? (int64_t)gpu->schedule.decode_q_len * splits
                            : (int64_t)costs->workers / shape->head_blocks * shape->tokens;
@@ -57,11 +58,32 @@ static int64_t most_invariant_slots(const gpu_problem_t *problem, const gpu_plan
     return slots;
 }
 
+/* Whether even the longest tile that the bounds allow is short beside the tiles that their rows
+ * make. Splits would then gain less than their merge costs, which takes time even when empty. */
+static bool bounds_rule_out_splits(const gpu_problem_t *problem, const gpu_plan_t *gpu) {
+    const float SLACK = 1.5f;
+    for (int kernel = 0; kernel < NUM_KERNELS; kernel++) {
+        if (!gpu->kernels[kernel])
+            continue;
+        const tile_shape_t *shape = &gpu->schedule.shapes[kernel];
+        const tile_costs_t *costs = &gpu->schedule.costs[kernel];
+        segment_t all = {.q_len = problem->bounds.max_rows};
+        float waves = (float)tiles_of(&all, shape) / (float)costs->workers;
+        float longest_us =
+            (float)blocks_of(problem->bounds.max_kv_len, shape->keys) * costs->step_us;
+        if (longest_us > SLACK * waves * (costs->tile_us + costs->step_us) + MERGE_US)
+            return false;
+    }
+    return !gpu->finds_prefixes;
+}
+
 static int64_t most_slots(const attnd_plan_t *plan, const gpu_problem_t *problem,
                           const gpu_plan_t *gpu) {
     enum { SHARING_TOKENS = 4 }; /* of each sequence, that have room beyond that for splits */
     if (plan->options.batch_invariant)
         return gpu->on_device ? most_invariant_slots(problem, gpu) : INT32_MAX;
+    if (gpu->on_device && bounds_rule_out_splits(problem, gpu))
+        return 0;
     size_t unit_bytes =
         plan->options.replayable && !gpu->on_device ? REPLAYABLE_SPLIT_BYTES : SPLIT_BYTES;
     int64_t slots =
@@ -96,11 +118,11 @@ static attnd_status_t plan_on_host(attnd_plan_t *plan, gpu_plan_t *gpu, int32_t 
     if (!scratch)
         return ATTND_OUT_OF_MEMORY;
     schedule_tiles(&schedule, scratch, schedule.prefixes);
-    if (scratch->slots < 0)
+    if (scratch->sums.slots < 0)
         return INVALID("the batch needs more workspace than any device has; send fewer sequences");
     if (!plan->options.replayable || plan->options.batch_invariant)
-        *slots = scratch->slots;
-    if (scratch->longest[PREFILL_KERNEL] == 0 && gpu->kernels[DECODE_KERNEL])
+        *slots = scratch->sums.slots;
+    if (scratch->sums.longest[PREFILL_KERNEL] == 0 && gpu->kernels[DECODE_KERNEL])
         plan->info.kernel = gpu->kernels[DECODE_KERNEL]->name;
     if (plan->options.replayable)
         return ATTND_OK;
@@ -128,13 +150,14 @@ attnd_status_t gpu_attention_plan_with(attnd_plan_t *plan, const gpu_problem_t *
                      .lengths = problem.lengths,
                      .prefixes = problem.prefixes,
                      .sharing_q_len = sharing_q_len,
-                     .slot_us = (float)(2.2 * (double)slot_bytes(&problem.attention) /
+                     .slot_us = (float)(3.1 * (double)slot_bytes(&problem.attention) /
                                         plan->device->dram_bytes_per_us),
                      .evict_first_us = (float)(1.2 * l2_evict_first_bytes(plan->device) /
                                                plan->device->dram_bytes_per_us),
                      .batch_invariant = plan->options.batch_invariant},
         .kv_dtype = problem.kv_dtype,
         .page_size = problem.page_size,
+        .bounds = problem.bounds,
         .on_device = on_device,
         .finds_prefixes = shares && on_device,
         .counts = {.tile_ends = {INT32_MAX, INT32_MAX}, .num_merged = (int32_t)rows},
@@ -153,6 +176,8 @@ attnd_status_t gpu_attention_plan_with(attnd_plan_t *plan, const gpu_problem_t *
     if (most > INT32_MAX)
         return INVALID("the batch needs more workspace than any device has; send fewer sequences");
     int32_t slots = gpu->schedule.max_slots = (int32_t)most;
+    if (slots == 0 && on_device)
+        gpu->counts.num_merged = 0;
 
     size_t offset;
     TRY(plan_table_add(plan, lay_out_table(gpu, NULL, &gpu->schedule.table), &offset));
@@ -221,8 +246,10 @@ static attnd_status_t plan_on_device(const attnd_plan_t *plan, const tile_tensor
                                  prefixes, launch->stream));
         schedule.prefixes = prefixes;
     }
-    return schedule_launch(plan->device, &schedule, workspace + gpu->scratch_offset,
-                           launch->stream);
+    tile_args_t args = gpu_attention_args(plan, PREFILL_KERNEL, launch);
+    args.tensors = *tensors;
+    return schedule_launch(plan->device, &schedule, &args, gpu->bounds,
+                           workspace + gpu->scratch_offset, launch->stream);
 }
 
 attnd_status_t gpu_attention_run(const attnd_plan_t *plan, const tile_tensors_t *tensors,
@@ -230,15 +257,21 @@ attnd_status_t gpu_attention_run(const attnd_plan_t *plan, const tile_tensors_t 
     const gpu_plan_t *gpu = PLAN_STATE(plan, const gpu_plan_t);
     if (gpu->on_device && !launch->reuse_table)
         TRY(plan_on_device(plan, tensors, lengths, launch));
+    /* Finding a tile reads kv_first and kv_last, which the kernel before may still be writing. */
+    bool table_is_ready =
+        gpu->on_device && launch->reuse_table && !tensors->kv_first && !tensors->kv_last;
     tile_args_t args = {0};
     /* The decode kernel goes first. Its blocks would crowd on to the SMs that the other left first.
      */
     for (int kernel = NUM_KERNELS - 1; kernel >= 0; kernel--) {
         args = gpu_attention_args(plan, kernel, launch);
         args.tensors = *tensors;
-        if (args.first_tile < args.end_tile && gpu->kernels[kernel])
-            TRY(gpu->kernels[kernel]->launch(plan->device, &args,
-                                             gpu->schedule.costs[kernel].workers, launch));
+        args.table_is_ready = table_is_ready;
+        if (args.first_tile >= args.end_tile || !gpu->kernels[kernel])
+            continue;
+        TRY(gpu->kernels[kernel]->launch(plan->device, &args, gpu->schedule.costs[kernel].workers,
+                                         launch));
+        table_is_ready = true; /* this kernel starts the next only once it has opened the table */
     }
     bool last = launch->slice == 0 || launch->slice == plan->info.num_slices;
     if (!last || gpu->counts.num_merged == 0)

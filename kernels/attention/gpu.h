@@ -63,7 +63,8 @@ static inline int32_t resident_blocks(const attnd_device_t *device, size_t share
 
 /* The kernels around those. `scratch` is used only if shared memory is too small. */
 attnd_status_t schedule_launch(const attnd_device_t *device, const schedule_t *schedule,
-                               void *scratch, void *stream);
+                               const tile_args_t *args, attnd_bounds_t bounds, void *scratch,
+                               void *stream);
 attnd_status_t merge_splits_launch(const attnd_device_t *device, const tile_args_t *args,
                                    int64_t max_tokens, void *stream);
 attnd_status_t find_prefixes_launch(const attnd_device_t *device, const schedule_t *schedule,
@@ -87,6 +88,7 @@ typedef struct {
     schedule_t schedule;                       /* without its pointers */
     attnd_dtype_t kv_dtype;
     int32_t page_size;
+    attnd_bounds_t bounds;
     bool on_device, finds_prefixes;
     tile_counts_t counts; /* the most there may be, where only the table knows */
     int32_t num_segments, num_prefix_tokens;

@@ -16,22 +16,43 @@ static bool is_fixed(const attnd_plan_t *plan, const gpu_problem_t *problem) {
     return plan->options.replayable || plan->options.batch_invariant || !problem->lengths.qo_indptr;
 }
 
+/* Whether the bounds leave each sequence a few tokens, as when drafts are verified. */
+static bool bounds_are_short(const gpu_problem_t *problem) {
+    enum { FEW_TOKENS = 8 };
+    return !problem->lengths.qo_indptr &&
+           problem->bounds.max_rows <= (int64_t)FEW_TOKENS * problem->batch_size;
+}
+
 /* ---- Shapes ---- */
 
 static tile_shape_t shape_with(const attnd_plan_t *plan, const gpu_problem_t *problem,
                                const tile_design_t *design, int32_t heads) {
     const attnd_attention_t *attention = &problem->attention;
+    int32_t tokens = design->groups * (design->group_rows / heads);
+    int32_t head_blocks = blocks_of(attention->num_q_heads, heads);
+    int32_t column_blocks = blocks_of(attention->head_dim_v, design->columns);
     return (tile_shape_t){
-        .tokens = design->groups * (design->group_rows / heads),
+        .tokens = tokens,
         .heads = heads,
         .inverse_heads = blocks_of(1 << 16, heads),
         .keys = design->keys,
         .columns = design->columns,
-        .head_blocks = blocks_of(attention->num_q_heads, heads),
-        .column_blocks = blocks_of(attention->head_dim_v, design->columns),
+        .head_blocks = head_blocks,
+        .column_blocks = column_blocks,
         /* Hopper's L2 is two halves that each keep their own copy, and Q and O pass through too. */
         .l2_keys = (int32_t)(plan->device->l2_bytes / 3 / gpu_key_bytes(problem)),
+        .by_tokens = divisor_of((uint32_t)tokens),
+        .by_keys = divisor_of((uint32_t)design->keys),
+        .by_width = divisor_of((uint32_t)(head_blocks * column_blocks)),
+        .by_group = divisor_of((uint32_t)group_size(attention)),
     };
+}
+
+/* The shape of a tile that two workers share. */
+static tile_shape_t doubled(tile_shape_t shape) {
+    shape.tokens *= 2;
+    shape.by_tokens = divisor_of((uint32_t)shape.tokens);
+    return shape;
 }
 
 /* The steps of all the prefill kernel's tiles, estimated: what a shape would cost. */
@@ -61,7 +82,6 @@ static int32_t most_heads(const attnd_attention_t *attention, int32_t rows) {
 /* Packing the most heads reads KV least often, but may leave rows unused. */
 static tile_shape_t choose_shape(const attnd_plan_t *plan, const gpu_problem_t *problem,
                                  const sample_t *sample, const tile_design_t *design) {
-    enum { FEW_TOKENS = 8 };
     int32_t group = group_size(&problem->attention), rows = design->group_rows;
     tile_shape_t even = shape_with(plan, problem, design, min32(group & -group, rows));
     tile_shape_t most = shape_with(plan, problem, design, most_heads(&problem->attention, rows));
@@ -69,9 +89,14 @@ static tile_shape_t choose_shape(const attnd_plan_t *plan, const gpu_problem_t *
         return even;
     if (!is_fixed(plan, problem))
         return count_steps(sample, &most) < count_steps(sample, &even) ? most : even;
-    bool short_chunks = !plan->options.batch_invariant && !problem->lengths.qo_indptr &&
-                        problem->bounds.max_rows <= (int64_t)FEW_TOKENS * problem->batch_size;
-    return short_chunks || rows % most.heads <= rows / 10 ? most : even;
+    if (problem->lengths.qo_indptr || plan->options.batch_invariant)
+        return rows % most.heads <= rows / 10 ? most : even;
+    /* The other sequences within the bounds may be single tokens, which suit `most` best. */
+    double lone_steps = (double)(problem->batch_size - 1) * even.column_blocks *
+                        blocks_of(problem->bounds.max_kv_len, even.keys);
+    double saved = count_steps(sample, &even) - count_steps(sample, &most) +
+                   lone_steps * (even.head_blocks - most.head_blocks);
+    return saved > 0 || bounds_are_short(problem) ? most : even;
 }
 
 /* Clusters halve the reads from L2, which saves power and so time. They pay where their taller
@@ -85,8 +110,7 @@ static bool clusters_pay(const attnd_plan_t *plan, const gpu_problem_t *problem,
     if (!problem->lengths.qo_indptr && problem->batch_size > 1)
         return problem->bounds.max_rows >=
                (int64_t)LONG_CHUNK_TILES * single->tokens * problem->batch_size;
-    tile_shape_t both = *single;
-    both.tokens *= 2;
+    tile_shape_t both = doubled(*single);
     double steps = count_steps(sample, single);
     return steps >= LEAST_STEPS * plan->device->num_units &&
            2 * count_steps(sample, &both) < GAIN * steps;
@@ -105,18 +129,31 @@ static tile_costs_t costs_of(const attnd_plan_t *plan, const gpu_problem_t *prob
 
 /* ---- Kernels ---- */
 
-/* The decode kernel starts about 5 us sooner than the other, but reads KV once for each tile of 16
- * rows. Whether it would read little of it twice. */
+/* The decode kernel reads KV once for each tile of 16 rows. The bytes that it would read again. */
+static double reread_bytes(const gpu_problem_t *problem, const segment_t *segment,
+                           const tile_shape_t *shape) {
+    const double TILE_BYTES = 40e3; /* for starting a tile */
+    const attnd_attention_t *attention = &problem->attention;
+    double step_bytes = (double)(shape->keys * gpu_key_bytes(problem));
+    return max32(tiles_of(segment, shape) - attention->num_kv_heads, 0) *
+           (TILE_BYTES + step_bytes * steps_of(attention, shape, segment).mean);
+}
+
+/* The decode kernel starts about 3 us sooner than the other. Whether that outweighs its rereads. A
+ * few tokens for each sequence are taken to be spread evenly, unless that guess could cost much. */
 static bool rereads_little(const gpu_problem_t *problem, const sample_t *sample,
                            const tile_shape_t *shape) {
-    const double MOST_BYTES = 32e6, TILE_BYTES = 40e3; /* the second for starting a tile */
-    const attnd_attention_t *attention = &problem->attention;
-    double bytes = 0, step_bytes = (double)(shape->keys * gpu_key_bytes(problem));
+    const double MOST_BYTES = 32e6, MOST_RISKED_BYTES = 4 * MOST_BYTES;
+    double bytes = 0;
     for (int32_t b = 0; b < sample->batch_size; b++) {
         segment_t segment = sequence_segment(&sample->lengths, b);
         if (segment.q_len > 0)
-            bytes += (tiles_of(&segment, shape) - attention->num_kv_heads) *
-                     (TILE_BYTES + step_bytes * steps_of(attention, shape, &segment).mean);
+            bytes += reread_bytes(problem, &segment, shape);
+    }
+    if (bytes > MOST_BYTES && bytes <= MOST_RISKED_BYTES && bounds_are_short(problem)) {
+        segment_t share = sequence_segment(&sample->lengths, 0);
+        share.q_len = blocks_of(share.q_len, problem->batch_size);
+        bytes = problem->batch_size * reread_bytes(problem, &share, shape);
     }
     return bytes <= MOST_BYTES;
 }
@@ -136,7 +173,7 @@ static int32_t choose_decode_q_len(const attnd_plan_t *plan, const gpu_problem_t
     /* Bounds of no more rows than sequences make a decode step. */
     bool decodes =
         !problem->lengths.qo_indptr && one_tile && problem->bounds.max_rows <= problem->batch_size;
-    if (!shares && (decodes || rereads_little(problem, sample, decode)))
+    if (decodes || (!shares && rereads_little(problem, sample, decode)))
         return INT32_MAX;
     return prefill->streams ? 0 : one_tile;
 }
@@ -159,6 +196,9 @@ void gpu_choose_kernels(attnd_plan_t *plan, const gpu_problem_t *problem, gpu_pl
         schedule->costs[DECODE_KERNEL] = costs_of(plan, problem, &decode, shape);
         schedule->decode_q_len = choose_decode_q_len(plan, problem, &sample, &prefill, shape);
         sample.decode_q_len = schedule->decode_q_len;
+        /* Only the device knows whether a decode step shares, so it gets both kernels. */
+        schedule->sharing_decode_q_len =
+            schedule->decode_q_len == INT32_MAX && prefill.streams ? 0 : schedule->decode_q_len;
     }
     if (schedule->decode_q_len == 0)
         gpu->kernels[DECODE_KERNEL] = NULL;
@@ -166,11 +206,12 @@ void gpu_choose_kernels(attnd_plan_t *plan, const gpu_problem_t *problem, gpu_pl
     tile_shape_t *shape = &schedule->shapes[PREFILL_KERNEL];
     *shape = choose_shape(plan, problem, &sample, &prefill);
     if (prefill.clusters && prefill.workers > 1 && clusters_pay(plan, problem, &sample, shape)) {
-        shape->tokens *= 2;
+        *shape = doubled(*shape);
         prefill.workers /= 2;
     }
     schedule->costs[PREFILL_KERNEL] = costs_of(plan, problem, &prefill, shape);
-    if (gpu->kernels[DECODE_KERNEL] && schedule->decode_q_len == INT32_MAX) {
+    if (gpu->kernels[DECODE_KERNEL] && schedule->decode_q_len == INT32_MAX &&
+        !problem->finds_prefixes) {
         gpu->kernels[PREFILL_KERNEL] = NULL;
         plan->info.kernel = gpu->kernels[DECODE_KERNEL]->name;
     }

@@ -1,12 +1,15 @@
-/* Merges the partial results of tiles.h into o and lse. One warp takes a row at a time: first the
- * splits of its shared prefix, then its own, always in their order. */
+/* Merges the partial results of tiles.h into o and lse. One warp takes 128 columns of a row at a
+ * time: first the splits of its shared prefix, then its own, always in their order. */
 #include "kernels/attention/gpu.h"
 #include "kernels/attention/tiles.cuh"
 #include "kernels/device/cuda.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, BLOCKS_PER_SM = 8, LOADS_IN_FLIGHT = 8;
+constexpr int WARPS = 4, WARP_COLUMNS = 4 * 32;
+
+/* The loads that an SM's registers hold, for each lane of each warp of a block. */
+constexpr int SM_LOADS = 64;
 
 /* The partial results of one row. */
 struct row_splits {
@@ -26,6 +29,7 @@ struct row_splits {
 };
 
 /* Lane l reads the maximum and sum of every 32nd split, and each lane four columns of all. */
+template <int LOADS_IN_FLIGHT>
 __device__ __forceinline__ partial<4> merge_columns(const row_splits &splits, int column, int dim) {
     partial<4> merged;
     for (int first = 0; first < splits.count(); first += 32) {
@@ -56,51 +60,58 @@ __device__ __forceinline__ partial<4> merge_columns(const row_splits &splits, in
     return merged;
 }
 
+template <int LOADS_IN_FLIGHT>
 __device__ __forceinline__ void merge_row(const tile_args_t &args, const merge_t &merge, int token,
-                                          int head, float scale) {
+                                          int head, int first_column, float scale) {
     tile_t tile = {.q_start = merge.q_start, .num_tokens = merge.q_len, .slot = NO_SLOT};
     tile_row row(args, tile, token, head);
     int dim = args.attention.head_dim_v, floats = partial_floats(&args.attention);
     int64_t slot_floats = (int64_t)args.attention.num_q_heads * floats;
     row_splits splits = {merge, args.partials + token * slot_floats + head * floats, slot_floats};
-    for (int first = 0; first < dim; first += 4 * 32) {
-        int column = first + 4 * lane_id();
-        partial<4> merged = merge_columns(splits, min(column, dim - 4), dim);
-        float factor = row.finish(args, tile, merged.top, merged.sum, scale, column == 0);
-        if (column < dim)
-            write_values(args, row.o(args, tile) + column, merged, factor);
-    }
+    int column = first_column + 4 * lane_id();
+    partial<4> merged = merge_columns<LOADS_IN_FLIGHT>(splits, min(column, dim - 4), dim);
+    float factor = row.finish(args, tile, merged.top, merged.sum, scale, column == 0);
+    if (column < dim)
+        write_values(args, row.o(args, tile) + column, merged, factor);
 }
 
 /* The kernel before this one started it only once the table was complete. */
-__global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
+template <int LOADS_IN_FLIGHT>
+__global__ void __launch_bounds__(32 * WARPS, SM_LOADS / LOADS_IN_FLIGHT)
     merge_splits(const __grid_constant__ tile_args_t args, float scale) {
     const tile_table_t &table = args.table;
     uint32_t heads = args.attention.num_q_heads, rows = table.counts->num_merged * heads;
-    int first = 0, end = 0; /* the merged tokens that `merge` covers */
+    int b = 0, first = 0, end = 0; /* the sequence of `merge`, and its merged tokens */
     merge_t merge;
     allow_next_kernel();
     for (uint32_t row = blockIdx.x * WARPS + warp_index(); row < rows; row += gridDim.x * WARPS) {
         int token = row / heads;
         if (token >= end) {
-            int b = warp_search(table.first_merged, table.num_merges, token);
+            b = warp_search(table.first_merged, table.num_merges, token, b);
             merge = table.merges[b];
             first = table.first_merged[b];
             end = first + merge.q_len;
         }
         wait_for_previous_kernel();
-        merge_row(args, merge, token - first, row % heads, scale);
+        merge_row<LOADS_IN_FLIGHT>(args, merge, token - first, row % heads,
+                                   blockIdx.y * WARP_COLUMNS, scale);
     }
-    wait_for_previous_kernel();
+    outlast_previous_kernel();
 }
 
 } // namespace
 
 attnd_status_t merge_splits_launch(const attnd_device_t *device, const tile_args_t *args,
                                    int64_t max_tokens, void *stream) {
-    int64_t blocks = min64(ceil_div(max_tokens * args->attention.num_q_heads, WARPS),
-                           BLOCKS_PER_SM * device->num_units);
-    launch_shape shape = {dim3(blocks), 32 * WARPS, 0, 1, device->compute_capability >= 90};
+    int column_blocks = blocks_of(args->attention.head_dim_v, WARP_COLUMNS);
+    int64_t wanted = ceil_div(max_tokens * args->attention.num_q_heads, WARPS);
+    int64_t all_loads = SM_LOADS * device->num_units / column_blocks;
+    /* Few rows tend to have many splits. */
+    int loads = 16 * wanted <= all_loads ? 16 : 8;
+    int64_t blocks = min64(wanted, all_loads / loads);
+    launch_shape shape = {dim3(blocks, column_blocks), 32 * WARPS, 0, 1,
+                          device->compute_capability >= 90};
     float scale = score_scales(args->attention, args->tensors.k_scale).to_base_2;
-    return cuda_launch(merge_splits, shape, stream, *args, scale);
+    return cuda_launch(loads == 16 ? merge_splits<16> : merge_splits<8>, shape, stream, *args,
+                       scale);
 }

@@ -209,7 +209,7 @@ __device__ __forceinline__ void attend(const gathering_params &p, const tile_t &
     const tile_args_t &args = p.args;
     int key = tile.key_begin + warp * S::KEYS;
     kv_stream<S> stream = {
-        p, args.tensors.kv_indices + tile.kv_start, kv_head_of(args.attention, tile), tile.key_end,
+        p, args.tensors.kv_indices + tile.kv_start, kv_head_of(args, tile), tile.key_end,
         args.table.counts->evict_first[DECODE_KERNEL] ? l2_evict_first() : l2_evict_normal()};
     int pages[3] = {stream.page_of(key), stream.page_of(key + stride),
                     stream.page_of(key + 2 * stride)};
@@ -290,8 +290,7 @@ __global__ void __launch_bounds__(32 * S::WARPS, SM_WARPS / S::WARPS)
     paged_decode(const __grid_constant__ gathering_params p) {
     extern __shared__ __align__(1024) char rings[];
     __shared__ uint32_t tickets[S::WARPS];
-    follow_previous_kernel();
-    prefetch_table(p.args.table);
+    open_table(p.args);
     tile_counts_t *counts = p.args.table.counts;
     tile_range range(p.args, DECODE_KERNEL);
     int warps = min(counts->decode_warps, S::WARPS), shift = __ffs(warps) - 1;
@@ -299,9 +298,11 @@ __global__ void __launch_bounds__(32 * S::WARPS, SM_WARPS / S::WARPS)
     uint32_t at_once = min(gridDim.x * (S::WARPS >> shift), range.count);
     uint32_t index = blockIdx.x * at_once / gridDim.x + own;
     if (index >= (blockIdx.x + 1) * at_once / gridDim.x)
-        return;
-    while (index < range.count) {
-        tile_t tile = find_tile<PLANNING_KEYS>(p.args, range.first + index);
+        return outlast_previous_kernel();
+    for (int segment = 0; index < range.count;) {
+        tile_t tile = find_tile<PLANNING_KEYS>(p.args, range.first + index, segment);
+        if (index < at_once)
+            await_tensors(p.args);
         attend<S>(p, tile, way, warps, rings + warp * S::RING_BYTES);
         uint32_t ticket = range.count;
         if (range.count > at_once && way == 0 && lane_id() == 0)
@@ -361,7 +362,7 @@ tile_design_t design(const attnd_device_t *device, const gpu_problem_t *problem)
         .workers = resident_blocks(device, v->shared_bytes, SM_WARPS / v->warps) * v->warps /
                    DECODE_WORKER_WARPS,
         .step_us = (problem->kv_dtype == ATTND_FP8_E4M3 ? 0.15f : 0.3f) * (float)v->dim / 128,
-        .tile_us = 2.5f,
+        .tile_us = 3.75f,
         .clusters = false,
         .streams = true,
     };

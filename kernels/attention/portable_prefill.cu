@@ -172,7 +172,7 @@ __device__ __forceinline__ void attend(const gathering_params &p, const tile_t &
     typename S::v_tile v = {k.base + k.BYTES};
     int warp = warp_index(), first_row = warp * S::OWN_ROWS, key = tile.key_begin;
 
-    kv_source kv = {p, tile.kv_start, tile.key_end, kv_head_of(attention, tile), warp * WARP_KEYS};
+    kv_source kv = {p, tile.kv_start, tile.key_end, kv_head_of(p.args, tile), warp * WARP_KEYS};
     int page = kv.page_at(key);
     tile_row own(args, tile, first_row + lane_id() % S::OWN_ROWS);
     const void *own_q = own.exists ? own.q(args, tile) : nullptr;
@@ -222,8 +222,9 @@ __global__ void __launch_bounds__(32 * S::WARPS, 2)
     extern __shared__ __align__(1024) char shared[];
     allow_next_kernel();
     tile_range range(p.args, PREFILL_KERNEL);
+    int segment = 0;
     for (uint32_t i = blockIdx.x; i < range.count; i += gridDim.x) {
-        attend<S>(p, find_tile<S::KEYS>(p.args, range.first + i), shared_address(shared));
+        attend<S>(p, find_tile<S::KEYS>(p.args, range.first + i, segment), shared_address(shared));
         __syncwarp();
     }
 }

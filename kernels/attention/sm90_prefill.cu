@@ -27,7 +27,7 @@ static tile_design_t design(const attnd_device_t *device, const gpu_problem_t *p
             .columns = C::DIM_V,
             .workers = device->num_units,
             .step_us = flop / FLOP_PER_US * (fp8 ? FP8_SLOWDOWN : 1),
-            .tile_us = 1.5f,
+            .tile_us = 2.25f,
             .clusters = copies,
             .streams = copies && !fp8,
         };

@@ -34,12 +34,12 @@ struct group_worker {
 
     uint32_t q[C::Q_IN_REGISTERS ? C::DIM / 4 : 1];
     float scores[SCORES];
-    uint32_t weights[SCORES / 2];
+    uint32_t weights[SCORES / 2] = {};
     float output[C::DIM_V / 2];
     online_softmax softmax;
-    float unit[2] = {1, 1}; /* what 1 in a row of Q stands for */
-    float added[2];         /* the sums of `weights`, which the softmax does not have yet */
-    bool has_output;        /* false until a tile's first P V */
+    float unit[2] = {1, 1};  /* what 1 in a row of Q stands for */
+    float added[2];          /* the sums of `weights`, which the softmax does not have yet */
+    bool has_output = false; /* false until a tile's first P V */
 
     ring_cursor<C::K_STAGES> k_at; /* of the next Q K */
     ring_cursor<C::V_STAGES> v_at; /* of the next P V */
@@ -60,10 +60,10 @@ struct group_worker {
         if constexpr (C::Q_IN_REGISTERS) {
             if (!take_queries())
                 return;
-            release_rows();
-            first_step();
-            while (middle_steps(), take_queries())
+            shared.k_ring.wait_full(k_at);
+            do
                 crossing_step();
+            while (middle_steps(), take_queries());
             last_step();
         } else {
             while (take_queries()) {
@@ -159,17 +159,21 @@ struct group_worker {
         release_rows();
     }
 
-    /* The last step of one tile together with the first of the next. */
+    /* The last step of one tile together with the first of the next. A block's first tile takes
+     * this way too, and drops the P V: first_step's code would take longer to fetch. */
     __device__ __forceinline__ void crossing_step() {
+        bool closes = n > 0;
         multiply_both();
-        float factors[2];
-        close_tile(factors);
+        float factors[2] = {};
+        if (closes)
+            close_tile(factors);
         open_tile();
         finish_qk<1>();
         start_softmax();
-        finish_pv();
+        finish_pv(closes);
         weigh<0, SCORES>();
-        write_output(factors);
+        if (closes)
+            write_output(factors);
         release_rows();
         await_stages(v_at);
     }
@@ -308,8 +312,9 @@ struct group_worker {
 #pragma unroll
         for (int row = 0; row < 2; row++)
             visible_keys(p.args, tile, first_token() + token_in_group(row), begins[row], ends[row]);
+        /* The reduction stays unconditional: ptxas 13.0 can guard it with the wrong predicate. */
         plain_begin =
-            p.scales.capped() ? INT_MAX : __reduce_max_sync(ALL_LANES, max(begins[0], begins[1]));
+            __reduce_max_sync(ALL_LANES, p.scales.capped() ? INT_MAX : max(begins[0], begins[1]));
         plain_end = __reduce_min_sync(ALL_LANES, min(ends[0], ends[1])) - C::KEYS;
     }
 
@@ -437,11 +442,12 @@ struct group_worker {
         release_k();
     }
 
-    __device__ __forceinline__ void finish_pv() {
+    __device__ __forceinline__ void finish_pv(bool releases = true) {
         wgmma_wait<0>();
         wgmma_pin(output);
         trace.end(EVENT_GEMM_PV);
-        release_v();
+        if (releases)
+            release_v();
     }
 
     __device__ __forceinline__ void release_k() {

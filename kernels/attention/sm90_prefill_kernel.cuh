@@ -36,19 +36,18 @@ __global__ __launch_bounds__(C::THREADS, 1) void kernel(const __grid_constant__ 
         init_barriers(p, shared);
     if (warp == 1 && lane_id() < 4)
         tma_prefetch_map(&p.q + lane_id());
-    follow_previous_kernel();
-    prefetch_table(p.args.table);
-    cluster_sync();
+    cluster_arrive();
+    open_table(p.args);
+    cluster_wait();
 
+    /* A launch prefetches only 64 KiB of code. ptxas lays the groups' out first, which suits: it
+     * runs while memory is busy, when a miss costs the most. */
     recorder<Profile> trace(p.profile);
     if (warp < 4) {
         warpgroup_shrink_registers<OTHER_REGISTERS>();
-        recorder<false> untraced(p.profile);
-        if (warp == 0 && cluster_rank() == 0)
-            load_k_or_v<false>(p, shared, trace);
-        else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
-            load_k_or_v<true>(p, shared, untraced);
-        else if (warp >= 2)
+        if (warp < 2)
+            load_k_and_v(p, shared, trace, warp);
+        else
             load_q_and_store_o(p, shared, warp - 2);
     } else if (!C::FP8 || warp < 12) {
         warpgroup_grow_registers<WORKER_REGISTERS>();
@@ -58,6 +57,7 @@ __global__ __launch_bounds__(C::THREADS, 1) void kernel(const __grid_constant__ 
         widen_k_or_v(shared, warp - 12);
     }
     trace.close();
+    outlast_previous_kernel();
     /* A block's barriers must outlive the other block's last arrival. */
     if (p.blocks == 2)
         cluster_sync();

@@ -73,7 +73,7 @@ struct dense_copier {
     int key_end = 0, column = 0;
 
     __device__ __forceinline__ void start(const tile_t &tile) {
-        origin = uniform(kv_head_of(ring.p.args.attention, tile)) * ring.pool().head_stride +
+        origin = uniform(kv_head_of(ring.p.args, tile)) * ring.pool().head_stride +
                  uniform(tile.kv_start) * ring.pool().token_stride;
         key_end = uniform(tile.key_end);
         column = ring.first_column(tile);
@@ -105,7 +105,7 @@ struct page_copier {
     int next_page = 0, next_token = 0, next_count = 0; /* this lane's copy in the next step */
 
     __device__ __forceinline__ void start(const tile_t &tile) {
-        origin = kv_head_of(ring.p.args.attention, tile) * ring.pool().head_stride;
+        origin = kv_head_of(ring.p.args, tile) * ring.pool().head_stride;
         look_up(tile, tile.first_step + max(tile.num_steps - 1, 0));
     }
 
@@ -150,8 +150,7 @@ struct page_gatherer {
     int next_pages[ROUNDS] = {}; /* of rows lane, lane + 32, ... */
 
     __device__ __forceinline__ void start(const tile_t &tile) {
-        origin = kv_head_of(ring.p.args.attention, tile) * ring.pool().head_stride +
-                 ring.first_column(tile);
+        origin = kv_head_of(ring.p.args, tile) * ring.pool().head_stride + ring.first_column(tile);
         look_up(tile, tile.first_step + max(tile.num_steps - 1, 0));
     }
 
@@ -191,37 +190,49 @@ struct page_gatherer {
     }
 };
 
-/* Calls `use` with the loader that suits the pages. Dense KV is never FP8. */
-template <typename Ring, typename Use>
-__device__ __forceinline__ void with_loader(const Ring &ring, Use use) {
-    if (!Ring::FP8 && ring.p.args.page_size == 0)
-        use(dense_copier<Ring>{ring});
-    else if (ring.p.copy_rows >= MIN_TMA_ROWS)
-        use(page_copier<Ring>{ring});
-    else
-        use(page_gatherer<Ring>{ring});
+/* The groups always wait for one more K, so a step of zeros follows the last tile. */
+template <template <typename> class Loader, bool Values, typename C, typename Trace>
+__device__ __forceinline__ void load_tiles(const params &p, shared_storage<C> &shared,
+                                           Trace &trace) {
+    Loader<key_ring<C, Values, Trace>> loader{{p, shared, trace}};
+    for (uint32_t n = 0;; n++) {
+        const tile_t &tile = shared.await_tile(n);
+        int num_steps = uniform(tile.num_steps);
+        if (num_steps == 0 && (Values || n == 0))
+            return;
+        if (n == 0)
+            await_tensors(p.args);
+        loader.start(tile);
+        for (int i = max(num_steps - 1, 0); i >= 0; i--) {
+            if (!Values && i == min(num_steps - 1, CLAIM_STEPS))
+                warp_arrive(&shared.tile_wanted);
+            loader.load(tile, tile.first_step + i);
+        }
+        if (num_steps == 0)
+            return;
+    }
 }
 
-/* The groups always wait for one more K, so a step of zeros follows the last tile. */
-template <bool Values, typename C, typename Trace>
-__device__ __forceinline__ void load_k_or_v(const params &p, shared_storage<C> &shared,
-                                            Trace &trace) {
-    with_loader(key_ring<C, Values, Trace>{p, shared, trace}, [&](auto loader) {
-        for (uint32_t n = 0;; n++) {
-            const tile_t &tile = shared.await_tile(n);
-            int num_steps = uniform(tile.num_steps);
-            if (num_steps == 0 && (Values || n == 0))
-                return;
-            loader.start(tile);
-            for (int i = max(num_steps - 1, 0); i >= 0; i--) {
-                if (!Values && i == min(num_steps - 1, CLAIM_STEPS))
-                    warp_arrive(&shared.tile_wanted);
-                loader.load(tile, tile.first_step + i);
-            }
-            if (num_steps == 0)
-                return;
-        }
-    });
+template <template <typename> class Loader, typename C, typename Trace>
+__device__ __forceinline__ void load_with(const params &p, shared_storage<C> &shared, Trace &trace,
+                                          int warp) {
+    recorder<false> untraced(p.profile);
+    if (warp == 0 && cluster_rank() == 0)
+        load_tiles<Loader, false>(p, shared, trace);
+    else if (warp == 1 && (int)cluster_rank() == p.blocks - 1)
+        load_tiles<Loader, true>(p, shared, untraced);
+}
+
+/* Warps 0 and 1, with the loader that suits the pages. Dense KV is never FP8. */
+template <typename C, typename Trace>
+__device__ __forceinline__ void load_k_and_v(const params &p, shared_storage<C> &shared,
+                                             Trace &trace, int warp) {
+    if (p.copy_rows < MIN_TMA_ROWS)
+        load_with<page_gatherer>(p, shared, trace, warp);
+    else if (!C::FP8 && p.args.page_size == 0)
+        load_with<dense_copier>(p, shared, trace, warp);
+    else
+        load_with<page_copier>(p, shared, trace, warp);
 }
 
 } // namespace prefill

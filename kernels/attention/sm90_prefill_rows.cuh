@@ -31,8 +31,9 @@ struct tile_claims {
 
     const params &p;
     shared_storage<C> &shared;
-    bool more;      /* this is the claiming warp, and the last tile is not yet known */
-    uint32_t n = 0; /* the next tile to claim */
+    bool more;       /* this is the claiming warp, and the last tile is not yet known */
+    uint32_t n = 0;  /* the next tile to claim */
+    int segment = 0; /* of the one before */
 
     /* Waits for a barrier, and meanwhile claims the tiles that the loading of K asks for. */
     __device__ __forceinline__ void wait(mbarrier_t *barrier, uint32_t parity) {
@@ -58,7 +59,8 @@ struct tile_claims {
             index += atomicInc(&p.args.table.counts->tickets[PREFILL_KERNEL], count - 1);
         index = uniform(index);
         more = index < count;
-        tile_t tile = more ? find_tile<C::KEYS>(p.args, p.args.first_tile + index) : tile_t{};
+        tile_t tile =
+            more ? find_tile<C::KEYS>(p.args, p.args.first_tile + index, segment) : tile_t{};
         if (lane_id() == 0)
             publish_tile(p, shared, n, tile);
         __syncwarp();
@@ -151,21 +153,31 @@ __device__ __forceinline__ void load_q_and_store_o(const params &p, shared_stora
     constexpr uint32_t LAG = C::Q_IN_REGISTERS ? 1 : 0;
     row_buffer<C> buffer{p, shared, group};
     tile_claims<C> claims{p, shared, group == 0 && cluster_rank() == 0};
-    for (uint32_t n = 0;; n++) {
-        claims.wait(&shared.tile_full[n % TILE_SLOTS], n / TILE_SLOTS % 2);
-        const tile_t &tile = shared.tiles[n % TILE_SLOTS];
-        bool more = uniform(tile.num_steps) > 0;
-        if (more)
-            buffer.load_q(tile);
-        else if (LAG && n > 0)
-            warp_arrive(&shared.rows_full[group]);
-        else
-            return;
-        claims.wait(&shared.rows_done[group], n % 2);
-        if (n + 1 > LAG)
-            buffer.store_o(shared.tiles[(n - LAG) % TILE_SLOTS]);
-        if (!more)
-            return;
+    bool more = true;
+    /* One loop over both of a tile's waits, so that the code which claims tiles stands once. */
+#pragma unroll 1
+    for (uint32_t turn = 0;; turn++) {
+        uint32_t n = turn / 2;
+        bool loads = turn % 2 == 0;
+        claims.wait(loads ? &shared.tile_full[n % TILE_SLOTS] : &shared.rows_done[group],
+                    (loads ? n / TILE_SLOTS : n) % 2);
+        if (loads) {
+            const tile_t &tile = shared.tiles[n % TILE_SLOTS];
+            more = uniform(tile.num_steps) > 0;
+            if (more && n == 0)
+                await_tensors(p.args);
+            if (more)
+                buffer.load_q(tile);
+            else if (LAG && n > 0)
+                warp_arrive(&shared.rows_full[group]);
+            else
+                return;
+        } else {
+            if (n + 1 > LAG)
+                buffer.store_o(shared.tiles[(n - LAG) % TILE_SLOTS]);
+            if (!more)
+                return;
+        }
     }
 }
 

@@ -21,11 +21,17 @@ struct gathering_params {
     }
 };
 
-/* Whole warp. The place of the last of `count` sorted values that is at most `wanted`, or 0. Each
- * round trip to memory tries 256 of them. */
-__device__ __forceinline__ int warp_search(const int32_t *values, int count, int wanted) {
+/* Whole warp. The place of the last of `count` sorted values that is at most `wanted`, as the one
+ * at `first` is. It tends to be near there. Otherwise each round trip to memory tries 256 of them.
+ */
+__device__ __forceinline__ int warp_search(const int32_t *values, int count, int wanted,
+                                           int first) {
     constexpr int TRIES = 8;
-    int first = 0;
+    count -= first;
+    uint32_t near =
+        __ballot_sync(ALL_LANES, lane_id() < count && values[first + lane_id()] <= wanted);
+    if (near != ALL_LANES)
+        return first + __popc(near) - 1;
 #pragma unroll 1
     while (count > 1) {
         int stride = blocks_of(count, 32 * TRIES), below = 0;
@@ -41,11 +47,28 @@ __device__ __forceinline__ int warp_search(const int32_t *values, int count, int
     return first;
 }
 
-/* All threads. Asks for the start of the table at once, since its parts are read one by one. */
-__device__ __forceinline__ void prefetch_table(const tile_table_t &table) {
-    const char *line = (const char *)table.counts + 128 * threadIdx.x;
-    if (line < (const char *)(table.segments + table.num_segments))
+/* All threads, before they read the table. Its start is asked for at once, since its parts are read
+ * one by one. */
+__device__ __forceinline__ void open_table(const tile_args_t &args) {
+    if (!args.table_is_ready)
+        wait_for_previous_kernel();
+    allow_next_kernel();
+    const char *line = (const char *)args.table.counts + 128 * threadIdx.x;
+    if (line < (const char *)args.table.prefix_tokens)
         prefetch_l1(line);
+}
+
+/* Each warp that loads, between finding its first tile and touching a tensor. */
+__device__ __forceinline__ void await_tensors(const tile_args_t &args) {
+    if (args.table_is_ready)
+        wait_for_previous_kernel();
+}
+
+/* A kernel must not end before the one before it. One block sees to that, so that those with no
+ * work can make room for the next kernel's. */
+__device__ __forceinline__ void outlast_previous_kernel() {
+    if (blockIdx.x == 0)
+        wait_for_previous_kernel();
 }
 
 /* The numbers of the tiles that a launch runs. */
@@ -68,15 +91,18 @@ __device__ __forceinline__ void narrow_keys(const tile_tensors_t &t, int token, 
         end = min(end - 1, max(t.kv_last[token], -1)) + 1;
 }
 
-/* Whole warp. Tile number `index`, for a kernel whose steps have KEYS keys. */
+/* Whole warp. Tile number `index`, for a kernel whose steps have KEYS keys. `at` is the segment of
+ * an earlier tile, or 0, and becomes this one's. */
 template <int KEYS>
-__device__ __forceinline__ tile_t find_tile(const tile_args_t &args, int index) {
-    int at = warp_search(args.table.first_tiles, args.table.num_segments, index), split;
+__device__ __forceinline__ tile_t find_tile(const tile_args_t &args, int index, int &at) {
+    at = warp_search(args.table.first_tiles, args.table.num_segments, index, at);
+    int split;
     segment_t segment = args.table.segments[at];
     tile_t tile = tile_of_rank(&args.attention, &args.shape, &segment,
                                index - args.table.first_tiles[at], &split);
     if (args.tensors.kv_first || args.tensors.kv_last) {
         int least = INT32_MAX, most = 0;
+#pragma unroll 1
         for (int token = lane_id(); token < tile.num_tokens; token += 32) {
             int begin = tile.key_begin, end = tile.key_end;
             narrow_keys(args.tensors, tile.q_start + token, begin, end);
@@ -99,8 +125,8 @@ __device__ __forceinline__ void visible_keys(const tile_args_t &args, const tile
     narrow_keys(args.tensors, tile.q_start + token, begin, end);
 }
 
-__device__ __forceinline__ int kv_head_of(const attnd_attention_t &attention, const tile_t &tile) {
-    return (uint32_t)tile.head / ((uint32_t)attention.num_q_heads / attention.num_kv_heads);
+__device__ __forceinline__ int kv_head_of(const tile_args_t &args, const tile_t &tile) {
+    return divide(tile.head, args.shape.by_group);
 }
 
 __device__ __forceinline__ int token_of_row(const tile_shape_t &shape, int row) {

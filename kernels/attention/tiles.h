@@ -19,6 +19,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
+#include "kernels/plan/divisor.h"
 
 BEGIN_C
 
@@ -34,7 +35,7 @@ HOST_DEVICE int32_t partial_floats(const attnd_attention_t *attention) {
 
 /* ---- The table ---- */
 
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     int32_t q_start, q_len; /* of a shared prefix, q_start is a place in `prefix_tokens` */
     int32_t kv_start;       /* a row of dense KV, or a place in kv_indices */
     int32_t first_key;      /* the keys before it are a shared prefix; a multiple of a step */
@@ -48,7 +49,7 @@ typedef struct {
 } segment_t;
 
 /* Where one sequence's partial results lie. */
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     int32_t q_start, q_len;
     int32_t slot, splits;
     int32_t prefix_slot, prefix_splits, prefix_q_len;
@@ -84,6 +85,8 @@ typedef struct {
     int32_t head_blocks;   /* the tiles that cover a token's heads, */
     int32_t column_blocks; /* and a row's columns: 1 or 2 */
     int32_t l2_keys;       /* of one KV head, that L2 keeps for other tiles */
+    divisor_t by_tokens, by_keys;
+    divisor_t by_width, by_group; /* head_blocks x column_blocks; the query heads of a KV head */
 } tile_shape_t;
 
 typedef struct {
@@ -113,8 +116,13 @@ HOST_DEVICE int32_t blocks_of(int32_t count, int32_t size) {
     return (int32_t)(((uint32_t)count + (uint32_t)size - 1) / (uint32_t)size);
 }
 
+/* The tiles that cover some tokens, for each block of heads and columns. */
+HOST_DEVICE int32_t depth_of(int32_t tokens, const tile_shape_t *shape) {
+    return tokens > 0 ? divide(tokens - 1, shape->by_tokens) + 1 : 0;
+}
+
 HOST_DEVICE int32_t tiles_of(const segment_t *segment, const tile_shape_t *shape) {
-    return blocks_of(segment->q_len, shape->tokens) * shape->head_blocks * shape->column_blocks;
+    return depth_of(segment->q_len, shape) * shape->head_blocks * shape->column_blocks;
 }
 
 /* The tokens of `segment` from its token `token` on, against all the keys that they see. */
@@ -155,12 +163,14 @@ HOST_DEVICE tile_t tile_of_rank(const attnd_attention_t *attention, const tile_s
     uint32_t depth = (uint32_t)segment->depth, splits = (uint32_t)segment->splits;
     uint32_t first = 0, width = (uint32_t)(shape->head_blocks * shape->column_blocks);
     uint32_t section = (uint32_t)segment->section;
+    uint32_t down = (uint32_t)divide((int32_t)rank, shape->by_width);
     if (section < width) {
         first = rank / (depth * splits * section) * section;
         rank -= first * depth * splits;
         width = (uint32_t)min32((int32_t)(width - first), (int32_t)section);
+        down = rank / width;
     }
-    uint32_t across = first + rank % width, down = rank / width;
+    uint32_t across = first + rank - down * width;
     uint32_t row = splits > 1 ? down / splits : down, halves = (uint32_t)shape->column_blocks - 1;
     tile_t tile = tile_at(attention, shape, segment, (int32_t)(depth - 1 - row) * shape->tokens);
     tile.head = (int32_t)(across >> halves) * shape->heads;
@@ -191,6 +201,7 @@ typedef struct {
     tile_shape_t shape;
     int32_t first_tile, end_tile; /* end_tile is INT32_MAX if only the table knows */
     tile_table_t table;
+    bool table_is_ready; /* tiles may be found while the kernel before still runs */
     float *partials;
     tile_tensors_t tensors;
 } tile_args_t;

@@ -5,15 +5,22 @@
 #include "core/util.h"
 
 #ifdef __CUDA_ARCH__
+#include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/math.cuh"
 #define THREADS_RANK ((int32_t)threadIdx.x)
 #define THREADS_COUNT ((int32_t)blockDim.x)
 #define THREADS_LANES 32
+#define THREADS_LANE ((int32_t)(threadIdx.x % 32))
+#define THREADS_WARP (warp_index() & 31)
+#define THREADS_WARPS ((int32_t)(blockDim.x / 32))
 #define THREADS_FOR _Pragma("unroll 1") for
 #else
 #define THREADS_RANK 0
 #define THREADS_COUNT 1
 #define THREADS_LANES 1
+#define THREADS_LANE 0
+#define THREADS_WARP 0
+#define THREADS_WARPS 1
 #define THREADS_FOR for
 #endif
 
@@ -22,10 +29,11 @@
 #define FOR_EACH_THREAD(i, count)                                                                  \
     THREADS_FOR (int32_t i = THREADS_RANK; i < (count); i += THREADS_COUNT)
 #define FOR_EACH_WARP(i, count)                                                                    \
-    THREADS_FOR (int32_t i = THREADS_RANK / THREADS_LANES; i < (count);                            \
-                 i += THREADS_COUNT / THREADS_LANES)
+    THREADS_FOR (int32_t i = THREADS_WARP; i < (count); i += THREADS_WARPS)
+#define FOR_EACH_WARP_FROM_LAST(i, count) /* beside a loop that keeps only the first ones busy */  \
+    THREADS_FOR (int32_t i = THREADS_WARPS - 1 - THREADS_WARP; i < (count); i += THREADS_WARPS)
 #define FOR_EACH_LANE(i, count)                                                                    \
-    THREADS_FOR (int32_t i = THREADS_RANK % THREADS_LANES; i < (count); i += THREADS_LANES)
+    THREADS_FOR (int32_t i = THREADS_LANE; i < (count); i += THREADS_LANES)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 #ifdef __CUDA_ARCH__
@@ -50,8 +58,12 @@ static __device__ __forceinline__ void threads_max(int32_t *to, int32_t x) {
     atomicMax(to, x);
 }
 
-static __device__ __forceinline__ float lanes_add(float x) {
-    return lanes_sum<1, 16>(x);
+static __device__ __forceinline__ float rough_quotient(float x, float y) {
+    return x * fast_reciprocal(y);
+}
+
+static __device__ __forceinline__ int32_t lanes_add(int32_t x) {
+    return __reduce_add_sync(ALL_LANES, x);
 }
 
 static __device__ __forceinline__ int32_t lanes_count(int32_t x, int32_t *total) {
@@ -63,27 +75,6 @@ static __device__ __forceinline__ int32_t lanes_count(int32_t x, int32_t *total)
 static __device__ __forceinline__ int lanes_argmin(const float *values, int count) {
     uint32_t bits = lane_id() < count ? __float_as_uint(values[lane_id()]) : ~0u;
     return __ffs(__ballot_sync(ALL_LANES, bits == __reduce_min_sync(ALL_LANES, bits))) - 1;
-}
-
-static __device__ __forceinline__ void threads_exclusive_sums(int32_t *values, int32_t count) {
-    __shared__ uint32_t warp_sums[32];
-    int each = (count + THREADS_COUNT - 1) / THREADS_COUNT, warp = THREADS_RANK / 32;
-    int first = min(THREADS_RANK * each, count), end = min(first + each, count);
-    uint32_t own = 0;
-    THREADS_FOR (int i = first; i < end; i++)
-        own += values[i];
-    uint32_t upto = warp_inclusive_sum(own);
-    if (lane_id() == 31)
-        warp_sums[warp] = upto;
-    __syncthreads();
-    uint32_t sum =
-        upto - own + __reduce_add_sync(ALL_LANES, lane_id() < warp ? warp_sums[lane_id()] : 0);
-    THREADS_FOR (int i = first; i < end; i++) {
-        uint32_t value = values[i];
-        values[i] = sum;
-        sum += value;
-    }
-    __syncthreads();
 }
 
 #else
@@ -112,8 +103,13 @@ static inline void threads_max(int32_t *to, int32_t x) {
     *to = x > *to ? x : *to;
 }
 
+/* To within a few units in the last place. */
+static inline float rough_quotient(float x, float y) {
+    return x / y;
+}
+
 /* Whole warp. The sum over its lanes. */
-static inline float lanes_add(float x) {
+static inline int32_t lanes_add(int32_t x) {
     return x;
 }
 
@@ -129,13 +125,6 @@ static inline int lanes_argmin(const float *values, int count) {
     for (int i = 1; i < count; i++)
         best = values[i] < values[best] ? i : best;
     return best;
-}
-
-/* All threads. Replaces each value by the sum of those before it, and ends with a barrier. */
-static inline void threads_exclusive_sums(int32_t *values, int32_t count) {
-    int32_t sum = 0;
-    for (int32_t i = 0; i < count; i++)
-        values[i] = threads_add(&sum, values[i]);
 }
 
 #endif

@@ -1,23 +1,20 @@
-/* Division by a number that is known before the launch, such as a page size, in three instructions.
- */
+/* plan/divisor.h for kernels, with remainders. */
 #pragma once
 
-#include <stdint.h>
+#include "kernels/plan/divisor.h"
 
 /* Exact for dividends below 2^31. A divisor of 0 stands for one endless page. */
 struct divider {
-    uint32_t divisor = 1, reciprocal = 1, shift = 0;
+    uint32_t divisor = 1;
+    divisor_t by = {1, 0};
 
     divider() = default;
 
-    explicit divider(uint32_t by) : divisor(by) {
-        while (shift < 31 && (by == 0 || 1u << shift < by))
-            shift++;
-        reciprocal = by ? (uint32_t)((1ull << (32 + shift)) / by + 1) : 0;
+    explicit divider(uint32_t divisor) : divisor(divisor), by(divisor_of(divisor)) {
     }
 
     __device__ __forceinline__ uint32_t quotient(uint32_t n) const {
-        return (__umulhi(n, reciprocal) + n) >> shift;
+        return divide(n, by);
     }
 
     __device__ __forceinline__ uint32_t remainder(uint32_t n) const {

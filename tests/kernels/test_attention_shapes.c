@@ -262,6 +262,75 @@ TEST(a_captured_run_serves_any_lengths_within_its_bounds) {
     }
 }
 
+/* Sequences of `q_len` tokens with lengths on the device, which are searched for a prefix. */
+static prefill_case_t device_step(int32_t count, int32_t q_len, int32_t shared, int32_t longest) {
+    int32_t *q_lens = integers(count), *kv_lens = integers(count);
+    attnd_shared_prefix_t *prefix;
+    CHECK_OK(FIXTURE_ARRAY(test_fixture, prefix, count));
+    for (int32_t b = 0; b < count; b++) {
+        q_lens[b] = q_len;
+        kv_lens[b] = shared + test_between(q_len, longest);
+        prefix[b] = (attnd_shared_prefix_t){shared ? 0 : -1, shared};
+    }
+    return (prefill_case_t){{ATTND_BF16, 8, 2, 128, 128, .causal = true},
+                            count,
+                            q_lens,
+                            kv_lens,
+                            16,
+                            .with_lse = true,
+                            .bounds = {count * q_len, shared + longest},
+                            .shared_prefix = prefix};
+}
+
+/* Past about 500 sequences a thread plans several, and past 2,500 they overflow shared memory. */
+TEST(the_device_plans_batches_of_any_size) {
+    static const int32_t counts[] = {31, 32, 33, 64, 577, 3000};
+    for (size_t i = 0; i < 2 * (test_large() ? COUNT_OF(counts) : 3); i++) {
+        prefill_case_t c = device_step(counts[i / 2], TEST_ONE_OF(1, 3), 0, i < 8 ? 700 : 40);
+        c.shared_prefix = i % 2 ? c.shared_prefix : NULL;
+        test_case("%d sequences, searched %d", c.batch_size, (int)(i % 2));
+        CHECK_OK(prefill_case_make(test_fixture, &c));
+        plan(&c, (attnd_plan_options_t){0});
+        run_in_slices(&c);
+        verify(&c);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+/* The second layer reuses the first's table, and takes its output for queries. */
+static attnd_status_t run_chained_layers(void *context, void *stream) {
+    (void)stream;
+    const prefill_case_t *layers = context;
+    test_fixture->launch.reuse_table = false;
+    TRY(prefill_case_run(test_fixture, &layers[0]));
+    test_fixture->launch.reuse_table = true;
+    return prefill_case_run(test_fixture, &layers[1]);
+}
+
+/* With a table that is ready, a kernel starts early. It would find poison if it read too soon. */
+TEST(a_layer_that_reuses_the_table_waits_for_its_queries) {
+    for (int i = 0; i < (test_large() ? 16 : 6); i++) {
+        int32_t q_len = i % 2 ? 40 : 1, shared = i % 3 == 0 ? test_large() ? 4096 : 256 : 0;
+        prefill_case_t layers[2] = {device_step(i % 2 ? 3 : 24, q_len, shared, i < 8 ? 300 : 3000)};
+        prefill_case_t *c = &layers[0];
+        c->shared_prefix = i % 3 < 2 ? c->shared_prefix : NULL;
+        c->fp8 = i % 8 >= 6;
+        test_case("case %d", i);
+        CHECK_OK(prefill_case_make(test_fixture, c));
+        plan(c, (attnd_plan_options_t){0});
+        layers[1] = set_outputs_aside(c);
+        layers[1].q = c->o;
+        graph_t *graph;
+        void *stream = test_fixture->launch.stream;
+        CHECK_OK(graph_capture(test_fixture->device, run_chained_layers, layers, stream, &graph));
+        CHECK_OK(graph_launch(test_fixture->device, graph, stream));
+        CHECK_OK(buffer_fetch(&layers[1].q));
+        verify(&layers[1]);
+        graph_destroy(test_fixture->device, graph);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
 static void fill(buffer_t *buffer, int64_t first, int64_t count, float value) {
     CHECK_OK(buffer_fetch(buffer));
     for (int64_t i = first; i < first + count; i++)

@@ -334,6 +334,47 @@ TEST(an_odd_group_is_packed_only_for_short_chunks) {
     }
 }
 
+/* ---- Lengths on the device ---- */
+
+static const gpu_plan_t *plan_from_bounds(batch_t *b, int32_t batch_size, attnd_bounds_t bounds) {
+    b->problem.lengths = (attnd_lengths_t){0};
+    b->problem.batch_size = batch_size;
+    b->problem.bounds = bounds;
+    plan(b);
+    return PLAN_STATE(b->plan, gpu_plan_t);
+}
+
+TEST(only_bounds_that_allow_long_tiles_launch_the_merge) {
+    batch_t b;
+    start(&b, 32, 8, true);
+    CHECK_EQ(plan_from_bounds(&b, 4, (attnd_bounds_t){4096, 1024})->counts.num_merged, 0);
+    CHECK_EQ(plan_from_bounds(&b, 4, (attnd_bounds_t){4, 100})->counts.num_merged, 0);
+    CHECK(plan_from_bounds(&b, 4, (attnd_bounds_t){4096, 32768})->counts.num_merged > 0);
+    CHECK(plan_from_bounds(&b, 4, (attnd_bounds_t){4, 1024})->counts.num_merged > 0);
+    attnd_plan_destroy(b.plan);
+}
+
+TEST(a_decode_step_that_may_share_leaves_its_kernel_to_the_device) {
+    batch_t b;
+    start(&b, 32, 8, true);
+    b.problem.finds_prefixes = true;
+    const gpu_plan_t *gpu = plan_from_bounds(&b, 64, (attnd_bounds_t){64, 32768});
+    CHECK(gpu->kernels[PREFILL_KERNEL] && gpu->kernels[DECODE_KERNEL]);
+    CHECK(gpu->schedule.decode_q_len > 0);
+    CHECK_EQ(gpu->schedule.sharing_decode_q_len, 0);
+    attnd_plan_destroy(b.plan);
+}
+
+TEST(divisors_are_exact) {
+    for (int round = 0; round < 20000; round++) {
+        int32_t by = between(1, 1 << between(0, 30)), n = between(0, INT32_MAX), cut = n - n % by;
+        divisor_t divisor = divisor_of((uint32_t)by);
+        CHECK_EQ(divide(n, divisor), n / by);
+        CHECK_EQ(divide(cut, divisor), n / by);
+        CHECK_EQ(divide(max32(cut - 1, 0), divisor), max32(n / by - 1, 0));
+    }
+}
+
 /* ---- Memory ---- */
 
 TEST(a_replayable_plan_keeps_its_sizes_whatever_the_lengths) {
