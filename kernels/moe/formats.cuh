@@ -78,7 +78,10 @@ struct mxfp4_weights {
 
     /* Tells whether any scale is above 2, so that `finish` has work. */
     __device__ __forceinline__ bool keep_scales(const moe_gemm_t &, uint2 bytes) {
-        uint32_t own = __byte_perm(bytes.x, bytes.y, threadIdx.x & 2 ? 0x7531 : 0x6420);
+        return keep_own_scales(__byte_perm(bytes.x, bytes.y, threadIdx.x & 2 ? 0x7531 : 0x6420));
+    }
+
+    __device__ __forceinline__ bool keep_own_scales(uint32_t own) {
         uint32_t above = own & 0x7F7F7F7F & (own >> 7 & 0x01010101) * 0x7F;
         exponents = own - above + 0x7E7E7E7E;
         excesses = above + 0x7F7F7F7F;
@@ -86,7 +89,10 @@ struct mxfp4_weights {
     }
 
     __device__ __forceinline__ void load(uint32_t address, uint32_t step) {
-        uint2 two = load_shared_8(address);
+        take(load_shared_8(address), step);
+    }
+
+    __device__ __forceinline__ void take(uint2 two, uint32_t step) {
         codes[0] = two.x, codes[1] = two.y;
         scale = power_of_two(exponents, step);
     }
@@ -122,6 +128,13 @@ struct mxfp4_weights {
         return a;
     }
 };
+
+template <typename Format>
+__device__ __forceinline__ const char *scales_of_row(const moe_gemm_t &g, int expert, int row) {
+    constexpr int SHARING_ROWS = Format::FORMAT == ATTND_WEIGHTS_MXFP4 ? 1 : GEMM_SCALE_BLOCK;
+    return g.w_scales +
+           ((int64_t)expert * g.scale_rows + max(row, 0) / SHARING_ROWS) * g.scale_row_bytes;
+}
 
 /* Returns call(Format()) for the format of a GEMM with 16-bit activations. */
 template <typename Call>

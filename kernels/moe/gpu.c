@@ -18,6 +18,7 @@ typedef struct {
 } input_t;
 
 typedef struct {
+    bool uses_gemv;    /* then only activations_at is used */
     bool has_fp8_rows; /* only Hopper multiplies them */
     bool gathers;      /* the gated GEMM does; otherwise each token is first copied to its rows */
     int32_t tile_tokens;
@@ -55,6 +56,22 @@ static int32_t activations_width(const attnd_moe_problem_t *p) {
 }
 
 /* ---- Planning ---- */
+
+/* Matrix-vector products spare the routing and the sum, but read an expert once for every slot.
+ * They pay while the reads that repeat under uniform routing take less than those launches. */
+static bool choose_gemv(const attnd_plan_t *plan) {
+    enum { MOST_TOKENS = 8, MOST_SLOTS = 128, SPARED_US = 8 };
+    const attnd_moe_problem_t *p = &plan->problem.moe;
+    double slots = (double)count_slots(p), experts = p->num_experts, expert_bytes = 0;
+    if (p->num_tokens > MOST_TOKENS || slots > MOST_SLOTS)
+        return false;
+    for (int gemm = 0; gemm < NUM_GEMMS; gemm++)
+        expert_bytes += (double)(weight_rows(p, gemm) * weight_row_bytes(p, gemm));
+    double expert_us = gemm_rough_us(plan->device, 0, expert_bytes);
+    double touched = experts * (1 - pow(1 - fmin(p->top_k / experts, 1), p->num_tokens));
+    bool is_sliced = plan->options.slice_us > 0 && slots * expert_us > plan->options.slice_us;
+    return !is_sliced && (slots - touched) * expert_us < SPARED_US;
+}
 
 /* One tile should hold nearly any expert's rows if routing is uniform. A tile costs only what its
  * rows need, but a larger limit leaves room for fewer stages. */
@@ -120,6 +137,14 @@ static attnd_status_t plan_layer(attnd_plan_t *plan) {
     const attnd_moe_problem_t *p = &plan->problem.moe;
     layer_t *layer = PLAN_STATE(plan, layer_t);
     int64_t slots = count_slots(p);
+    layer->uses_gemv = choose_gemv(plan);
+    if (layer->uses_gemv) {
+        plan->info.kernel =
+            plan->device->family == FAMILY_SM90 ? "sm90_moe_gemv" : "portable_moe_gemv";
+        layer->activations_at =
+            plan_workspace_add(plan, (size_t)(slots * p->intermediate_size) * sizeof(uint16_t));
+        return ATTND_OK;
+    }
     layer->has_fp8_rows = p->quantize_activations && plan->device->family == FAMILY_SM90;
     layer->tile_tokens = slots ? choose_tile_tokens(plan, layer) : MOE_SUBTILE;
     layer->most_strips = min64(slots, p->num_experts + slots / layer->tile_tokens);
@@ -189,35 +214,40 @@ static void describe_scales(moe_gemm_t *g) {
     }
 }
 
-static moe_gemm_t describe_gemm(const run_t *run, int gemm, const moe_conversion_t *x) {
-    const moe_routing_t *r = &run->routing;
-    const attnd_moe_problem_t *p = &r->problem;
-    const attnd_moe_tensors_t *t = &r->tensors;
-    const layer_t *layer = run->layer;
+static moe_gemm_t describe_weights(const attnd_moe_problem_t *p, const attnd_moe_tensors_t *t,
+                                   int gemm) {
     bool gated = gemm == GATE_UP;
     moe_gemm_t g = {
         .problem = *p,
         .gated = gated,
         .n = weight_rows(p, gemm),
         .k = depth(p, gemm),
-        .x = x->to,
-        .x_scales = x->scales,
-        .token_of_row = gated && layer->gathers ? r->token_of_row : NULL,
-        .x_row_bytes = (uint32_t)x->padded_width * (x->scales ? 1 : 2),
         .w = gated ? t->w_gate_up : t->w_down,
         .w_scales = gated ? t->w_gate_up_scale : t->w_down_scale,
         .w_row_bytes = (uint32_t)weight_row_bytes(p, gemm),
         .bias = gated ? t->b_gate_up : t->b_down,
-        .y = (uint16_t *)(run->workspace + (gated ? layer->activations_at : layer->outputs_at)),
-        .y_width = gated ? activations_width(p) : p->hidden_size,
-        .strips = r->strips,
-        .num_strips = r->num_strips,
-        .tile_counter = r->counters + p->num_experts + 1 + gemm,
-        .tile_tokens = (uint32_t)layer->tile_tokens,
-        .columns = (uint32_t)count_columns(p, gemm),
-        .most_tiles = (uint32_t)(layer->most_strips * count_columns(p, gemm)),
     };
     describe_scales(&g);
+    return g;
+}
+
+static moe_gemm_t describe_gemm(const run_t *run, int gemm, const moe_conversion_t *x) {
+    const moe_routing_t *r = &run->routing;
+    const attnd_moe_problem_t *p = &r->problem;
+    const layer_t *layer = run->layer;
+    moe_gemm_t g = describe_weights(p, &r->tensors, gemm);
+    g.x = x->to;
+    g.x_scales = x->scales;
+    g.token_of_row = g.gated && layer->gathers ? r->token_of_row : NULL;
+    g.x_row_bytes = (uint32_t)x->padded_width * (x->scales ? 1 : 2);
+    g.y = (uint16_t *)(run->workspace + (g.gated ? layer->activations_at : layer->outputs_at));
+    g.y_width = g.gated ? activations_width(p) : p->hidden_size;
+    g.strips = r->strips;
+    g.num_strips = r->num_strips;
+    g.tile_counter = r->counters + p->num_experts + 1 + gemm;
+    g.tile_tokens = (uint32_t)layer->tile_tokens;
+    g.columns = (uint32_t)count_columns(p, gemm);
+    g.most_tiles = (uint32_t)(layer->most_strips * count_columns(p, gemm));
     return g;
 }
 
@@ -242,10 +272,26 @@ static attnd_status_t run_gemm(const run_t *run, int gemm, int32_t slice, int32_
     return is_last ? moe_combine(&run->routing, run->stream) : ATTND_OK;
 }
 
+static attnd_status_t run_gemvs(const attnd_plan_t *plan, const attnd_moe_tensors_t *tensors,
+                                void *activations, void *stream) {
+    const attnd_moe_problem_t *p = &plan->problem.moe;
+    for (int gemm = 0; gemm < NUM_GEMMS; gemm++) {
+        moe_gemm_t g = describe_weights(p, tensors, gemm);
+        g.x = g.gated ? tensors->x : activations;
+        g.x_row_bytes = (uint32_t)g.k * sizeof(uint16_t);
+        g.y = g.gated ? activations : tensors->y;
+        g.y_width = g.gated ? p->intermediate_size : p->hidden_size;
+        TRY(moe_gemv(plan->device, &g, tensors, stream));
+    }
+    return ATTND_OK;
+}
+
 static attnd_status_t run_layer(const attnd_plan_t *plan, const void *tensors,
                                 const attnd_launch_t *launch) {
     const layer_t *layer = PLAN_STATE(plan, const layer_t);
     char *workspace = launch->workspace;
+    if (layer->uses_gemv)
+        return run_gemvs(plan, tensors, workspace + layer->activations_at, launch->stream);
     moe_routing_t routing = {
         .problem = plan->problem.moe,
         .tensors = *(const attnd_moe_tensors_t *)tensors,

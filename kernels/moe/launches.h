@@ -16,7 +16,7 @@ enum {
     MOE_SUBTILE = 32,       /* tokens */
     MOE_BAND_STRIPS = 8,    /* the strips of a band run side by side, and share weights in L2 */
     MOE_NARROW_TOKENS = 32, /* Hopper runs two blocks on each SM if tiles have no more */
-    MOE_WIDE_TOKENS = 256,
+    MOE_WIDE_TOKENS = 288,
     MOE_WIDE_FP8_TOKENS = 160,
     MOE_PORTABLE_TOKENS = 128,
 };
@@ -102,5 +102,10 @@ typedef struct {
 
 attnd_status_t moe_sm90_gemm(const attnd_device_t *device, const moe_gemm_t *gemm, void *stream);
 attnd_status_t moe_portable_gemm(const moe_gemm_t *gemm, bool overlaps, void *stream);
+
+/* Takes x and y in the order of the slots, with no strips. Unless `gated`, y is the weighted sum of
+ * each token's slots. */
+attnd_status_t moe_gemv(const attnd_device_t *device, const moe_gemm_t *gemm,
+                        const attnd_moe_tensors_t *tensors, void *stream);
 
 END_C

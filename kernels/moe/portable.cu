@@ -60,7 +60,7 @@ class loader {
     static constexpr int CHUNKS = Format::STEP_BYTES / 16;
 
     const moe_gemm_t &g;
-    token_gatherer<MOE_PORTABLE_TOKENS> tokens;
+    token_gatherer<MOE_PORTABLE_TOKENS, 8> tokens;
     scale_copier<Format> scales;
     const char *weights;
     int rows[CHUNKS];

@@ -1,38 +1,25 @@
 /* The kernels round the GEMMs of a mixture-of-experts layer; launches.h has the terms. */
 #include "kernels/device/cuda.cuh"
-#include "kernels/moe/launches.h"
+#include "kernels/moe/activations.cuh"
 #include "kernels/ptx/barrier.cuh"
-#include "kernels/ptx/math.cuh"
 
 namespace {
 
-constexpr int THREADS = 256, CHUNK = 8; /* a thread moves 16 bytes of a 16-bit row */
+constexpr int THREADS = 256; /* each moves a chunk of a row */
 constexpr int THREAD_SLOTS = 4, BLOCK_SLOTS = THREADS * THREAD_SLOTS, SHARED_EXPERTS = 1024;
 
 /* ---- Converting rows ---- */
 
-constexpr int LANES = GEMM_SCALE_BLOCK / CHUNK; /* that share a scale */
-
 /* Gives the codes and their scale, and replaces the values by what those stand for. */
 template <typename T>
-__device__ __forceinline__ void quantize(uint32_t (&pairs)[CHUNK / 2], uint32_t (&codes)[2],
-                                         float &scale) {
-    float values[CHUNK], largest = 0;
-#pragma unroll
-    for (int i = 0; i < CHUNK; i += 2) {
-        float2 pair = unpack_pair<T>(pairs[i / 2]);
-        values[i] = pair.x, values[i + 1] = pair.y;
-        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    }
-    scale = moe_activation_scale(lanes_max<1, LANES / 2>(largest));
-    float factor = 1 / scale;
-#pragma unroll
-    for (int i = 0; i < CHUNK; i += 4)
-        codes[i / 4] = pack_fp8x4(values[i] * factor, values[i + 1] * factor,
-                                  values[i + 2] * factor, values[i + 3] * factor);
+__device__ __forceinline__ void quantize(uint32_t (&pairs)[CHUNK / 2], uint2 &codes, float &scale) {
+    scaled_chunk<T> chunk({pairs[0], pairs[1], pairs[2], pairs[3]});
+    scale = moe_activation_scale(chunk.largest);
+    codes = chunk.to_fp8(1 / scale);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; i++) {
-        float2 pair = unpack_pair<half>(widen_fp8x2<half>(codes[i / 2] >> i % 2 * 16));
+        float2 pair =
+            unpack_pair<half>(widen_fp8x2<half>((i < 2 ? codes.x : codes.y) >> i % 2 * 16));
         pairs[i] = pack_pair<T>(pair.x * scale, pair.y * scale);
     }
 }
@@ -54,7 +41,7 @@ __device__ __forceinline__ void convert_chunk(const moe_conversion_t &c, uint32_
         uint4 four = *(const uint4 *)(from + first);
         pairs[0] = four.x, pairs[1] = four.y, pairs[2] = four.z, pairs[3] = four.w;
     }
-    uint32_t codes[2] = {};
+    uint2 codes = {};
     float scale = 1;
     if (c.quantizes && c.dtype == ATTND_FP16)
         quantize<half>(pairs, codes, scale);
@@ -65,8 +52,8 @@ __device__ __forceinline__ void convert_chunk(const moe_conversion_t &c, uint32_
         int64_t to_row = c.row_of_slot ? __ldcg(c.row_of_slot + row * c.top_k + i) : row;
         int64_t to = (to_row * c.padded_width + first) / CHUNK;
         if (to_row >= 0 && c.scales) {
-            ((uint2 *)c.to)[to] = {codes[0], codes[1]};
-            c.scales[to / LANES] = scale;
+            ((uint2 *)c.to)[to] = codes;
+            c.scales[to / SCALE_LANES] = scale;
         } else if (to_row >= 0) {
             ((uint4 *)c.to)[to] = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }

@@ -31,19 +31,14 @@ attnd_status_t map_weights(CUtensorMap *map, const moe_gemm_t &g, int box_bytes)
 attnd_status_t map_tokens(params &p, int steps_in_stage) {
     const moe_gemm_t &g = p.g;
     for (uint32_t i = 0; !g.token_of_row && i * MOE_SUBTILE < g.tile_tokens; i++) {
+        int tokens = (int)min64((i + 1) * MOE_SUBTILE, g.tile_tokens);
         tensor_axis rows = {(int64_t)g.problem.num_tokens * g.problem.top_k, g.x_row_bytes,
-                            (int)(min64((i + 1) * MOE_SUBTILE, g.tile_tokens) / p.cluster_size)};
+                            p.cluster_size > 1 || tokens > MAX_N ? tokens / 2 : tokens};
         tensor_axis steps = {g.x_row_bytes / X_STEP_BYTES, X_STEP_BYTES, steps_in_stage};
         TRY(tensor_map_encode(&p.x[i], g.x, 1, {{X_STEP_BYTES, 1, X_STEP_BYTES}, rows, steps}, 128,
                               promotion(g.x_row_bytes, X_STEP_BYTES)));
     }
     return ATTND_OK;
-}
-
-attnd_status_t map_output(params &p, int round_tokens) {
-    int box = p.g.gated ? 32 : 64;
-    tensor_axis columns = {p.g.y_width, 1, box}, rows = {round_tokens, p.g.y_width, round_tokens};
-    return tensor_map_encode(&p.y, p.g.y, 2, {columns, rows, LOW_AXIS, HIGH_AXIS}, 2 * box);
 }
 
 /* Two narrow blocks fit an SM. Where every tile can have an SM to itself, a block is too large to
@@ -61,7 +56,7 @@ void choose_clusters(const attnd_device_t *device, params &p) {
     moe_gemm_t &g = p.g;
     bool can_pair = !g.token_of_row && g.tile_tokens > MOE_NARROW_TOKENS &&
                     p.tile_stages >= p.stages && device->num_units >= 2;
-    bool pays = g.tile_tokens == MOE_WIDE_TOKENS && g.columns % 2 == 0;
+    bool pays = g.tile_tokens >= MAX_N && g.columns % 2 == 0;
     p.cluster_size = can_pair && pays ? 2 : 1;
     uint32_t most_strips = g.most_tiles / g.columns;
     g.columns = (uint32_t)ceil_div(g.columns, p.cluster_size);
@@ -84,7 +79,6 @@ attnd_status_t launch(const attnd_device_t *device, const moe_gemm_t &g, void *s
     choose_clusters(device, p);
     TRY(map_weights(&p.w, g, V::ROW_BYTES));
     TRY(map_tokens(p, V::STEPS));
-    TRY(map_output(p, V::ROUND));
     int64_t resident = V::NARROW ? 2 * device->num_units : device->num_units / p.cluster_size;
     int64_t clusters = min64(ceil_div(p.g.most_tiles, g.num_slices), resident);
     launch_shape shape = {.grid = (unsigned)clusters * p.cluster_size,

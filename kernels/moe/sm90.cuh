@@ -1,18 +1,21 @@
 /* An experts' GEMM on Hopper; tile.cuh has the layout. Blocks persist, and take tiles from a
  * counter.
  *
- * Tile    128 weight rows x up to 256 tokens. A narrow kernel takes up to 32 tokens, and runs two
- *         blocks on each SM, since expanding weights at the speed of DRAM takes 16 warps.
+ * Tile    128 weight rows x up to 288 tokens, which holds nearly every expert of a mean of 256. A
+ *         narrow kernel takes up to 32 tokens, and runs two blocks on each SM, since expanding
+ *         weights at the speed of DRAM takes 16 warps.
  * Stage   One step; in a narrow kernel, as many as make 128 bytes of each weight row.
  * Warps   0-3 load: weights by TMA, and gathered tokens and scales by cp.async. 4-7 and 8-11
- * expand, multiply and store 64 weight rows each. Cluster Wide tiles of contiguous rows may go in
- * pairs, whose blocks take neighbouring weight rows and each multicast half of the tokens. Shared
- * The control block, each group's staging for y, then as many stages as fit. Sync    Loaders signal
- * full[s], and put each tile's description beside its first stage. Every multiplying warp signals
- * empty[s]. */
+ *         expand, multiply and store 64 weight rows each.
+ * Cluster Wide tiles of contiguous rows may go in pairs, whose blocks take neighbouring weight rows
+ *         and each multicast half of the tokens.
+ * Shared  The control block, each group's staging for y, then as many stages as fit.
+ * Sync    Loaders signal full[s], and put each tile's description beside its first stage. Every
+ *         multiplying warp signals empty[s].
+ */
 #pragma once
 
-#include "kernels/device/clipped_rows.cuh"
+#include "kernels/device/tensor_map.cuh"
 #include "kernels/moe/tile.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -22,10 +25,11 @@
 namespace moe90 {
 
 constexpr int GROUPS = 2, THREADS = (1 + GROUPS) * GROUP_THREADS, MAX_STAGES = 16;
+constexpr int MAX_N = 256; /* of a wgmma, and of the rows that TMA moves at once */
 enum { LOADERS_BARRIER = 1, FIRST_GROUP_BARRIER };
 
 struct params {
-    CUtensorMap w, y;
+    CUtensorMap w;
     CUtensorMap x[MOE_WIDE_TOKENS / MOE_SUBTILE]; /* x[i] moves a block's share of i + 1 subtiles */
     moe_gemm_t g;
     uint32_t stages, stage_bytes, scales_at; /* the scales follow a stage's weights and tokens */
@@ -52,11 +56,15 @@ struct variant {
     static constexpr int STEPS = Narrow ? 128 / F::STEP_BYTES : 1; /* in a stage */
     static constexpr int ROW_BYTES = STEPS * F::STEP_BYTES, W_BYTES = MOE_TILE_ROWS * ROW_BYTES;
     static constexpr uint32_t SPAN_STAGES = SPAN / (STEPS * F::STEP);
-    /* y leaves in rounds of this many tokens, each through one of a group's buffers. */
-    static constexpr int ROUND = Narrow ? 32 : 64, BUFFERS = Narrow ? 1 : 2;
-    static constexpr int BUFFER_BYTES = ROUND * 128;
+    /* y leaves a subtile at a time, through one of a group's buffers. */
+    static constexpr int BUFFERS = Narrow ? 1 : 2, BUFFER_BYTES = MOE_SUBTILE * 128;
     static constexpr int STAGES_AT = sizeof(control) + GROUPS * BUFFERS * BUFFER_BYTES;
-    static constexpr int LOADER_REGISTERS = Narrow ? 32 : 56;
+    /* Plain weights leave the loaders enough registers to start all of a step's copies at once. */
+    static constexpr int LOADER_REGISTERS = Narrow ? 32 : HAS_SCALES ? 56 : 88;
+    static constexpr int GATHER_BATCH = TOKENS / 16 /
+                                        (Narrow || !HAS_SCALES ? 1
+                                         : FP8_TOKENS          ? 2
+                                                               : 3);
     static constexpr int MULTIPLIER_REGISTERS = ((Narrow ? 240 : 504) - LOADER_REGISTERS) / GROUPS;
 };
 
@@ -131,11 +139,12 @@ struct token_scale_copier {
     }
 };
 
-/* Rows that need no gathering are contiguous, so TMA loads them too. */
-template <typename V, bool Gathers>
+/* Rows that need no gathering are contiguous, so TMA loads them too: in halves, if they are too
+ * many for one copy. The loop bounds the rate of short tiles, so it does as little as it can. */
+template <typename V, bool Gathers, bool InHalves = false>
 __device__ __forceinline__ void load_tile(const params &p, const moe_tile &tile, cursor<V> &at) {
     const moe_gemm_t &g = p.g;
-    token_gatherer<V::TOKENS> tokens(g, tile);
+    token_gatherer<V::TOKENS, V::GATHER_BATCH> tokens(g, tile);
     token_scale_copier<V> token_scales(g, tile);
     scale_copier<typename V::Format> scales(g, tile);
     int row = g.gated ? 0 : tile.column * MOE_TILE_ROWS, pair = g.gated ? tile.column * 8 : 0;
@@ -156,10 +165,13 @@ __device__ __forceinline__ void load_tile(const params &p, const moe_tile &tile,
                      {(int)i * V::ROW_BYTES, row, 0, pair, tile.expert}, at.full(), p.w_policy);
             void *x = __cvta_shared_to_generic(at.address + V::W_BYTES + skipped * X_STEP_BYTES);
             int from[] = {0, tile.first_row + skipped, (int)i * V::STEPS};
-            if (!Gathers && is_paired<V>(p))
+            if (!Gathers && !InHalves && is_paired<V>(p))
                 tma_load_multicast(x, &p.x[subtiles - 1], from, at.full(), 0b11);
             else if (!Gathers)
                 tma_load(x, &p.x[subtiles - 1], from, at.full());
+            if constexpr (InHalves)
+                tma_load((char *)x + V::TOKENS / 2 * X_STEP_BYTES, &p.x[subtiles - 1],
+                         {0, tile.first_row + V::TOKENS / 2, (int)i}, at.full());
         }
         __syncwarp();
         if (V::HAS_SCALES && i % V::SPAN_STAGES == 0)
@@ -235,6 +247,8 @@ __device__ __forceinline__ void load_tiles(const params &p) {
             drawn = atomicInc(g.tile_counter, range.count - 1);
         if (g.token_of_row)
             load_tile<V, true>(p, tile, at);
+        else if (V::TOKENS > MAX_N && tile.tokens > MAX_N && !is_paired<V>(p))
+            load_tile<V, false, true>(p, tile, at);
         else
             load_tile<V, false>(p, tile, at);
         tile = own_tile(share_number<V>(p, at.shared(), round, clusters + drawn));
@@ -267,6 +281,15 @@ __device__ __forceinline__ void release_if(bool releases, const cursor<V> &at, m
                                   lane_id() % 2 & (at.p.cluster_size - 1));
 }
 
+/* Starts a product along k. The widest tile takes two instructions. */
+template <typename T, int N, typename Weights>
+__device__ __forceinline__ void issue_product(float *sums, Weights w, uint64_t x, bool accumulate) {
+    constexpr int WIDTH = N > MAX_N ? N / 2 : N;
+#pragma unroll
+    for (int first = 0; first < N; first += WIDTH)
+        wgmma<T, WIDTH>(sums + first / 2, w, wgmma_advance(x, first * X_STEP_BYTES), accumulate);
+}
+
 /* Starts a step's products with weights that the tensor cores read from the stage. */
 template <typename T, int N, typename V>
 __device__ __forceinline__ void issue_step(float *sums, const cursor<V> &at, int warp,
@@ -276,7 +299,8 @@ __device__ __forceinline__ void issue_step(float *sums, const cursor<V> &at, int
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < STEP_PRODUCTS; i++)
-        wgmma<T, N>(sums, wgmma_advance(w, 32 * i), wgmma_advance(x, 32 * i), accumulate || i > 0);
+        issue_product<T, N>(sums, wgmma_advance(w, 32 * i), wgmma_advance(x, 32 * i),
+                            accumulate || i > 0);
     wgmma_commit();
 }
 
@@ -321,7 +345,8 @@ __device__ __forceinline__ void sum_expanding(float (&sums)[N / 2], cursor<V> &a
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < STEP_PRODUCTS; i++)
-            wgmma<typename V::Format::type, N>(sums, current + 4 * i, wgmma_advance(x, 32 * i));
+            issue_product<typename V::Format::type, N>(sums, current + 4 * i,
+                                                       wgmma_advance(x, 32 * i), true);
         wgmma_commit();
 
         mbarrier_t *empty = at.empty();
@@ -418,64 +443,61 @@ __device__ __forceinline__ void sum_scaling(float (&sums)[N / 2], cursor<V> &at,
 
 /* ---- Storing ---- */
 
-/* Transposes 32 tokens into rows of 64 columns with the 128-byte swizzle, or of 32 gated columns
- * with the 64-byte one. `to` is the buffer, and `token` the first token's row in it. */
+using plain_buffer = shared_tile<MOE_SUBTILE, 128>; /* a group's 64 columns of each token */
+using gated_buffer = shared_tile<MOE_SUBTILE, 64>;  /* or its 32 */
+
+/* Transposes a subtile into a buffer. */
 template <typename Format>
 __device__ __forceinline__ void stage_subtile(const moe_gemm_t &g,
                                               const row_finisher<Format> &finisher,
-                                              const float *sums, uint32_t to, int token) {
+                                              const float *sums, uint32_t to) {
     uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32 % GROUP_WARPS, pairs[4];
     if (g.gated) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             pairs[i] = finisher.gated(g, sums + 4 * i);
-        return stmatrix_x4_trans(shared_tile<64, 64>{to}.at(lane, warp, token, 0), pairs);
+        return stmatrix_x4_trans(gated_buffer{to}.at(lane, warp), pairs);
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             pairs[i] = finisher.plain(sums + 8 * half + i / 2 * 4, i % 2);
-        stmatrix_x4_trans(shared_tile<64, 128>{to}.at(lane / 16 * 8 + lane % 8,
-                                                      2 * warp + lane / 8 % 2, token + 16 * half,
-                                                      0),
-                          pairs);
+        stmatrix_x4_trans(
+            plain_buffer{to}.at(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2, 16 * half, 0),
+            pairs);
     }
 }
 
-/* With two buffers, the one barrier of a round also tells that the other buffer has been read. */
+/* Threads store, since TMA would hold these small buffers for too long, and larger ones would cost
+ * the widest tile a stage. With two, the one barrier of a round also tells that the other is free.
+ */
 template <typename V, int Sums>
-__device__ __forceinline__ void store_tile(const params &p, const moe_tile &tile,
+__device__ __forceinline__ void store_tile(const cursor<V> &at, const moe_tile &tile,
                                            const row_finisher<typename V::Format> &finisher,
                                            const float (&sums)[Sums], int warp, uint32_t &rounds) {
-    const moe_gemm_t &g = p.g;
-    int group = warp / GROUP_WARPS;
-    int column = (tile.column * GROUPS + group) * (g.gated ? 32 : 64);
-    auto wait_for_stores = [&] {
-        tma_store_wait_read();
-        named_barrier_sync(FIRST_GROUP_BARRIER + group, GROUP_THREADS);
-    };
+    const moe_gemm_t &g = at.p.g;
+    uint32_t group = warp / GROUP_WARPS, thread = threadIdx.x % GROUP_THREADS;
+    uint32_t row = g.gated ? thread / 4 : thread / 8, chunk = g.gated ? thread % 4 : thread % 8;
+    uint32_t offset = g.gated ? gated_buffer::offset(row, chunk) : plain_buffer::offset(row, chunk);
+    int column = (tile.column * GROUPS + group) * (g.gated ? 32 : 64) + chunk * CHUNK;
+    int rows = column < g.y_width ? tile.tokens - row : 0;
+    uint16_t *to = g.y + (int64_t)(tile.first_row + row) * g.y_width + column;
 #pragma unroll
-    for (int first = 0; first < 2 * Sums; first += V::ROUND) {
-        char *buffer = &dynamic_shared<char>() + sizeof(control) +
-                       (group * V::BUFFERS + rounds++ % V::BUFFERS) * V::BUFFER_BYTES;
+    for (int first = 0; first < 2 * Sums; first += MOE_SUBTILE) {
+        uint32_t buffer = at.base + sizeof(control) +
+                          (group * V::BUFFERS + rounds++ % V::BUFFERS) * V::BUFFER_BYTES;
         if constexpr (V::BUFFERS == 1)
-            wait_for_stores();
+            named_barrier_sync(FIRST_GROUP_BARRIER + group, GROUP_THREADS);
+        stage_subtile(g, finisher, sums + first / 2, buffer);
+        named_barrier_sync(FIRST_GROUP_BARRIER + group, GROUP_THREADS);
 #pragma unroll
-        for (int token = 0; token < V::ROUND; token += MOE_SUBTILE)
-            if (first + token < 2 * Sums)
-                stage_subtile(g, finisher, sums + (first + token) / 2, shared_address(buffer),
-                              token);
-        fence_async_shared();
-        wait_for_stores();
-        if (warp % GROUP_WARPS == 0 && elect_one()) {
-            clipped_rows rows((int64_t)(tile.first_row + first) * g.y_width,
-                              min(tile.tokens - first, V::ROUND), V::ROUND, g.y_width);
-            tma_store(&p.y, {column, rows.row, rows.low, rows.high}, buffer);
-            tma_store_commit();
-        }
-        __syncwarp();
+        for (int token = 0; token < MOE_SUBTILE; token += 16)
+            if (token == 0 || !g.gated)
+                store_global_16_if(first + token < rows, to + (int64_t)(first + token) * g.y_width,
+                                   load_shared_16(buffer + offset + token * plain_buffer::PITCH));
     }
+    __syncwarp(); /* without it the compiler takes the whole loop for divergent */
 }
 
 /* Runs the code whose N fits the tile. */
@@ -499,7 +521,7 @@ __device__ __forceinline__ void multiply_tile(cursor<V> &at, const moe_tile &til
     float subtiles[N < MOE_SUBTILE ? MOE_SUBTILE / 2 : N / 2] = {};
     memcpy(subtiles, sums, sizeof sums);
     finisher.widen_biases(at.p.g);
-    store_tile<V>(at.p, tile, finisher, subtiles, warp, rounds);
+    store_tile(at, tile, finisher, subtiles, warp, rounds);
 }
 
 template <typename V>
@@ -514,7 +536,6 @@ __device__ __forceinline__ void multiply_tiles(const params &p, int warp) {
             break;
         multiply_tile(at, tile, warp, rounds);
     }
-    tma_store_wait_read();
 }
 
 template <typename V>
@@ -528,7 +549,6 @@ __global__ void __launch_bounds__(THREADS, V::NARROW ? 2 : 1)
             mbarrier_init(&drawn, 1);
         mbarrier_fence_init();
         tma_prefetch_map(&p.w);
-        tma_prefetch_map(&p.y);
     }
     if (is_paired<V>(p))
         cluster_sync();

@@ -5,6 +5,7 @@
  * rows with their eight up rows, so that a thread holds both. 128 threads load a tile. */
 #pragma once
 
+#include "kernels/moe/activations.cuh"
 #include "kernels/moe/formats.cuh"
 #include "kernels/ptx/barrier.cuh"
 
@@ -51,9 +52,7 @@ __device__ __forceinline__ int weight_row(const moe_gemm_t &g, const moe_tile &t
         return row < g.n ? row : -1;
     }
     int column = tile.column * (MOE_TILE_ROWS / 2) + row / 16 * 8 + row % 8, is_up = row / 8 % 2;
-    if (column >= g.n / 2)
-        return -1;
-    return g.problem.gate_interleaved ? 2 * column + is_up : is_up * (g.n / 2) + column;
+    return column < g.n / 2 ? gated_row(g, column, is_up) : -1;
 }
 
 /* The first of a thread's two rows in the tile, if its warp is the tile's warp number `warp`. Gate
@@ -79,8 +78,9 @@ __device__ __forceinline__ uint32_t token_of(const moe_gemm_t &g, const moe_tile
     return g.token_of_row ? g.token_of_row[row] : row;
 }
 
-/* Gathers a tile's rows of x, 16 in each pass. */
-template <int MostTokens>
+/* Gathers a tile's rows of x, 16 in each pass. `Batch` passes have their addresses in registers at
+ * once. */
+template <int MostTokens, int Batch>
 class token_gatherer {
   public:
     __device__ __forceinline__ token_gatherer(const moe_gemm_t &g, const moe_tile &tile)
@@ -99,21 +99,21 @@ class token_gatherer {
         to += swizzle_128b(threadIdx.x / 8, threadIdx.x % 8, 0);
         asm volatile("" : "+l"(column), "+r"(rows)); /* or each pass keeps its own of these */
 #pragma unroll
-        for (int first = 0; first < PASSES; first += BATCH) {
+        for (int first = 0; first < PASSES; first += Batch) {
             if (first > 0 && 16 * first >= count)
                 break;
             /* A copy holds its address registers until the memory pipeline takes it, so copies that
              * share them are serialised. No address has its top bit set, so `zero` is 0, but it
              * makes the assembler keep them all at once. */
-            const char *from[BATCH];
+            const char *from[Batch];
             uint32_t zero = 0;
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) {
+            for (int i = 0; i < Batch; i++) {
                 from[i] = column + (uint64_t)tokens[first + i] * g.x_row_bytes;
                 zero |= (uintptr_t)from[i] >> 63;
             }
 #pragma unroll
-            for (int i = 0; i < BATCH; i++)
+            for (int i = 0; i < Batch; i++)
 #pragma unroll
                 for (int step = 0; step < Steps; step++)
                     cp_async_16_if(
@@ -125,7 +125,7 @@ class token_gatherer {
 
   private:
     static constexpr int PASSES = MostTokens / 16;
-    static constexpr int BATCH = PASSES % 8 == 0 ? 8 : PASSES % 5 == 0 ? 5 : 2;
+    static_assert(PASSES % Batch == 0);
     int count;
     uint32_t tokens[PASSES];
 };
@@ -133,13 +133,6 @@ class token_gatherer {
 /* A row of scales starts at any byte, so a span's are copied as the three words that cover them.
  * A stage keeps them as [3][MOE_TILE_ROWS] words. */
 constexpr int SCALE_WORDS = 3, SCALE_TILE_BYTES = SCALE_WORDS * MOE_TILE_ROWS * 4;
-
-template <typename Format>
-__device__ __forceinline__ const char *scales_of_row(const moe_gemm_t &g, int expert, int row) {
-    constexpr int SHARING_ROWS = Format::FORMAT == ATTND_WEIGHTS_MXFP4 ? 1 : GEMM_SCALE_BLOCK;
-    return g.w_scales +
-           ((int64_t)expert * g.scale_rows + max(row, 0) / SHARING_ROWS) * g.scale_row_bytes;
-}
 
 /* Copies the scales of the tile's row that has this thread's number. Those past its end are 0. */
 template <typename Format>
@@ -225,21 +218,15 @@ class row_finisher {
 #pragma unroll
         for (int i = 0; i < 2 && g.bias; i++) {
             int row = weight_row(g, tile, thread_row<Format>(g, warp) + 8 * i);
-            int64_t at = (int64_t)tile.expert * g.n + row;
             if (row >= 0)
-                bias_bits[i] = g.problem.bias_dtype == ATTND_FP32 ? ((const uint32_t *)g.bias)[at]
-                                                                  : ((const uint16_t *)g.bias)[at];
+                bias_bits[i] = load_bias(g, tile.expert, row);
         }
     }
 
-    /* Apart from the loads, so that nothing waits for them until the tile is multiplied. */
     __device__ __forceinline__ void widen_biases(const moe_gemm_t &g) {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            biases[i] = g.problem.bias_dtype == ATTND_FP32 ? __uint_as_float(bias_bits[i])
-                        : g.problem.bias_dtype == ATTND_FP16
-                            ? unpack_pair<half>(bias_bits[i]).x
-                            : unpack_pair<bfloat16>(bias_bits[i]).x;
+            biases[i] = widen_bias(g, bias_bits[i]);
     }
 
     __device__ __forceinline__ uint32_t plain(const float *sums, int row) const {
@@ -248,24 +235,12 @@ class row_finisher {
     }
 
     __device__ __forceinline__ uint32_t gated(const moe_gemm_t &g, const float *sums) const {
-        return pack_pair<typename Format::type>(activate(g.problem, sums[0], sums[2]),
-                                                activate(g.problem, sums[1], sums[3]));
+        return pack_pair<typename Format::type>(
+            activate(g.problem, sums[0] + biases[0], sums[2] + biases[1]),
+            activate(g.problem, sums[1] + biases[0], sums[3] + biases[1]));
     }
 
   private:
     uint32_t bias_bits[2] = {};
     float biases[2];
-
-    __device__ __forceinline__ float activate(const attnd_moe_problem_t &p, float gate,
-                                              float up) const {
-        gate = min_or_nan(gate + biases[0], p.activation_limit);
-        up = -min_or_nan(-min_or_nan(up + biases[1], p.activation_limit), p.activation_limit);
-        float sigmoid = fast_reciprocal(1 + fast_exp2(-LOG2_E * p.activation_alpha * gate));
-        return gate * sigmoid * (up + p.activation_offset);
-    }
-
-    __device__ __forceinline__ static float min_or_nan(float a, float b) {
-        asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-        return a;
-    }
 };

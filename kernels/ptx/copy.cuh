@@ -143,8 +143,26 @@ __device__ __forceinline__ uint4 load_global_16(const void *from) {
     return value;
 }
 
+/* The same under an L2 policy. Unless `loads`, gives zeros. */
+__device__ __forceinline__ uint4 load_global_16_if(bool loads, const void *from, uint64_t policy) {
+    uint4 value = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+                 "@p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32"
+                 " {%0, %1, %2, %3}, [%4], %5; }"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "l"(policy), "r"((uint32_t)loads));
+    return value;
+}
+
 __device__ __forceinline__ void store_global_16(void *to, uint4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y),
                  "r"(value.z), "r"(value.w)
+                 : "memory");
+}
+
+__device__ __forceinline__ void store_global_16_if(bool stores, void *to, uint4 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
+                 "@p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"((uint32_t)stores)
                  : "memory");
 }

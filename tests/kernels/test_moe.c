@@ -7,6 +7,8 @@
 /* Each runs another compiled kernel. */
 enum { PLAIN, FP8, MXFP4, FP8_ACTIVATIONS, NUM_VARIANTS };
 
+enum { FEW_TOKENS = 8 }; /* the most that a GPU takes by matrix-vector products */
+
 static attnd_moe_problem_t layer(int variant, int32_t tokens, int32_t top_k, int32_t experts,
                                  int32_t hidden, int32_t inner) {
     return (attnd_moe_problem_t){(attnd_dtype_t)TEST_ONE_OF(ATTND_FP16, ATTND_BF16),
@@ -92,7 +94,7 @@ TEST(sums_the_chosen_experts_and_skips_the_others) {
 
 TEST(applies_biases_the_clamped_activation_and_interleaved_gates) {
     for (int i = 0; i < (test_large() ? 6 : 3) * NUM_VARIANTS; i++) {
-        moe_case_t c = describe(random_layer(i % NUM_VARIANTS, TEST_ONE_OF(2, 150), 5), -1, 4);
+        moe_case_t c = describe(random_layer(i % NUM_VARIANTS, TEST_ONE_OF(9, 150), 5), -1, 4);
         moe_case_like_gpt_oss(&c);
         c.problem.gate_interleaved = test_between(0, 1);
         c.problem.activation_limit = 1.25f;
@@ -180,15 +182,24 @@ static moe_case_t read_back_down(int variant, int32_t hidden, int32_t inner) {
     return c;
 }
 
-static void run_with_edited_down(moe_case_t *c) {
+/* With `tokens_at_once` 0, all go together. */
+static void run_with_edited_down(moe_case_t *c, int32_t tokens_at_once) {
     CHECK_OK(buffer_push(&c->down.w));
     CHECK_OK(buffer_push(&c->down.scales));
-    plan_and_run(c);
+    int32_t tokens = c->problem.num_tokens;
+    c->problem.num_tokens = tokens_at_once ? tokens_at_once : tokens;
+    CHECK_OK(attnd_moe_plan(test_fixture->plan, &c->problem));
+    CHECK_OK(fixture_load_plan(test_fixture));
+    for (int64_t first = 0; first < tokens; first += c->problem.num_tokens) {
+        c->tensors.x = buffer_address(&c->x, first * c->problem.hidden_size);
+        c->tensors.y = buffer_address(&c->y, first * c->problem.hidden_size);
+        run(c);
+    }
     CHECK_OK(buffer_fetch(&c->y));
 }
 
 /* The scales are all those under which every code is a normal BF16 number. */
-TEST(every_mxfp4_code_is_exact_under_every_scale) {
+static void check_mxfp4_codes(int32_t tokens_at_once) {
     enum { HIDDEN = 256, INNER = 96, LEAST = 2, MOST = 252 };
     static const double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     moe_case_t c = read_back_down(MXFP4, HIDDEN, INNER);
@@ -197,7 +208,7 @@ TEST(every_mxfp4_code_is_exact_under_every_scale) {
         codes[i / 2] |= (uint8_t)((i + i / INNER) % 16 << i % 2 * 4);
         scales[i / 32] = (uint8_t)(LEAST + i / 32 % (MOST - LEAST + 1));
     }
-    run_with_edited_down(&c);
+    run_with_edited_down(&c, tokens_at_once);
     for (int64_t i = 0; i < (int64_t)HIDDEN * INNER; i++) {
         int64_t code = (i + i / INNER) % 16;
         double want = ldexp((code & 8 ? -1 : 1) * magnitudes[code & 7], scales[i / 32] - 127);
@@ -205,7 +216,12 @@ TEST(every_mxfp4_code_is_exact_under_every_scale) {
     }
 }
 
-TEST(every_finite_fp8_code_is_exact_under_extreme_scales) {
+TEST(every_mxfp4_code_is_exact_under_every_scale) {
+    check_mxfp4_codes(0);
+    check_mxfp4_codes(FEW_TOKENS);
+}
+
+static void check_fp8_codes(int32_t tokens_at_once) {
     enum { HIDDEN = 384, INNER = 256 };
     static const float scales[] = {0x1p-110f, 0x1p110f, 0, -1, 0x1p-7f, 0x1p40f};
     moe_case_t c = read_back_down(FP8, HIDDEN, INNER);
@@ -215,16 +231,21 @@ TEST(every_finite_fp8_code_is_exact_under_extreme_scales) {
         codes[i] = isnan(fp8_to_float(code)) ? 0 : code;
     }
     memcpy(c.down.scales.host, scales, sizeof scales);
-    run_with_edited_down(&c);
+    run_with_edited_down(&c, tokens_at_once);
     for (int64_t i = 0; i < (int64_t)HIDDEN * INNER; i++)
         CHECK_NEAR(buffer_at(&c.y, i % INNER * HIDDEN + i / INNER),
                    (double)fp8_to_float(codes[i]) * scales[i / INNER / 128 * 2 + i % INNER / 128],
                    0);
 }
 
+TEST(every_finite_fp8_code_is_exact_under_extreme_scales) {
+    check_fp8_codes(0);
+    check_fp8_codes(FEW_TOKENS);
+}
+
 TEST(a_nan_spoils_only_its_token) {
-    for (int variant = 0; variant < NUM_VARIANTS; variant++) {
-        moe_case_t c = describe(layer(variant, 20, 2, 3, 160, 96), 0, 2);
+    for (int each = 0; each < 2 * NUM_VARIANTS; each++) {
+        moe_case_t c = describe(layer(each / 2, each % 2 ? 20 : FEW_TOKENS, 2, 3, 160, 96), 0, 2);
         moe_case_like_gpt_oss(&c);
         CHECK_OK(moe_case_make(test_fixture, &c));
         CHECK_OK(buffer_poison(&c.x, 5 * 160 + 77, 1));
@@ -260,8 +281,8 @@ TEST(slices_give_the_bits_of_the_whole) {
 }
 
 TEST(gives_zeros_where_every_expert_is_elsewhere) {
-    for (int variant = 0; variant < NUM_VARIANTS; variant++)
-        check_case(describe(random_layer(variant, 33, 4), -1, -1));
+    for (int i = 0; i < 2 * NUM_VARIANTS; i++)
+        check_case(describe(random_layer(i / 2, i % 2 ? 33 : 1, 4), -1, -1));
 }
 
 TEST(takes_every_token_to_one_expert) {
@@ -275,8 +296,42 @@ TEST(takes_no_tokens) {
 
 TEST(takes_few_tokens_through_deep_experts) {
     for (int variant = 0; variant < NUM_VARIANTS; variant++) {
-        check_case(describe(layer(variant, 3, 2, 2, 2080, 96), 0, 1));
-        check_case(describe(layer(variant, 3, 2, 2, 96, 2080), 0, 1));
+        for (int32_t tokens = 3; tokens <= FEW_TOKENS + 1; tokens += FEW_TOKENS - 2) {
+            check_case(describe(layer(variant, tokens, 2, 8, 2080, 96), 0, 7));
+            check_case(describe(layer(variant, tokens, 2, 8, 96, 2080), 0, 7));
+        }
+    }
+}
+
+/* On a GPU these are matrix-vector products, which leave nothing but the activations in memory. */
+TEST(takes_a_token_or_two_with_every_option) {
+    for (int i = 0; i < (test_large() ? 12 : 3) * NUM_VARIANTS; i++) {
+        attnd_moe_problem_t p = random_layer(i % NUM_VARIANTS, test_between(1, 2), 6);
+        moe_case_t c = describe(p, -1, 8);
+        if (i % 3 > 0)
+            moe_case_like_gpt_oss(&c);
+        c.problem.gate_interleaved = test_between(0, 1);
+        c.problem.activation_limit = 1.25f;
+        c.problem.bias_dtype = (attnd_dtype_t)TEST_ONE_OF(ATTND_FP16, ATTND_BF16, ATTND_FP32);
+        c.problem.expert_offset = 1;
+        check_case(c);
+        CHECK_OK(attnd_moe_plan(test_fixture->plan, &p));
+        const char *kernel = attnd_plan_info(test_fixture->plan)->kernel;
+        CHECK_EQ(strstr(kernel, "gemv") != NULL, device_is_gpu(test_fixture->device));
+    }
+}
+
+/* The matrix-vector products take these through FP16, under a scale. */
+TEST(fp8_weights_take_inputs_beyond_the_range_of_fp16) {
+    for (int exponent = -40; exponent <= 40; exponent += 80) {
+        moe_case_t c = describe(layer(FP8, 2, 2, 3, 400, 144), 0, 2);
+        c.problem.dtype = ATTND_BF16;
+        CHECK_OK(moe_case_make(test_fixture, &c));
+        CHECK_OK(buffer_fetch(&c.x));
+        for (int64_t i = 0; i < c.x.count; i++)
+            dtype_store(ATTND_BF16, c.x.host, i, ldexpf((float)buffer_at(&c.x, i), exponent));
+        CHECK_OK(buffer_push(&c.x));
+        check_made_case(&c);
     }
 }
 
@@ -289,10 +344,21 @@ TEST(takes_many_tokens_through_wide_experts) {
     }
 }
 
+/* Hopper's widest tile takes two instructions, and two copies unless its blocks go in pairs. */
+TEST(takes_experts_that_fill_the_widest_tile) {
+    test_needs_large();
+    for (int variant = 0; variant < NUM_VARIANTS; variant++) {
+        check_case(describe(layer(variant, 5500, 2, 40, 640, 448), 0, 39));
+        check_case(describe(layer(variant, 5500, 2, 40, 768, 512), 0, 39));
+    }
+}
+
 TEST(takes_the_smallest_sides) {
-    moe_case_t c = describe(layer(PLAIN, 2, 9, 3, 8, 8), 0, 2);
-    c.has_biases = true;
-    check_case(c);
+    for (int32_t tokens = 2; tokens <= 20; tokens += 18) {
+        moe_case_t c = describe(layer(PLAIN, tokens, 9, 3, 8, 8), 0, 2);
+        c.has_biases = true;
+        check_case(c);
+    }
 }
 
 TEST(takes_many_tokens_and_experts) {
