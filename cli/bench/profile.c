@@ -122,8 +122,9 @@ static void print_summary(const profiler_t *p) {
 
 static attnd_status_t profile(profiler_t *p) {
     const char *name = p->settings->suite->name;
-    if (strcmp(name, "mla") != 0 && strcmp(name, "prefill") != 0 && strcmp(name, "gemm") != 0)
-        return INVALID("\"%s\" cannot be profiled; use mla, prefill or gemm", name);
+    if (strcmp(name, "mla") != 0 && strcmp(name, "prefill") != 0 && strcmp(name, "gemm") != 0 &&
+        strcmp(name, "delta") != 0)
+        return INVALID("\"%s\" cannot be profiled; use mla, prefill, gemm or delta", name);
     TRY(select_case(p));
     TRY(record(p));
     TRY(write_trace(p));
@@ -145,5 +146,5 @@ static attnd_status_t run_profile(const settings_t *settings) {
 }
 
 const command_t profile_command = {
-    "profile", "Record an sm90 launch of mla, prefill or gemm as a timeline for ui.perfetto.dev",
-    PROFILE, run_profile};
+    "profile", "Record an sm90 launch of mla, prefill, gemm or delta, for ui.perfetto.dev", PROFILE,
+    run_profile};

@@ -9,7 +9,15 @@
 typedef attnd_gated_delta_problem_t problem_t;
 typedef attnd_gated_delta_tensors_t tensors_t;
 
-static const kernel_t *const kernels[] = {&gated_delta_cpu};
+static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &gated_delta_sm90,
+#endif
+#if ATTND_HAVE_CUDA
+    &gated_delta_portable,
+#endif
+    &gated_delta_cpu,
+};
 
 /* ---- Problems ---- */
 
@@ -66,8 +74,6 @@ attnd_status_t attnd_gated_delta_plan_sized(attnd_plan_t *plan, const problem_t 
         return INVALID("decay_lower_bound is %g; use a negative, finite number, or 0 for none",
                        kept->decay_lower_bound);
     TRY(kept->batch.page_size ? check_page_batch(plan, kept) : check_slot_batch(plan, kept));
-    if (device_is_gpu(plan->device))
-        return INVALID("gated_delta has no GPU kernel; use the device cpu");
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 

@@ -7,7 +7,7 @@
 
 BEGIN_C
 
-extern const kernel_t gated_delta_cpu;
+extern const kernel_t gated_delta_sm90, gated_delta_portable, gated_delta_cpu;
 
 enum { DELTA_CONV_ROWS = ATTND_DELTA_CONV_SIZE - 1 }; /* of a conv_state */
 #define DELTA_NORM_EPSILON 1e-6f
@@ -31,6 +31,13 @@ HOST_DEVICE int64_t delta_state_size(const attnd_gated_delta_problem_t *problem)
 /* Multiply-adds for one token, in all heads. */
 HOST_DEVICE double delta_token_work(const attnd_gated_delta_problem_t *problem) {
     return 4.0 * (double)delta_state_size(problem);
+}
+
+/* A GPU takes a sequence of up to this many new tokens through the recurrence in FP32, and a longer
+ * one in chunks, with 16-bit operands. */
+HOST_DEVICE int32_t delta_max_recurrent(const attnd_gated_delta_problem_t *problem) {
+    bool has_chunks = problem->head_dim_k > 32 && problem->head_dim_k <= 128;
+    return has_chunks ? ATTND_DELTA_PAGE_SIZE : INT32_MAX;
 }
 
 /* Checks the numbers and sizes of the heads, and names the one at fault. */

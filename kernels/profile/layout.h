@@ -27,6 +27,9 @@
     X(GEMM, "gemm")                                                                                \
     X(WRITE_Y, "write-y")                                                                          \
     X(SPLIT_K, "split-k")                                                                          \
+    X(CONVOLVE, "convolve")                                                                        \
+    X(INVERT, "invert")                                                                            \
+    X(SCAN, "scan")                                                                                \
     X(WAIT_Q, "wait-q")         /* for a tile and its queries */                                   \
     X(WAIT_FULL, "wait-full")   /* for data to arrive */                                           \
     X(WAIT_EMPTY, "wait-empty") /* for a buffer to come free */                                    \

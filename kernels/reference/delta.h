@@ -13,6 +13,10 @@ typedef struct {
 /* Makes random tensors. Sequences start from zero unless `has_initial`. */
 attnd_status_t delta_case_make(fixture_t *fixture, delta_case_t *c, bool has_initial);
 
+/* Moves the initial states, which the case must have, into pages whose logs hold 1 to 16 tokens.
+ * Each sequence lists that page and its last two. Only the outputs are then checked. */
+attnd_status_t delta_case_move_to_pages(delta_case_t *c);
+
 /* Compares all the outputs and the final state of up to `samples` pairs of sequence and value head,
  * and the final conv_state of their sequences, with the recurrence in double precision. */
 attnd_status_t delta_case_check(delta_case_t *c, int64_t samples);

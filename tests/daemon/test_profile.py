@@ -62,6 +62,7 @@ def test_a_trace_has_a_group_for_each_sm_and_a_track_for_each_warp_group(tmp_pat
         ("mla --batch-size 2 --seq-len 8192", {"split-k"}),
         ("prefill --batch-size 2 --seq-len 1024", {"gemm-qk", "gemm-pv", "softmax-update", "wait-full"}),
         ("gemm", {"issue-load-tile", "wait-full", "gemm"}),
+        ("delta --batch-size 4 --seq-len 512", {"convolve", "gemm-qk", "invert", "scan"}),
     ],
 )
 def test_each_kernel_records_its_events(tmp_path, command, events):
@@ -87,7 +88,7 @@ def test_a_full_buffer_says_what_it_dropped_and_what_would_do(tmp_path):
     "command, status, message",
     [
         ("", 2, "usage: attnd profile"),
-        ("split", 2, '"split" cannot be profiled; use mla, prefill or gemm'),
+        ("split", 2, '"split" cannot be profiled; use mla, prefill, gemm or delta'),
         ("mla --profiler-buffer-size lots", 2, '--profiler-buffer-size is "lots"'),
         ("mla --output", 2, "--output is empty"),
         ("mla --num-heads 129", 2, '--num-heads is "129"; use 1 to 128'),

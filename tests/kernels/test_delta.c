@@ -1,4 +1,5 @@
 #include "kernels/delta/delta.h"
+#include "kernels/delta/schedule.h"
 #include "kernels/reference/delta.h"
 #include "tests/support/kernel_test.h"
 
@@ -9,9 +10,9 @@ typedef attnd_gated_delta_tensors_t tensors_t;
 
 enum { PAGE = ATTND_DELTA_PAGE_SIZE, MAX_BATCH = 8 };
 
-static void needs_cpu(void) {
-    if (device_is_gpu(test_fixture->device))
-        test_skip("gated_delta has no GPU kernel");
+/* Whether long sequences go in chunks, whose bits depend on where they end. */
+static bool has_chunks(const problem_t *p) {
+    return device_is_gpu(test_fixture->device) && delta_max_recurrent(p) < INT32_MAX;
 }
 
 static problem_t random_problem(void) {
@@ -20,8 +21,8 @@ static problem_t random_problem(void) {
         .dtype = (attnd_dtype_t)TEST_ONE_OF(ATTND_FP16, ATTND_BF16),
         .num_k_heads = key_heads,
         .num_v_heads = key_heads * test_between(1, 3),
-        .head_dim_k = TEST_ONE_OF(16, 32, 48),
-        .head_dim_v = TEST_ONE_OF(16, 32, 80),
+        .head_dim_k = TEST_ONE_OF(16, 32, 48, 128, 128),
+        .head_dim_v = TEST_ONE_OF(16, 32, 80, 128, 144),
         .decay_lower_bound = (float)TEST_ONE_OF(0, 0, -5),
         .decay_per_channel = test_between(0, 1),
     };
@@ -29,7 +30,6 @@ static problem_t random_problem(void) {
 
 static void make(delta_case_t *c, problem_t p, const int32_t *lengths, int32_t count,
                  bool has_initial) {
-    needs_cpu();
     test_case("%s, %d and %d heads of %d and %d, %d decays above %g, %d sequences from %d tokens",
               attnd_dtype_name(p.dtype), p.num_k_heads, p.num_v_heads, p.head_dim_k, p.head_dim_v,
               (int)delta_decays(&p), p.decay_lower_bound, count, lengths[0]);
@@ -41,8 +41,9 @@ static void make(delta_case_t *c, problem_t p, const int32_t *lengths, int32_t c
 }
 
 /* Returns the number of slices. */
-static int32_t run(const problem_t *problem, const tensors_t *tensors, int32_t slice_us) {
-    attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = slice_us});
+static int32_t run_with(const problem_t *problem, const tensors_t *tensors,
+                        attnd_plan_options_t options) {
+    attnd_plan_configure(test_fixture->plan, &options);
     CHECK_OK(attnd_gated_delta_plan(test_fixture->plan, problem));
     CHECK_OK(fixture_load_plan(test_fixture));
     attnd_launch_t launch = test_fixture->launch;
@@ -50,6 +51,11 @@ static int32_t run(const problem_t *problem, const tensors_t *tensors, int32_t s
     for (launch.slice = 1; launch.slice <= slices; launch.slice++)
         CHECK_OK(attnd_gated_delta_run(test_fixture->plan, tensors, &launch));
     return slices;
+}
+
+static int32_t run(const problem_t *problem, const tensors_t *tensors, int32_t slice_us) {
+    return run_with(problem, tensors,
+                    (attnd_plan_options_t){.batch_invariant = true, .slice_us = slice_us});
 }
 
 static void run_and_check(delta_case_t *c) {
@@ -88,12 +94,20 @@ static tensors_t from_row(const delta_case_t *c, const buffer_t *o, int64_t row)
     return t;
 }
 
+/* `o` holds the outputs of the case, which has been checked, from runs that cut it otherwise. */
+static void check_cut_outputs(delta_case_t *c, buffer_t *o) {
+    if (!has_chunks(&c->problem))
+        CHECK_OK(compare_bits("o", o, &c->o));
+    c->o = *o;
+    CHECK_OK(delta_case_check(c, INT64_MAX));
+}
+
 /* ---- Against the definition ---- */
 
 TEST(matches_the_recurrence_at_awkward_lengths) {
     for (int i = 0; i < 12; i++) {
         delta_case_t c;
-        make(&c, random_problem(), (int32_t[]){1, 0, 2, 3, 63, 64, 65, 0}, 8, i % 2);
+        make(&c, random_problem(), (int32_t[]){1, 0, 2, 3, 16, 17, 63, 64, 65, 0}, 10, i % 2);
         run_and_check(&c);
         CHECK_OK(fixture_clear(test_fixture));
     }
@@ -119,6 +133,13 @@ static void set_decay(delta_case_t *c, float strength) {
     fill(&c->dt_bias, strength > 0 ? strength : -1000);
 }
 
+/* So that a wrong state still shows a thousand tokens later. */
+static void make_memory_long(delta_case_t *c) {
+    c->problem.decay_lower_bound = 0;
+    fill(&c->a_log, -9);
+    fill(&c->b, -3);
+}
+
 TEST(holds_with_no_decay_and_with_nearly_all) {
     for (int i = 0; i < 8; i++) {
         delta_case_t c;
@@ -132,7 +153,10 @@ TEST(holds_with_no_decay_and_with_nearly_all) {
 TEST(holds_when_one_key_is_overwritten_again_and_again) {
     for (int i = 0; i < 4; i++) {
         delta_case_t c;
-        make(&c, random_problem(), (int32_t[]){200}, 1, true);
+        problem_t p = random_problem();
+        p.head_dim_k = i ? 128 : 16;
+        p.decay_per_channel = i % 2;
+        make(&c, p, (int32_t[]){200}, 1, true);
         set_decay(&c, 0);
         fill(&c.b, 12);
         CHECK_OK(buffer_fetch(&c.mixed_qkv));
@@ -147,16 +171,44 @@ TEST(holds_when_one_key_is_overwritten_again_and_again) {
 }
 
 TEST(does_not_drift_over_131072_tokens_without_decay) {
-    delta_case_t c;
-    make(&c, (problem_t){ATTND_FP16, 1, 1, 16, .head_dim_v = 16}, (int32_t[]){131072}, 1, true);
-    set_decay(&c, 0);
-    fill(&c.b, -8); /* so that the state remembers tens of thousands of tokens */
-    run_and_check(&c);
+    for (int32_t dim = 16; dim <= (test_large() ? 48 : 16); dim += 32) {
+        delta_case_t c;
+        make(&c, (problem_t){ATTND_FP16, 1, 1, dim, .head_dim_v = 16}, (int32_t[]){131072}, 1,
+             true);
+        set_decay(&c, 0);
+        fill(&c.b, -8); /* so that the state remembers tens of thousands of tokens */
+        run_and_check(&c);
+        if (has_chunks(&c.problem)) {
+            run_with(&c.problem, &c.tensors, (attnd_plan_options_t){0}); /* in pieces */
+            CHECK_OK(delta_case_check(&c, INT64_MAX));
+        }
+        CHECK_OK(fixture_clear(test_fixture));
+    }
 }
 
-TEST(nan_stays_in_its_sequence) {
+TEST(long_sequences_that_run_in_pieces_match_the_recurrence) {
+    for (int i = 0; i < 8; i++) {
+        problem_t p = random_problem();
+        p.head_dim_k = i < 6 ? 128 : 80;
+        p.decay_per_channel = i % 4 == 3;
+        delta_case_t c;
+        make(&c, p, (int32_t[]){3, test_between(1100, 1300), 70, i % 2 ? 900 : 0}, 4, true);
+        make_memory_long(&c);
+        p = c.problem;
+        if (i % 3 == 1) {
+            c.tensors.lengths.qo_indptr = on_device(p.batch.qo_indptr, 5);
+            p.bounds.max_rows = 3000;
+            p.batch.qo_indptr = NULL;
+        }
+        run_with(&p, &c.tensors, (attnd_plan_options_t){.slice_us = i % 3 == 2 ? 20 : 0});
+        CHECK_OK(delta_case_check(&c, 12));
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+static void check_nan_from_token_2(int32_t length) {
     delta_case_t c;
-    make(&c, random_problem(), (int32_t[]){20, 5, 20}, 3, true);
+    make(&c, random_problem(), (int32_t[]){20, length, 20}, 3, true);
     const problem_t *p = &c.problem;
     int64_t channels = delta_channels(p), states = delta_state_size(p);
     int64_t width = (int64_t)p->num_v_heads * p->head_dim_v;
@@ -168,15 +220,30 @@ TEST(nan_stays_in_its_sequence) {
     c.tensors.final.state.data = c.final_state.data;
     CHECK_OK(buffer_poison(&c.mixed_qkv, 22 * channels, 3 * channels));
     run(p, &c.tensors, 1);
-    for (int64_t i = 0; i < c.o.count; i++)
-        CHECK(i / width >= 22 && i / width < 25 ? isnan(buffer_at(&c.o, i))
-                                                : buffer_at(&c.o, i) == buffer_at(&clean_o, i));
+    CHECK_OK(buffer_fetch(&c.o));
+    CHECK_OK(buffer_fetch(&c.final_state));
+    /* A chunk's earlier tokens multiply the NaN by zero. */
+    int64_t clean_rows = has_chunks(p) && length > delta_max_recurrent(p) ? 20 : 22;
+    for (int64_t i = 0; i < c.o.count; i++) {
+        int64_t row = i / width;
+        if (row < clean_rows || row >= 20 + length)
+            CHECK(buffer_at(&c.o, i) == buffer_at(&clean_o, i));
+        else if (row >= 22)
+            CHECK(isnan(buffer_at(&c.o, i)));
+    }
     for (int64_t i = 0; i < c.final_state.count; i++)
         CHECK(i / states == 1 ? isnan(buffer_at(&c.final_state, i))
                               : buffer_at(&c.final_state, i) == buffer_at(&clean_state, i));
 }
 
-/* ---- However the work is cut, the bits are the same ---- */
+TEST(nan_stays_in_its_sequence) {
+    for (int i = 0; i < 8; i++) {
+        check_nan_from_token_2(i % 2 ? 70 : 5);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+/* ---- However the work is cut, the results are the same ---- */
 
 TEST(slices_and_lengths_on_the_device_change_no_bit) {
     for (int i = 0; i < 8; i++) {
@@ -225,6 +292,8 @@ TEST(a_sequence_in_a_slot_may_be_cut_anywhere) {
     for (int i = 0; i < 8; i++) {
         delta_case_t c;
         make(&c, random_problem(), (int32_t[]){LENGTH}, 1, false);
+        if (i % 4 > 1)
+            make_memory_long(&c);
         run_and_check(&c);
         problem_t p = c.problem;
         int64_t states = c.final_state.count, stride = states + PADDING;
@@ -242,9 +311,14 @@ TEST(a_sequence_in_a_slot_may_be_cut_anywhere) {
             p.batch.qo_indptr = (int32_t[]){0, count};
             run(&p, &t, 0);
         }
-        CHECK_OK(compare_bits("o", &o, &c.o));
-        for (int64_t j = 0; j < states; j++)
-            CHECK(buffer_at(&state, slot * stride + j) == buffer_at(&c.final_state, j));
+        buffer_t whole = c.final_state;
+        c.final_state = poisoned(ATTND_FP32, states);
+        CHECK_OK(attnd_copy(test_fixture->device, c.final_state.data,
+                            buffer_address(&state, slot * stride), (size_t)states * sizeof(float),
+                            test_fixture->launch.stream));
+        if (!has_chunks(&p))
+            CHECK_OK(compare_bits("state", &c.final_state, &whole));
+        check_cut_outputs(&c, &o);
         CHECK_OK(fixture_clear(test_fixture));
     }
 }
@@ -262,12 +336,15 @@ static attnd_delta_pages_t make_pages(const problem_t *p, int64_t count) {
     };
 }
 
-/* Each step first runs other tokens, as rejected drafts, and lists only the pages at its ends. */
+/* Each step first runs other tokens, as rejected drafts, and lists few pages but those at its ends.
+ */
 TEST(a_sequence_in_pages_may_be_cut_anywhere_and_go_back) {
     enum { LENGTH = 240, NUM_PAGES = LENGTH / PAGE };
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < 16; i++) {
         delta_case_t c;
         make(&c, random_problem(), (int32_t[]){LENGTH}, 1, false);
+        if (i % 4 > 1)
+            make_memory_long(&c);
         run_and_check(&c);
         buffer_t o = poisoned(c.o.dtype, c.o.count), ignored = poisoned(c.o.dtype, c.o.count);
         attnd_delta_pages_t pages = make_pages(&c.problem, NUM_PAGES);
@@ -276,7 +353,7 @@ TEST(a_sequence_in_pages_may_be_cut_anywhere_and_go_back) {
             int32_t list[NUM_PAGES], end = row + count;
             for (int32_t page = 0; page < NUM_PAGES; page++) {
                 bool is_listed = page == (row - 1) / PAGE || page == (end - 1) / PAGE;
-                list[page] = is_listed ? NUM_PAGES - 1 - page : -1;
+                list[page] = is_listed || test_between(0, 3) == 0 ? NUM_PAGES - 1 - page : -1;
             }
             for (int is_draft = 1; is_draft >= 0; is_draft--) {
                 tensors_t t = is_draft ? from_row(&c, &ignored, test_between(0, LENGTH - count))
@@ -295,24 +372,104 @@ TEST(a_sequence_in_pages_may_be_cut_anywhere_and_go_back) {
                 run(&p, &t, test_between(0, 1));
             }
         }
-        CHECK_OK(compare_bits("o", &o, &c.o));
+        check_cut_outputs(&c, &o);
         CHECK_OK(fixture_clear(test_fixture));
     }
+}
+
+/* So many that a GPU gives its blocks more columns. */
+TEST(many_sequences_go_on_from_their_pages) {
+    enum { COUNT = 160 };
+    int32_t lengths[COUNT];
+    for (int per_channel = 0; per_channel < 2; per_channel++) {
+        for (int b = 0; b < COUNT; b++)
+            lengths[b] = TEST_ONE_OF(1, 1, 1, 3, 20);
+        delta_case_t c;
+        make(&c, (problem_t){ATTND_BF16, 2, 4, 128, 128, .decay_per_channel = per_channel}, lengths,
+             COUNT, true);
+        CHECK_OK(delta_case_move_to_pages(&c));
+        run_and_check(&c);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+/* The middle run starts inside a page and is cut into pieces, and the last goes back into it. */
+TEST(a_long_run_leaves_the_pages_at_its_ends) {
+    enum { LENGTH = 1400, NUM_PAGES = LENGTH / PAGE + 1, LISTED = 6 };
+    const int32_t runs[][2] = {{0, 21}, {21, 1390}, {1375, LENGTH}};
+    int32_t list[NUM_PAGES];
+    for (int32_t page = 0; page < NUM_PAGES; page++)
+        list[page] = page < 2 ? page : page < NUM_PAGES - 4 ? -1 : page - NUM_PAGES + LISTED;
+    for (int per_channel = 0; per_channel < 2; per_channel++) {
+        delta_case_t c;
+        make(&c, (problem_t){ATTND_BF16, 1, 2, 128, 128, .decay_per_channel = per_channel},
+             (int32_t[]){LENGTH}, 1, false);
+        make_memory_long(&c);
+        run_and_check(&c);
+        buffer_t o = poisoned(c.o.dtype, c.o.count);
+        attnd_delta_pages_t pages = make_pages(&c.problem, LISTED);
+        for (size_t i = 0; i < COUNT_OF(runs); i++) {
+            tensors_t t = from_row(&c, &o, runs[i][0]);
+            t.pages = pages;
+            t.kv_indices = on_device(list, NUM_PAGES);
+            problem_t p = c.problem;
+            int32_t indptr[] = {0, runs[i][1] - runs[i][0]};
+            p.batch = (attnd_paged_batch_t){1, PAGE, indptr, indptr, &runs[i][1]};
+            run_with(&p, &t, (attnd_plan_options_t){0});
+        }
+        check_cut_outputs(&c, &o);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+/* ---- The GPU's planner, which needs no GPU ---- */
+
+TEST(pieces_cover_each_token_once_and_fit_their_lists) {
+    enum { MAX_LANES = 132, ROOM = MAX_BATCH + 2 * MAX_LANES };
+    int cut = 0;
+    for (int i = 0; i < 2000; i++) {
+        int32_t count = test_between(1, MAX_BATCH), indptr[MAX_BATCH + 1] = {0}, lens[MAX_BATCH];
+        for (int32_t b = 0; b < count; b++) {
+            indptr[b + 1] = indptr[b] + test_between(0, 1 << test_between(3, 20));
+            lens[b] = indptr[b + 1] - indptr[b] + test_between(0, 200);
+        }
+        delta_piece_t passes[2][ROOM];
+        delta_chain_t chains[ROOM];
+        delta_schedule_t s = {{indptr, NULL, lens, 0},          true,
+                              {0, count, 0, INT32_MAX},         PAGE,
+                              test_between(0, MAX_LANES),       test_between(12, 18),
+                              .passes = {passes[0], passes[1]}, .chains = chains};
+        delta_planner_t planner = {0};
+        delta_list_pieces(&s, &planner);
+        delta_counts_t n = planner.counts, room = delta_capacity(planner.sequences, s.lanes);
+        CHECK(n.first_pass <= room.first_pass && n.second_pass <= room.second_pass);
+        CHECK(n.chains <= room.chains && n.states <= room.states);
+        cut += n.chains;
+
+        int32_t done[MAX_BATCH] = {0};
+        for (int32_t j = 0; j < n.first_pass + n.second_pass; j++) {
+            delta_piece_t piece = j < n.first_pass ? passes[0][j] : passes[1][j - n.first_pass];
+            delta_span_t span = piece.span;
+            CHECK(span.begin < span.end && piece.from < n.states && piece.to < n.states);
+            CHECK(span.begin == 0 || span.begin >= DELTA_CONV_ROWS);
+            CHECK((piece.to == DELTA_OWN) == (span.end == span.num_tokens));
+            if (piece.from >= DELTA_OWN) {
+                CHECK(done[span.sequence] == span.begin);
+                done[span.sequence] = span.end;
+            }
+        }
+        for (int32_t b = 0; b < count; b++) {
+            int32_t tokens = indptr[b + 1] - indptr[b];
+            CHECK(done[b] == (tokens > PAGE ? tokens : 0));
+        }
+    }
+    CHECK(cut > 1000);
 }
 
 /* ---- Refusals ---- */
 
 static const int32_t one_token[] = {0, 1};
 static const problem_t good = {ATTND_BF16, 2, 4, 16, 16, .batch = {1, .qo_indptr = one_token}};
-
-TEST(a_gpu_refuses_the_op_by_name) {
-    attnd_device_t gpu = {.family = FAMILY_SM90, .num_units = 132};
-    attnd_plan_t *plan;
-    CHECK_OK(attnd_plan_create(device_is_gpu(test_fixture->device) ? test_fixture->device : &gpu,
-                               &plan));
-    CHECK_INVALID(attnd_gated_delta_plan(plan, &good), "gated_delta has no GPU kernel");
-    attnd_plan_destroy(plan);
-}
 
 #define REFUSES_PROBLEM(field, value, part)                                                        \
     ({                                                                                             \

@@ -5,7 +5,7 @@
 typedef struct {
     int batch_size, seq_len, num_k_heads, num_v_heads, head_dim;
     attnd_dtype_t dtype;
-    int per_channel;
+    int per_channel, in_pages;
 } shape_t;
 
 static const flag_t flags[] = {
@@ -16,14 +16,29 @@ static const flag_t flags[] = {
     INT_FLAG(shape_t, head_dim, 16, ATTND_DELTA_MAX_HEAD_DIM, "head size"),
     DTYPE_FLAG(shape_t, dtype, DT_HALF, "data type"),
     SWITCH_FLAG(shape_t, per_channel, "a decay for each key channel, as in KDA"),
+    SWITCH_FLAG(shape_t, in_pages, "keep states in pages, as a cache does, and not in slots"),
 };
 
 static void list(shapes_t *shapes, bool on_gpu) {
-    (void)on_gpu;
-    shapes_add(shapes, &(shape_t){1, 512, 16, 32, 128, ATTND_BF16, false});
-    shapes_add(shapes, &(shape_t){1, 512, 32, 32, 128, ATTND_BF16, true});
-    shapes_add(shapes, &(shape_t){1, 1, 16, 32, 128, ATTND_BF16, false});
-    shapes_add(shapes, &(shape_t){16, 1, 16, 32, 128, ATTND_BF16, false});
+    if (on_gpu) {
+        const int shapes_of_gdn[][4] = {
+            {1, 8192, 16, 32}, {1, 8192, 16, 16}, {8, 1024, 16, 32}, {8, 4096, 16, 64},
+            {1, 32768, 2, 8},  {1, 512, 16, 32},  {1, 1, 16, 32},    {64, 1, 16, 32},
+            {256, 1, 16, 32},  {64, 4, 16, 32},
+        };
+        for (size_t i = 0; i < COUNT_OF(shapes_of_gdn); i++) {
+            const int *n = shapes_of_gdn[i];
+            shapes_add(shapes, &(shape_t){n[0], n[1], n[2], n[3], 128, ATTND_BF16, false, false});
+        }
+        shapes_add(shapes, &(shape_t){1, 8192, 32, 32, 128, ATTND_BF16, true, false});
+        for (int batch_size = 64; batch_size <= 256; batch_size *= 4)
+            shapes_add(shapes, &(shape_t){batch_size, 1, 16, 32, 128, ATTND_BF16, false, true});
+        return;
+    }
+    shapes_add(shapes, &(shape_t){1, 512, 16, 32, 128, ATTND_BF16, false, false});
+    shapes_add(shapes, &(shape_t){1, 512, 32, 32, 128, ATTND_BF16, true, false});
+    shapes_add(shapes, &(shape_t){1, 1, 16, 32, 128, ATTND_BF16, false, false});
+    shapes_add(shapes, &(shape_t){16, 1, 16, 32, 128, ATTND_BF16, false, false});
 }
 
 static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state, cost_t *cost) {
@@ -47,9 +62,10 @@ static attnd_status_t prepare(fixture_t *fixture, const void *given, void *state
     TRY(delta_case_make(fixture, c, true));
     /* Three products with S, and its decay. */
     cost->flop = 7.0 * qo_indptr[shape->batch_size] * (double)delta_state_size(&c->problem);
-    cost->bytes = 2.0 * (double)(c->mixed_qkv.count + c->a.count + c->b.count + c->o.count) +
-                  2.0 * (double)(4 * c->state.count + 2 * c->conv_state.count);
-    return ATTND_OK;
+    cost->bytes =
+        2.0 * (double)(c->mixed_qkv.count + c->a.count + c->b.count + c->o.count) +
+        (shape->in_pages ? 1 : 2) * (double)(4 * c->state.count + 2 * c->conv_state.count);
+    return shape->in_pages ? delta_case_move_to_pages(c) : ATTND_OK;
 }
 
 static attnd_status_t plan(fixture_t *fixture, void *state) {
@@ -66,4 +82,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return delta_case_check(state, 2);
 }
 
-SUITE(delta, delta_case_t, plan, "The gated delta rule, with its convolution; on the CPU only.");
+SUITE(delta, delta_case_t, plan, "The gated delta rule, with its convolution.");

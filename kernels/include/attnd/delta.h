@@ -1,6 +1,5 @@
 /* The gated delta rule: the layer of Gated DeltaNet and of Kimi Delta Attention, from its fused
- * projection to the output before that is normalised. Only the cpu family has it: on a GPU,
- * planning fails with ATTND_INVALID_ARGUMENT.
+ * projection to the output before that is normalised.
  *
  * A row of mixed_qkv is all q, all k and then all v: C = 2 Hk Dk + Hv Dv channels. Value head h
  * uses key head h / (Hv / Hk). Its state S is FP32 [Dk, Dv], KEY FIRST. For each token t:
@@ -9,6 +8,9 @@
  *     k = k / sqrt(k . k + 1e-6)      q = q / sqrt(q . q + 1e-6) / sqrt(Dk)
  *     g = -exp(a_log) softplus(a + dt_bias)
  *     S = diag(exp(g)) S      u = sigmoid(b) (v - S^T k)      S = S + k u^T      o = S^T q
+ *
+ * With Dk from 48 to 128, a GPU takes a sequence of more than 16 new tokens in chunks, whose
+ * convolution and operands are in `dtype`. Everything else is computed in FP32.
  *
  * Between runs, a sequence's S and its last three rows of mixed_qkv lie either in a slot, which
  * holds the state after its last token, or in pages, from which it can also be cut back. */

@@ -88,7 +88,7 @@ typedef struct attnd_launch {
     /* 0 runs everything. Otherwise run slices 1 to num_slices in order, on the same workspace. */
     int32_t slice;
     /* If not NULL, zeroed device memory into which the profiling build of the kernel records its
-     * events (mla, prefill and grouped_gemm in the sm90 family; others leave it zero). */
+     * events (the sm90 family's mla, prefill, grouped_gemm and gated_delta; others leave it 0). */
     void *profile;
     size_t profile_bytes;
     /* Lengths on the device: an earlier run, such as the previous layer's, has filled this copy of
