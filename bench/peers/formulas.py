@@ -90,3 +90,32 @@ def moe(
         hidden = gate * torch.sigmoid(options.get("activation_alpha", 1) * gate) * up
         y += (topk_weights * (ids == expert)).sum(-1, keepdim=True) * project(hidden, "down", w_down, expert)
     return y
+
+
+def gated_delta(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    conv_state: Tensor,
+    decay_lower_bound: float = 0.0,
+) -> Tensor:
+    """One sequence's o."""
+    (heads, dim_k, dim_v), rows = state.shape, torch.cat([conv_state, mixed_qkv]).float()
+    mixed = torch.nn.functional.silu((rows.unfold(0, 4, 1) * conv_weight).sum(2))
+    keys = mixed[:, : -heads * dim_v].view(len(a), 2, -1, dim_k)
+    keys = keys * (keys.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+    q, k = keys.repeat_interleave(heads // keys.shape[2], 2)[..., None].unbind(1)
+    v, beta = mixed[:, -heads * dim_v :].view(-1, heads, 1, dim_v), b.float().sigmoid()[..., None, None]
+    gate, rate = (a.float() + dt_bias).view(len(a), heads, -1, 1), a_log.exp()[:, None, None]
+    softplus = torch.nn.functional.softplus
+    g = decay_lower_bound * (rate * gate).sigmoid() if decay_lower_bound else -rate * softplus(gate)
+    outputs = []
+    for t, decay in enumerate(g.exp()):
+        state = decay * state
+        state = state + k[t] * beta[t] * (v[t] - (k[t] * state).sum(1, keepdim=True))
+        outputs.append((q[t] * state).sum(1))
+    return torch.stack(outputs) * float(dim_k**-0.5)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from . import attention, matrices
+from . import delta as delta_trials
 from .case import TYPE_NAMES, Case, Shape, Target, Trial
 from .steps import KINDS, Step, random_step
 from .steps import trial as step_trial
@@ -239,6 +240,27 @@ def split() -> Iterator[Case]:
         yield Case("split", shape, partial(matrices.split, GPU, dtype, transposed))
 
 
+def delta() -> Iterator[Case]:
+    for batch in 1, 64, 256:
+        for states, build in {
+            "slots": partial(delta_trials.in_slots, GPU, batch, 1, (16, 32)),
+            "pages": partial(delta_trials.in_pages, GPU, batch, (16, 32)),
+        }.items():
+            yield Case("delta-decode", {"Batch": batch, "States": states}, build, None, f"delta step {batch}")
+    for table, batch, length, key_heads, heads in [
+        ("delta", 1, 512, 16, 32),
+        ("delta", 1, 8192, 16, 16),
+        ("delta", 1, 8192, 16, 32),
+        ("delta", 8, 1024, 16, 32),
+        ("delta", 8, 4096, 16, 64),
+        ("delta", 1, 32768, 2, 8),
+        ("delta-kda", 1, 8192, 32, 32),
+    ]:
+        shape: Shape = {"Batch": batch, "Length": length, "Key heads": key_heads, "Value heads": heads}
+        build = partial(delta_trials.in_slots, GPU, batch, length, (key_heads, heads), table == "delta-kda")
+        yield Case(table, shape, build, recorded_as=f"{table} {batch} {length} {key_heads} {heads}")
+
+
 def portable() -> Iterator[Case]:
     yield from (_mla("portable-mla", PORTABLE, size, 64, FP16) for size in MLA_SHAPES)
     for causal, length in itertools.product([False, True], [512, 2048, 8192]):
@@ -263,5 +285,5 @@ def cpu() -> Iterator[Case]:
 # Short kernels go first, before the long ones have heated the card.
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     suite.__name__: suite
-    for suite in (mla, decode, steps, sweep, fmha, moe, gemm, prefill, portable, split, cpu)
+    for suite in (mla, decode, steps, sweep, fmha, moe, delta, gemm, prefill, portable, split, cpu)
 }

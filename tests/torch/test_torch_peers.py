@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.peers import steps
+from bench.peers import delta, steps
 from bench.peers.case import Target
 from bench.peers.results import RECORDED_DEVICE, Result, Run, load_tables, recorded_rows
 from bench.peers.suites import SUITES, sweep
@@ -119,3 +119,14 @@ def test_the_report_plots_the_sweep_and_names_its_worst_step(tmp_path):
     assert "2.00 in the mean, with 1 more than 5% slower" in text and "worst is 0.50 (Step 3.1," in text
     assert "adds a median 4.0 µs, and stays within 3 µs or 5% in 1 of 3" in text
     assert "Worst: Step 3.1," in (tmp_path / "figures" / "sweep.svg").read_text()
+
+
+def test_the_delta_trials_pass_their_own_checks():
+    on = Target("cpu")
+    for trial in (
+        delta.in_slots(on, 2, 150, (1, 2)),
+        delta.in_slots(on, 2, 3, (2, 2), per_channel=True),
+        delta.in_pages(on, 9, (1, 2)),
+    ):
+        o = trial.ours()
+        assert trial.wrongness(o) <= 1 < trial.wrongness(o.roll(1, 0))
