@@ -81,10 +81,6 @@ attnd_status_t cache_create(memory_t *memory, kv_shared_t *shared, const char *n
                             const cache_config_t *config, cache_t **result) {
     TRY(check_name("cache", name));
     TRY(cache_check_config(config));
-    if (config->kind == CACHE_DELTA && device_is_gpu(memory_device(memory)))
-        return INVALID("the cache %s is of kind delta, and gated_delta has no GPU kernel; use a "
-                       "daemon with --device cpu",
-                       name);
     cache_t *cache = mem_zalloc(1, sizeof *cache);
     if (!cache)
         return ATTND_OUT_OF_MEMORY;

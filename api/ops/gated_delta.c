@@ -166,7 +166,6 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
 /* clang-format off */
 const op_t op_gated_delta = {
     .name = "gated_delta",
-    .is_cpu_only = true,
     .tensors = {
         [MIXED_QKV] = {"mixed_qkv", DT_HALF, {TOKENS, CHANNELS}, MAIN_TYPE},
         [A] = {"a", DT_HALF, {TOKENS, VALUE_HEADS}, MAIN_TYPE | ANY_RANK},

@@ -1,4 +1,4 @@
-"""gated_delta and caches of kind delta. Only the cpu family has them."""
+"""gated_delta and caches of kind delta."""
 
 import re
 
@@ -6,7 +6,7 @@ import attnd
 import formulas
 import numpy as np
 import pytest
-from harness import BINARY, ROOT
+from harness import ARGS, BINARY, ROOT
 
 rng = np.random.default_rng(19)
 KEYS = {"num_k_heads": 1, "head_dim_k": 16}
@@ -21,7 +21,7 @@ GATE = {"decay_lower_bound": -1}
 
 @pytest.fixture(scope="module")
 def client():
-    with attnd.launch("--device", "cpu", binary=BINARY) as running:
+    with attnd.launch(*ARGS, binary=BINARY) as running:
         yield running
 
 

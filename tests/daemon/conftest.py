@@ -29,5 +29,5 @@ def daemons_take_gpu():
 def skip_ops_without_gpu_kernel(request):
     """For the tests that run once for each op."""
     parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    if parameters.get("op") in ("gated_delta", "mla_index") and request.getfixturevalue("daemons_take_gpu"):
+    if parameters.get("op") == "mla_index" and request.getfixturevalue("daemons_take_gpu"):
         pytest.skip(f"{parameters['op']} has no GPU kernel")

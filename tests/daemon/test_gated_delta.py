@@ -1,4 +1,4 @@
-"""gated_delta, on the caller's states and on caches of kind delta. Only the cpu family has them."""
+"""gated_delta, on the caller's states and on caches of kind delta."""
 
 import io
 import itertools
@@ -12,7 +12,6 @@ from frontend import Frontend, local_daemon
 from harness import Daemon, encode_inference, eventually, frame, in_a_crowd, refused
 from samples import SMALL_CACHE, Typed, assert_close, normal, offsets, outputs_of, rng, small_request, typed
 
-CPU = "--device", "cpu"
 KEYS = {"num_k_heads": 2, "head_dim_k": 16}
 CHANNELS = 2 * 2 * 16 + 4 * 32
 CACHE = {"kind": "delta", "datatype": "BF16", "num_pages": 16, "page_size": 16, "num_v_heads": 4}
@@ -22,7 +21,7 @@ names = (f"states{number}" for number in itertools.count())
 
 @pytest.fixture(scope="module")
 def daemon():
-    with local_daemon(*CPU) as running:
+    with local_daemon() as running:
         yield running
 
 
@@ -133,6 +132,30 @@ def test_no_cut_into_requests_changes_a_bit(daemon, decays):
         cache.write(1, length, count)
         length += count
         assert cache.on(1)["lengths"] == [length] and cache.free_pages() == 5 - cache.on(1)["num_pages"] >= 2
+
+
+@pytest.mark.parametrize("decays", [(), (128,)])
+def test_heads_of_128_follow_the_recurrence_through_prompts_drafts_and_forks(daemon, decays):
+    """A GPU takes their longer writes in chunks, and the longest in pieces."""
+    name, keys = next(names), {"num_k_heads": 1, "head_dim_k": 128}
+    sizes = keys | {"num_v_heads": 2, "head_dim_v": 128, "decay_dim": decays[0] if decays else 1}
+    daemon.call("PUT", f"/v2/caches/{name}", CACHE | sizes)
+    rows = {"mixed_qkv": normal(1400, 512), "a": normal(1400, 2, *decays), "b": normal(1400, 2)}
+    shared = {"conv_weight": normal(512, 4), "a_log": typed([-7, -2], "FP32")}
+    shared["dt_bias"] = normal(2, *decays, datatype="FP32")
+    want, _, _ = formulas.gated_delta(**{key: value.values for key, value in (rows | shared).items()}, **keys)
+
+    def write(seq, start, end):
+        inputs = cut(rows, start, end) | shared | {"seq_ids": [seq], "start_pos": [start]}
+        o = outputs_of(daemon.infer("gated_delta", inputs, {"cache": name}))["o"]
+        errors = np.linalg.norm(o.values - want[start:end], axis=(1, 2))
+        assert (errors < 4 * 2**-8 * np.linalg.norm(want[start:end], axis=(1, 2))).all()
+
+    for start, end in (0, 21), (21, 22), (22, 1300), (22, 1300), (1284, 1290), (1288, 1330):
+        write(1, start, end)
+    daemon.call("POST", f"/v2/caches/{name}/sequences/1/fork", {"to": 2, "length": 1317})
+    write(2, 1317, 1400)
+    write(1, 1330, 1331)
 
 
 def test_resends_and_rejected_drafts(daemon):
@@ -331,19 +354,19 @@ def test_a_file_that_does_not_fit_is_refused(daemon):
 
 
 def test_saved_state_keeps_forks_and_the_way_back(tmp_path):
-    with Daemon(*CPU, "--state-dir", tmp_path) as daemon:
+    with Daemon("--state-dir", tmp_path) as daemon:
         cache = with_uneven_layers(daemon, 16)
         cache.on(1, "fork", to=2)
         cache.copy_context(1, 2)
         before = daemon.call("GET", cache.path), cache.on(1), cache.export(2)
-    with Daemon(*CPU, "--state-dir", tmp_path) as cache.daemon:
+    with Daemon("--state-dir", tmp_path) as cache.daemon:
         assert (cache.daemon.call("GET", cache.path), cache.on(1), cache.export(2)) == before
         cache.write(1, 20, 3)
         cache.write(2, 84, 3)
 
 
 def test_saved_state_is_laid_out_as_documented(tmp_path):
-    with Daemon(*CPU, "--state-dir", tmp_path) as daemon:
+    with Daemon("--state-dir", tmp_path) as daemon:
         cache = with_uneven_layers(daemon)
         exported, _ = unpack(cache.export(1))
     file = io.BytesIO((tmp_path / "caches.state").read_bytes())
@@ -479,12 +502,3 @@ def test_a_caches_fields_are_checked(daemon):
             daemon.call("PUT", "/v2/caches/bad", CACHE | {name: value})
     with refused(409):
         daemon.call("PUT", Cache(daemon).path, CACHE | {"decay_dim": 16})
-
-
-def test_a_gpu_refuses_the_op_and_the_kind_by_name():
-    with Daemon() as daemon:
-        daemon.needs_gpu()
-        with refused(400, "gated_delta has no GPU kernel"):
-            daemon.infer("gated_delta", *small_request("gated_delta"))
-        with refused(400, "kind delta", "no GPU kernel"):
-            daemon.call("PUT", "/v2/caches/states", CACHE)

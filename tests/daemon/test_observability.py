@@ -66,7 +66,7 @@ def test_statistics_have_all_that_perf_analyzer_reads(used):
 
 
 def test_only_ops_with_a_kernel_on_the_device_are_ready(used):
-    missing = {"gated_delta", "mla_index"} if used.has_gpu() else set()
+    missing = {"mla_index"} if used.has_gpu() else set()
     index = used.call("POST", "/v2/repository/index")
     for entry in index:
         reply = used.request("GET", f"/v2/models/{entry['name']}/ready")

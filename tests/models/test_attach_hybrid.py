@@ -9,23 +9,21 @@ import pytest
 import sweep
 import torch
 import transformers
-from harness import BINARY
 
 MODELS = ["qwen3_next", "qwen3_5_text", "kimi_linear"]
 PATHS = ["mapped", "http"]
+DEVICE = "cpu"
 
 
-@pytest.fixture(scope="module")
-def cpu_daemon():
-    with attnd.launch("--device", "cpu", binary=BINARY) as running, torch.no_grad():
-        yield running
+@pytest.fixture(scope="module", autouse=True)
+def on_the_daemons_device(device):
+    global DEVICE
+    DEVICE = device
 
 
 @pytest.fixture(params=PATHS)
-def attach(request, cpu_daemon):
-    return functools.partial(
-        attnd.transformers.attach, client=cpu_daemon, path=request.param, max_tokens=1024
-    )
+def attach(request, daemon):
+    return functools.partial(attnd.transformers.attach, client=daemon, path=request.param, max_tokens=1024)
 
 
 def build(name, **changes):
@@ -36,14 +34,14 @@ def build(name, **changes):
             parameter.data.normal_(-3, 1)
         elif parameter_name.endswith(("dt_bias", "conv1d.weight")):
             parameter.data.normal_(0, 0.5)
-    return model
+    return model.to(DEVICE)
 
 
 built = functools.cache(build)
 
 
 def random_tokens(*shape):
-    return torch.randint(3, 200, shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return torch.randint(3, 200, shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
 
 
 def assert_close(got, want):
@@ -58,7 +56,11 @@ def assert_empty(remote):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("lengths", [[37], [37, 1, 18]], ids=["alone", "left-padded"])
 def test_generation_matches_the_eager_model(attach, name, lengths):
-    model, mask = built(name), (torch.arange(37) >= 37 - torch.tensor(lengths)[:, None]).long()
+    sizes = {"linear_head_dim" if "kimi" in name else "linear_key_head_dim": 128}  # as in the real models
+    model, mask = (
+        built(name, **sizes),
+        (torch.arange(37) >= 37 - torch.tensor(lengths)[:, None]).long().to(DEVICE),
+    )
     options = dict(max_new_tokens=20, eos_token_id=None, output_logits=True, return_dict_in_generate=True)
     with attach(model) as remote:
         got = model.generate(random_tokens(*mask.shape) * mask, attention_mask=mask, **options)
@@ -72,10 +74,10 @@ def test_generation_matches_the_eager_model(attach, name, lengths):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("paths", [PATHS, PATHS[::-1]], ids=["to-http", "to-mapped"])
-def test_another_frontend_resumes_a_context_that_died_within_a_step(cpu_daemon, name, paths):
+def test_another_frontend_resumes_a_context_that_died_within_a_step(daemon, name, paths):
     first, second, tokens = copy.deepcopy(built(name)), built(name), random_tokens(1, 90)
     want = second(tokens).logits
-    attach = functools.partial(attnd.transformers.attach, client=cpu_daemon, name=f"{name}.{paths[0]}")
+    attach = functools.partial(attnd.transformers.attach, client=daemon, name=f"{name}.{paths[0]}")
     with attach(first, path=paths[0], max_tokens=256, max_sequences=1) as old:
         past = old.past()
         assert_close(first(tokens[:, :25], past_key_values=past).logits, want[:, :25])
@@ -96,7 +98,9 @@ def test_another_frontend_resumes_a_context_that_died_within_a_step(cpu_daemon, 
 )
 def test_beams_and_drafts_choose_the_same_tokens_and_leave_no_page(attach, options):
     model = built("qwen3_5_text")
-    prompt = torch.cat([torch.arange(3, 200), torch.tensor([5])])[None]  # so that every token has drafts
+    prompt = torch.cat([torch.arange(3, 200), torch.tensor([5])])[None].to(
+        DEVICE
+    )  # so that every token has drafts
     want = model.generate(prompt, max_new_tokens=6, num_beams=options.get("num_beams", 1))
     with attach(model) as remote:
         assert torch.equal(model.generate(prompt, max_new_tokens=6, **options), want)
@@ -136,11 +140,11 @@ def test_a_past_is_cropped_to_where_a_failed_step_began(attach):
         assert_close(model(tokens[:, 20:], past_key_values=past).logits, want[:, 20:])
 
 
-def test_a_hybrid_assistant_drafts_no_more_than_it_can_take_back(cpu_daemon):
+def test_a_hybrid_assistant_drafts_no_more_than_it_can_take_back(daemon):
     model, assistant, prompt = built("qwen3_next"), copy.deepcopy(built("qwen3_5_text")), random_tokens(1, 9)
-    two_rounds = [lambda tokens, _: torch.tensor([tokens.shape[1] > 10])]
+    two_rounds = [lambda tokens, _: torch.tensor([tokens.shape[1] > 10], device=DEVICE)]
     options = dict(max_new_tokens=30, eos_token_id=None, stopping_criteria=two_rounds)
-    with attnd.transformers.attach(assistant, cpu_daemon, max_tokens=256):
+    with attnd.transformers.attach(assistant, daemon, max_tokens=256):
         assistant.generation_config.update(num_assistant_tokens=16, assistant_confidence_threshold=0.0)
         got = model.generate(prompt, assistant_model=assistant, **options)
         assistant.generation_config.num_assistant_tokens = 17
@@ -164,7 +168,7 @@ def test_a_full_cache_of_states_leaves_the_past_usable(attach):
 
 
 def test_generation_goes_on_where_there_is_no_room_to_lease_ahead(attach):
-    model, mask = built("qwen3_5_text"), (torch.arange(37) >= torch.tensor([[0], [9]])).long()
+    model, mask = built("qwen3_5_text"), (torch.arange(37) >= torch.tensor([[0], [9]])).long().to(DEVICE)
     inputs = dict(
         input_ids=random_tokens(2, 37) * mask, attention_mask=mask, max_new_tokens=16, eos_token_id=None
     )
@@ -186,7 +190,7 @@ def test_a_bf16_model_with_fp8_kv_keeps_its_states_in_bf16(attach):
         assert model(tokens).logits.isfinite().all()
 
 
-def test_a_vision_tower_is_left_alone(cpu_daemon):
+def test_a_vision_tower_is_left_alone(daemon):
     vision = dict(
         depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64, patch_size=2
     )
@@ -196,7 +200,7 @@ def test_a_vision_tower_is_left_alone(cpu_daemon):
     tokens = torch.tensor([[20, 5, 7, 7, 7, 7, 6, 30, 31]])
     inputs = dict(input_ids=tokens, mm_token_type_ids=(tokens == 7).int(), pixel_values=torch.randn(16, 24))
     inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
-    with attnd.transformers.attach(model, cpu_daemon, max_tokens=256):
+    with attnd.transformers.attach(model, daemon, max_tokens=256):
         got = sweep.logits_of(model, **inputs)
     assert_close(got, sweep.logits_of(model, **inputs))
 
@@ -206,7 +210,7 @@ def test_what_cannot_be_honoured_raises_and_leaves_the_past_usable(attach):
     want, gate = model(tokens).logits, model.model.layers[0].self_attn.forget_gate
 
     def masked(*mask):
-        return model(tokens[:, 4 : len(mask)], attention_mask=torch.tensor([mask]), past_key_values=past)
+        return model(tokens[:, 4 : len(mask)], attention_mask=tokens.new_tensor([mask]), past_key_values=past)
 
     def hooked():
         with gate.register_forward_hook(lambda *_: None):
@@ -216,12 +220,12 @@ def test_what_cannot_be_honoured_raises_and_leaves_the_past_usable(attach):
         ("padding between tokens", lambda: masked(1, 1, 1, 1, 0, 1)),
         ("padding of cached tokens", lambda: masked(0, 1, 1, 1, 1, 1)),
         ("a pass of one column", lambda: masked(1, 1, 1, 1, 0)),
-        ("prepared attention mask", lambda: model(tokens, attention_mask=torch.zeros(1, 1, 12, 12))),
+        ("prepared attention mask", lambda: model(tokens, attention_mask=want.new_zeros(1, 1, 12, 12))),
         ("17 drafts", lambda: model.generate(tokens, max_new_tokens=2, prompt_lookup_num_tokens=17)),
         ("cu_seq_lens_q", lambda: model(tokens, cu_seq_lens_q=torch.tensor([0, 5, 12]))),
         ("gradients", torch.enable_grad()(lambda: model(tokens))),
         ("forget_gate", hooked),
-        ("outside", lambda: model.model.layers[0].self_attn(torch.zeros(1, 1, 64))),
+        ("outside", lambda: model.model.layers[0].self_attn(want.new_zeros(1, 1, 64))),
     ]
     with attach(model) as remote:
         with remote.past() as past:
@@ -243,8 +247,8 @@ def test_activations_beyond_fp16_are_an_error(attach):
         model(random_tokens(1, 5))
 
 
-def test_models_and_options_that_are_refused_leave_no_cache(cpu_daemon, monkeypatch):
-    model, before = built("qwen3_next"), cpu_daemon.caches()
+def test_models_and_options_that_are_refused_leave_no_cache(daemon):
+    model, before = built("qwen3_next"), daemon.caches()
     for cause, refused, options in [
         ("prefix_cache", model, {"prefix_cache": True}),
         ("convolution", build("qwen3_next", linear_conv_kernel_dim=3), {}),
@@ -252,12 +256,9 @@ def test_models_and_options_that_are_refused_leave_no_cache(cpu_daemon, monkeypa
         ("attention cannot be replaced", build("qwen3_next", layer_types=["linear_attention"] * 4), {}),
     ]:
         with pytest.raises(NotImplementedError, match=cause):
-            attnd.transformers.attach(refused, cpu_daemon, **options)
+            attnd.transformers.attach(refused, daemon, **options)
     with pytest.raises(attnd.OutOfMemory):
-        attnd.transformers.attach(model, cpu_daemon, max_sequences=2**28)
+        attnd.transformers.attach(model, daemon, max_sequences=2**28)
     with pytest.raises(ValueError, match="max_sequences is 0"):
-        attnd.transformers.attach(model, cpu_daemon, max_sequences=0)
-    monkeypatch.setattr(cpu_daemon, "metadata", lambda: {"kernels": "sm90"})
-    with pytest.raises(NotImplementedError, match="gated delta rule, which has no GPU kernel"):
-        attnd.transformers.attach(model, cpu_daemon)
-    assert cpu_daemon.caches() == before and "forward" not in vars(model.model.layers[0].linear_attn)
+        attnd.transformers.attach(model, daemon, max_sequences=0)
+    assert daemon.caches() == before and "forward" not in vars(model.model.layers[0].linear_attn)

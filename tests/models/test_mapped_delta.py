@@ -1,4 +1,4 @@
-"""Steps on a mapped cache of kind delta, against one call on each whole sequence. CPU only."""
+"""Steps on a mapped cache of kind delta, against one call on each whole sequence."""
 
 import random
 
@@ -6,23 +6,17 @@ import attnd
 import pytest
 import torch
 from attnd import kernels
-from harness import BINARY
 
 KEYS = {"num_k_heads": 1, "head_dim_k": 16}
 
 
-@pytest.fixture(scope="module")
-def daemon():
-    with attnd.launch("--device", "cpu", binary=BINARY) as running:
-        yield running
-
-
 @pytest.fixture
-def mapped(daemon):
+def mapped(daemon, device):
     torch.manual_seed(1)
     with (
         daemon.create_cache("delta", 16, num_layers=2, num_v_heads=2, **KEYS) as cache,
         cache.map() as mapping,
+        torch.device(device),
     ):
         yield mapping
 
@@ -50,7 +44,7 @@ class Contexts:
 
     def over_http(self, cache, sequence, count):
         def run(layer, *tensors):
-            return cache.gated_delta(sequence, *tensors, layer=layer).o
+            return cache.gated_delta(sequence, *(x.cpu() for x in tensors), layer=layer).o.to(tensors[0])
 
         self.compute(run, [sequence], [sequence.length], [count])
 

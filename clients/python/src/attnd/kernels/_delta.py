@@ -1,4 +1,4 @@
-"""The gated delta rule, which <attnd/delta.h> defines. Only the CPU has it so far.
+"""The gated delta rule, which <attnd/delta.h> defines.
 
 States are FP32 [value heads, head_dim_k, head_dim_v]: the key side comes first.
 """

@@ -19,7 +19,7 @@ from .._caches import Cache
 from .._client import Client
 from ..errors import OutOfPages
 from ._attention import ForwardPass
-from ._delta import LAYER_TYPE, check_daemon, check_drafts, delta_forward, find_delta_layers
+from ._delta import LAYER_TYPE, check_drafts, check_prefix_cache, delta_forward, find_delta_layers
 from ._dispatch import IMPLEMENTATION, PAST_NAMES, past_keyword
 from ._generation import Generation, check_salt
 from ._past import Past
@@ -266,7 +266,7 @@ def attach(
     """
     config = model.config.get_text_config(decoder=True)
     if recurrent := _check_model(model, config):
-        check_daemon(client, prefix_cache)
+        check_prefix_cache(prefix_cache)
     sizes = {"max_tokens": max_tokens, "max_window_tokens": max_window_tokens, "max_sequences": max_sequences}
     sizes |= {"page_size": page_size} | {key: cache_options.get(key) for key in _CACHE_SIZES}
     for key, size in sizes.items():

@@ -162,11 +162,9 @@ def check_drafts(count: int | None) -> None:
 # ---- Their cache ----
 
 
-def check_daemon(client: Client, prefix_cache: bool) -> None:
+def check_prefix_cache(prefix_cache: bool) -> None:
     if prefix_cache:
         raise refuse("prefix_cache in a model with a recurrent state; fork a past that holds the prefix")
-    if client.metadata()["kernels"] != "cpu":
-        raise refuse("the gated delta rule, which has no GPU kernel; start the daemon with --device cpu")
 
 
 def open_states(
