@@ -274,10 +274,10 @@ static attnd_status_t run(const attnd_plan_t *plan, const void *tensors,
     return ATTND_OK;
 }
 
-/* ---- The kernels. A chunk's times are those of an H100. ---- */
+/* ---- The kernels. A chunk's times are those of an H200. ---- */
 
 static attnd_status_t plan_portable(attnd_plan_t *plan) {
-    return plan_with(plan, delta_launch_portable, plan->problem.delta.decay_per_channel ? 13 : 8);
+    return plan_with(plan, delta_launch_portable, plan->problem.delta.decay_per_channel ? 14 : 9);
 }
 
 const kernel_t gated_delta_portable = {"portable_gated_delta", FAMILY_PORTABLE,
@@ -285,8 +285,8 @@ const kernel_t gated_delta_portable = {"portable_gated_delta", FAMILY_PORTABLE,
 
 #if ATTND_HAVE_SM90
 static attnd_status_t plan_sm90(attnd_plan_t *plan) {
-    return plan->problem.delta.decay_per_channel ? plan_with(plan, delta_launch_sm90_channels, 11)
-                                                 : plan_with(plan, delta_launch_sm90, 2.7);
+    return plan->problem.delta.decay_per_channel ? plan_with(plan, delta_launch_sm90_channels, 12)
+                                                 : plan_with(plan, delta_launch_sm90, 4);
 }
 
 const kernel_t gated_delta_sm90 = {"sm90_gated_delta", FAMILY_SM90, .plan = plan_sm90, .run = run};

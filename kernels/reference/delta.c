@@ -17,6 +17,9 @@ enum { TAPS = ATTND_DELTA_CONV_SIZE, MAX_DIM = ATTND_DELTA_MAX_HEAD_DIM };
  * about two roundoffs. The error of q . k is one draw and not a norm, so it has a longer tail. */
 enum { CHUNK_ROUNDINGS = 4, DOT_ROUNDINGS = 8, CHUNK_TOKENS = 64 };
 
+/* 64 equal errors add up to 8 times what random ones do, and about half of the errors are equal. */
+enum { REPEATED_KEYS_GROWTH = 4 };
+
 attnd_status_t delta_case_make(fixture_t *fixture, delta_case_t *c, bool has_initial) {
     const attnd_gated_delta_problem_t *p = &c->problem;
     int64_t batch = p->batch.batch_size, tokens = p->batch.qo_indptr[batch];
@@ -32,6 +35,7 @@ attnd_status_t delta_case_make(fixture_t *fixture, delta_case_t *c, bool has_ini
     TRY(buffer_poisoned(fixture, &c->final_state, ATTND_FP32, states));
     TRY(buffer_poisoned(fixture, &c->final_conv_state, p->dtype, conv_states));
     c->state = c->conv_state = (buffer_t){0};
+    c->repeats_keys = false;
     if (has_initial) {
         TRY(buffer_random(fixture, &c->state, ATTND_FP32, states, 0.3f));
         TRY(buffer_random(fixture, &c->conv_state, p->dtype, conv_states, 1));
@@ -235,6 +239,7 @@ static void check_head(const delta_case_t *c, int64_t b, int64_t head, double *s
         /* A chunk's errors are relative to the terms of its sums, which may cancel. */
         double size = is_chunked ? sqrt(sum_of_squares(state, dk * dv) / (double)(dk * dv)) : 0;
         double terms = is_chunked ? fmax(size, sqrt(recent / (double)(dk * dv))) : 0;
+        terms *= c->repeats_keys ? REPEATED_KEYS_GROWTH : 1;
         outputs->absolute = FP32_ABSOLUTE + DOT_ROUNDINGS * roundoff * terms / sqrt((double)dk);
         states->absolute = lost * (terms - size);
         compare_row(outputs, &c->o, (row * heads + head) * dv, read, dv,

@@ -8,6 +8,8 @@ typedef struct {
     attnd_gated_delta_tensors_t tensors; /* packed; sequence b has slot b */
     buffer_t mixed_qkv, a, b, conv_weight, a_log, dt_bias, o;
     buffer_t state, conv_state, final_state, final_conv_state;
+    /* Keys repeat, so that a chunk's roundings add up in one direction instead of at random. */
+    bool repeats_keys;
 } delta_case_t;
 
 /* Makes random tensors. Sequences start from zero unless `has_initial`. */

@@ -144,12 +144,14 @@ def test_heads_of_128_follow_the_recurrence_through_prompts_drafts_and_forks(dae
     shared = {"conv_weight": normal(512, 4), "a_log": typed([-7, -2], "FP32")}
     shared["dt_bias"] = normal(2, *decays, datatype="FP32")
     want, _, _ = formulas.gated_delta(**{key: value.values for key, value in (rows | shared).items()}, **keys)
+    sizes_of_o = np.linalg.norm(want, axis=(1, 2))
+    sizes_of_o = sizes_of_o.clip(np.median(sizes_of_o))  # a small output is one whose terms cancel
 
     def write(seq, start, end):
         inputs = cut(rows, start, end) | shared | {"seq_ids": [seq], "start_pos": [start]}
         o = outputs_of(daemon.infer("gated_delta", inputs, {"cache": name}))["o"]
         errors = np.linalg.norm(o.values - want[start:end], axis=(1, 2))
-        assert (errors < 4 * 2**-8 * np.linalg.norm(want[start:end], axis=(1, 2))).all()
+        assert (errors < 4 * 2**-8 * sizes_of_o[start:end]).all()
 
     for start, end in (0, 21), (21, 22), (22, 1300), (22, 1300), (1284, 1290), (1288, 1330):
         write(1, start, end)

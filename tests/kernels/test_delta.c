@@ -159,6 +159,7 @@ TEST(holds_when_one_key_is_overwritten_again_and_again) {
         make(&c, p, (int32_t[]){200}, 1, true);
         set_decay(&c, 0);
         fill(&c.b, 12);
+        c.repeats_keys = true;
         CHECK_OK(buffer_fetch(&c.mixed_qkv));
         int64_t keys = (int64_t)c.problem.num_k_heads * c.problem.head_dim_k;
         uint16_t *first = (uint16_t *)c.mixed_qkv.host + keys;
