@@ -24,6 +24,11 @@ def _fla(module: str) -> Any:
     return importlib.import_module(f"fla.{module}")
 
 
+def _by_head(o: Tensor) -> Tensor:
+    """One token's output may be small through cancellation, so a head's are compared together."""
+    return o.transpose(0, 1).flatten(1)
+
+
 class _Layer:
     """Random inputs for sequences of one length."""
 
@@ -59,7 +64,7 @@ class _Layer:
         return Trial(
             kernel,
             ours,
-            wrongness=lambda o: wrongness(o[-len(want) :].flatten(1), want.flatten(1), 4),
+            wrongness=lambda o: wrongness(_by_head(o[-len(want) :]), _by_head(want), 4),
             flop=7 * tokens * self.state[0].numel(),
             bytes=sum(rows.nbytes for rows in self.rows)
             + 2 * tokens * self.widths[2]
