@@ -140,6 +140,10 @@ def test_a_past_is_cropped_to_where_a_failed_step_began(attach):
         assert_close(model(tokens[:, 20:], past_key_values=past).logits, want[:, 20:])
 
 
+@pytest.mark.skipif(
+    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27),
+    reason="an older transformers may refuse to assist a hybrid model",
+)
 def test_a_hybrid_assistant_drafts_no_more_than_it_can_take_back(daemon):
     model, assistant, prompt = built("qwen3_next"), copy.deepcopy(built("qwen3_5_text")), random_tokens(1, 9)
     two_rounds = [lambda tokens, _: torch.tensor([tokens.shape[1] > 10], device=DEVICE)]
