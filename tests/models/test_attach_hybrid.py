@@ -13,6 +13,8 @@ import transformers
 MODELS = ["qwen3_next", "qwen3_5_text", "kimi_linear"]
 PATHS = ["mapped", "http"]
 DEVICE = "cpu"
+HAS_DRAFTS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+needs_drafts = pytest.mark.skipif(not HAS_DRAFTS, reason="older transformers refuse drafts for hybrid models")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -94,7 +96,9 @@ def test_another_frontend_resumes_a_context_that_died_within_a_step(daemon, name
 
 
 @pytest.mark.parametrize(
-    "options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 16}], ids=["beams", "drafts"]
+    "options",
+    [{"num_beams": 3}, pytest.param({"prompt_lookup_num_tokens": 16}, marks=needs_drafts)],
+    ids=["beams", "drafts"],
 )
 def test_beams_and_drafts_choose_the_same_tokens_and_leave_no_page(attach, options):
     model = built("qwen3_5_text")
@@ -140,10 +144,7 @@ def test_a_past_is_cropped_to_where_a_failed_step_began(attach):
         assert_close(model(tokens[:, 20:], past_key_values=past).logits, want[:, 20:])
 
 
-@pytest.mark.skipif(
-    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27),
-    reason="an older transformers may refuse to assist a hybrid model",
-)
+@needs_drafts
 def test_a_hybrid_assistant_drafts_no_more_than_it_can_take_back(daemon):
     model, assistant, prompt = built("qwen3_next"), copy.deepcopy(built("qwen3_5_text")), random_tokens(1, 9)
     two_rounds = [lambda tokens, _: torch.tensor([tokens.shape[1] > 10], device=DEVICE)]
@@ -225,12 +226,15 @@ def test_what_cannot_be_honoured_raises_and_leaves_the_past_usable(attach):
         ("padding of cached tokens", lambda: masked(0, 1, 1, 1, 1, 1)),
         ("a pass of one column", lambda: masked(1, 1, 1, 1, 0)),
         ("prepared attention mask", lambda: model(tokens, attention_mask=want.new_zeros(1, 1, 12, 12))),
-        ("17 drafts", lambda: model.generate(tokens, max_new_tokens=2, prompt_lookup_num_tokens=17)),
         ("cu_seq_lens_q", lambda: model(tokens, cu_seq_lens_q=torch.tensor([0, 5, 12]))),
         ("gradients", torch.enable_grad()(lambda: model(tokens))),
         ("forget_gate", hooked),
         ("outside", lambda: model.model.layers[0].self_attn(want.new_zeros(1, 1, 64))),
     ]
+    if HAS_DRAFTS:
+        refusals += [
+            ("17 drafts", lambda: model.generate(tokens, max_new_tokens=2, prompt_lookup_num_tokens=17))
+        ]
     with attach(model) as remote:
         with remote.past() as past:
             model(tokens[:, :4], past_key_values=past)
