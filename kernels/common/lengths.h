@@ -22,13 +22,20 @@ static inline attnd_lengths_t lengths_of_batch(const attnd_paged_batch_t *batch)
     return lengths;
 }
 
+/* Those that plan_table_add_lengths has put at the start of a table. */
+static inline attnd_lengths_t lengths_in_table(const void *table, int32_t batch_size) {
+    const int32_t *qo_indptr = (const int32_t *)table, *kv_starts = qo_indptr + batch_size + 1;
+    attnd_lengths_t lengths = {qo_indptr, kv_starts, kv_starts + batch_size, 0};
+    return lengths;
+}
+
 HOST_DEVICE int32_t lengths_q_len(const attnd_lengths_t *lengths, int32_t b) {
     return lengths->qo_indptr[b + 1] - lengths->qo_indptr[b];
 }
 
 /* The sequence of a query row that is no padding. */
-static inline int32_t lengths_sequence_of(const attnd_lengths_t *lengths, int32_t batch_size,
-                                          int64_t row) {
+HOST_DEVICE int32_t lengths_sequence_of(const attnd_lengths_t *lengths, int32_t batch_size,
+                                        int64_t row) {
     int32_t b = 0;
     for (int32_t left = batch_size; left > 1; left -= left / 2)
         b += lengths->qo_indptr[b + left / 2] <= row ? left / 2 : 0;
@@ -36,8 +43,8 @@ static inline int32_t lengths_sequence_of(const attnd_lengths_t *lengths, int32_
 }
 
 /* How many of its first keys a query row of paged sequence b sees. This may be negative. */
-static inline int32_t lengths_visible(const attnd_lengths_t *lengths, int32_t b, int64_t row,
-                                      bool causal) {
+HOST_DEVICE int32_t lengths_visible(const attnd_lengths_t *lengths, int32_t b, int64_t row,
+                                    bool causal) {
     return lengths->kv_lens[b] - (causal ? (int32_t)(lengths->qo_indptr[b + 1] - 1 - row) : 0);
 }
 

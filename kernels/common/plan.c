@@ -135,6 +135,19 @@ attnd_status_t plan_table_add(attnd_plan_t *plan, size_t bytes, size_t *offset) 
     return ATTND_OK;
 }
 
+attnd_status_t plan_table_add_lengths(attnd_plan_t *plan, const attnd_paged_batch_t *batch) {
+    size_t count = (size_t)batch->batch_size, offset = 0;
+    TRY(plan_table_add(plan, (3 * count + 1) * sizeof(int32_t), &offset));
+    assert(offset == 0);
+    int32_t *to = PLAN_TABLE(plan, int32_t, offset);
+    memcpy(to, batch->qo_indptr, (count + 1) * sizeof *to);
+    if (count) {
+        memcpy(to + count + 1, batch->kv_starts, count * sizeof *to);
+        memcpy(to + 2 * count + 1, batch->kv_lens, count * sizeof *to);
+    }
+    return ATTND_OK;
+}
+
 size_t plan_workspace_add(attnd_plan_t *plan, size_t bytes) {
     size_t offset = (size_t)round_up((int64_t)plan->info.workspace_bytes, 256);
     plan->info.workspace_bytes = offset + bytes;

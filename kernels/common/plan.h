@@ -86,6 +86,10 @@ attnd_status_t plan_read_launch(const attnd_plan_t *plan, const char *op, attnd_
 attnd_status_t plan_table_add(attnd_plan_t *plan, size_t bytes, size_t *offset);
 #define PLAN_TABLE(plan, type, offset) ((type *)((plan)->table.data + (offset)))
 
+/* Starts the table with a batch's host lengths, for a kernel that reads them as lengths_in_table.
+ */
+attnd_status_t plan_table_add_lengths(attnd_plan_t *plan, const attnd_paged_batch_t *batch);
+
 /* Adds `bytes` to the workspace at a 256-byte boundary, and returns their offset. */
 size_t plan_workspace_add(attnd_plan_t *plan, size_t bytes);
 

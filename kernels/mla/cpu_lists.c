@@ -11,13 +11,9 @@
 
 enum { MOST_SLOT_BYTES = 4 << 20 };
 
-static int32_t list_width(const attnd_mla_problem_t *p) {
-    return p->topk + p->extra_topk;
-}
-
 static int32_t group_tokens(const attnd_plan_t *plan) {
     const attnd_mla_problem_t *p = &plan->problem.mla;
-    int64_t tokens = mla_num_tokens(p), width = list_width(p);
+    int64_t tokens = mla_num_tokens(p), width = mla_list_width(p);
     double work = 2.0 * (double)(width * round_up(p->num_heads, SIMD_WIDTH)) * p->latent_dim;
     int64_t wanted = ceil_div(tokens, cpu_count_slices(plan, work * (double)tokens));
     int64_t fitting = MOST_SLOT_BYTES / (width * (int64_t)sizeof(int32_t));
@@ -27,7 +23,7 @@ static int32_t group_tokens(const attnd_plan_t *plan) {
 
 /* The packed lists end the workspace: a qo_indptr, each token's count, and its slots. */
 static size_t packed_bytes(const attnd_plan_t *plan) {
-    size_t width = (size_t)list_width(&plan->problem.mla);
+    size_t width = (size_t)mla_list_width(&plan->problem.mla);
     return sizeof(int32_t) * (1 + (size_t)group_tokens(plan) * (2 + width));
 }
 
@@ -36,7 +32,7 @@ static attnd_status_t plan_lists(attnd_plan_t *plan) {
     int32_t tokens = group_tokens(plan);
     dense.causal = false;
     dense.batch = (attnd_paged_batch_t){.batch_size = tokens, .page_size = 1};
-    dense.bounds = (attnd_bounds_t){tokens, list_width(&dense)};
+    dense.bounds = (attnd_bounds_t){tokens, mla_list_width(&dense)};
     TRY(mla_cpu_plan(plan, &dense));
     plan_workspace_add(plan, packed_bytes(plan));
     int64_t groups = max64(1, ceil_div(mla_num_tokens(&plan->problem.mla), tokens));
@@ -75,7 +71,7 @@ static attnd_status_t run_lists(const attnd_plan_t *plan, const void *tensors,
     if (!lengths_on_device(p->bounds))
         whole.lengths = lengths_of_batch(&p->batch);
 
-    int64_t tokens = group_tokens(plan), width = list_width(p);
+    int64_t tokens = group_tokens(plan), width = mla_list_width(p);
     int32_t *indptr =
         (int32_t *)((char *)launch->workspace + plan->info.workspace_bytes - packed_bytes(plan));
     int32_t *counts = indptr + tokens + 1, *slots = counts + tokens;

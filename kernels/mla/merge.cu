@@ -62,8 +62,8 @@ __device__ __forceinline__ void merge_share(const mla_params &p, const mla_merge
             int row = merge.first_row + row_of(c);
             store_global_16(p.query_row(p.o, row) + column_of(c) * sizeof(T),
                             {pair(0), pair(2), pair(4), pair(6)});
-            if (p.lse && column_of(c) == 0)
-                p.lse[row] = lse;
+            if (column_of(c) == 0)
+                p.write_lse(row, merged.top, lse);
         }
     }
 }

@@ -4,14 +4,16 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_CUDA
+    &mla_few_rows,
+#endif
 #if ATTND_HAVE_SM90
     &mla_sm90,
 #endif
 #if ATTND_HAVE_CUDA
     &mla_portable,
 #endif
-    &mla_cpu_lists,
-    &mla_cpu,
+    &mla_cpu_lists, &mla_cpu,
 };
 
 static attnd_status_t check_row_bytes(attnd_mla_problem_t *p) {
@@ -58,9 +60,6 @@ attnd_status_t attnd_mla_plan_sized(attnd_plan_t *plan, const attnd_mla_problem_
     TRY(check_paged_batch(plan, &kept->batch, kept->bounds));
     TRY(check_range("query tokens x num_heads", mla_num_tokens(kept) * kept->num_heads, 0,
                     INT32_MAX));
-    if (device_is_gpu(plan->device) && (kept->topk || kept->row_bytes))
-        return INVALID("mla has no GPU kernel for %s; use the device cpu",
-                       kept->topk ? "topk_indices" : "row_bytes");
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 

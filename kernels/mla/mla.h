@@ -7,12 +7,12 @@
 
 BEGIN_C
 
-extern const kernel_t mla_sm90, mla_portable, mla_cpu, mla_cpu_lists;
+extern const kernel_t mla_few_rows, mla_sm90, mla_portable, mla_cpu, mla_cpu_lists;
 
 /* Plans mla_cpu for `problem`, which need not be the plan's own. */
 attnd_status_t mla_cpu_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem);
 
-/* With a topk, mla_cpu's kv_indices name slots. Those of the extra pool have the sign bit. */
+/* With a topk, a kernel's kv_indices name slots. Those of the extra pool have the sign bit. */
 enum { MLA_EXTRA_SLOT = INT32_MIN };
 
 /* The values of attnd_mla_problem_t.row_bytes, and where things lie in such rows. */
@@ -29,6 +29,10 @@ enum {
 
 static inline int64_t mla_num_tokens(const attnd_mla_problem_t *problem) {
     return lengths_num_rows(problem->bounds, problem->batch.qo_indptr, problem->batch.batch_size);
+}
+
+static inline int32_t mla_list_width(const attnd_mla_problem_t *problem) {
+    return problem->topk + problem->extra_topk;
 }
 
 static inline int32_t mla_rope_dim(const attnd_mla_problem_t *problem) {

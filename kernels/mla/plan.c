@@ -11,13 +11,16 @@ enum { BUSY_KEY_BYTES = 660 };
 
 static mla_batch_t describe_batch(const attnd_plan_t *plan) {
     const attnd_mla_problem_t *problem = &plan->problem.mla;
-    size_t key_bytes =
-        (size_t)(problem->latent_dim + mla_rope_dim(problem)) * dtype_size(problem->kv_dtype);
+    size_t key_bytes = problem->row_bytes ? (size_t)problem->row_bytes
+                                          : (size_t)(problem->latent_dim + mla_rope_dim(problem)) *
+                                                dtype_size(problem->kv_dtype);
     int32_t blocks = (int32_t)min64(plan->device->num_units, SPLIT_MAX_WORKERS);
-    /* A decode step's groups are the row tiles of one token. */
+    /* In a decode step and with lists, a group is the row tiles of one token. */
     bool decodes =
         lengths_on_device(problem->bounds) && problem->bounds.max_rows <= problem->batch.batch_size;
-    bool two_tiles = problem->num_heads == 2 * MLA_TILE_ROWS && blocks > 1;
+    bool two_tiles = blocks > 1 && (problem->topk ? problem->num_heads > MLA_TILE_ROWS
+                                                  : problem->num_heads == 2 * MLA_TILE_ROWS);
+    bool by_token = decodes || problem->topk;
     return (mla_batch_t){
         .lengths = lengths_of_batch(&problem->batch),
         .batch_size = problem->batch.batch_size,
@@ -25,7 +28,7 @@ static mla_batch_t describe_batch(const attnd_plan_t *plan) {
         .num_blocks = blocks,
         .evict_first_tiles =
             (int32_t)(l2_evict_first_bytes(plan->device) / (double)key_bytes / MLA_TILE_KEYS),
-        .group_blocks = !decodes    ? 0
+        .group_blocks = !by_token   ? 0
                         : two_tiles ? 2
                                     : 1,
         .memory_share = (int32_t)(65536 * key_bytes / BUSY_KEY_BYTES / (size_t)blocks),
@@ -80,6 +83,20 @@ static int32_t slice_end(const mla_batch_t *batch, const mla_scratch_t *scratch,
     return end;
 }
 
+attnd_status_t mla_add_slice(attnd_plan_t *plan, const mla_batch_t *batch,
+                             const mla_scratch_t *scratch, int32_t group_blocks, int32_t first,
+                             int32_t count, size_t *offset, int64_t *partials) {
+    TRY(plan_table_add(plan, mla_slice_bytes(batch, (int64_t)count * group_blocks), offset));
+    mla_slice_t *slice = PLAN_TABLE(plan, mla_slice_t, *offset);
+    mla_planner_t planner;
+    mla_write_slice(batch, scratch, group_blocks, first, count, &planner, slice);
+    plan->info.table_bytes = (size_t)((const char *)mla_next_slice(slice) - plan->table.data);
+    for (const mla_merge_t *merge = mla_merges(slice);
+         merge < mla_merges(slice) + slice->num_merges; merge++)
+        *partials = max64(*partials, mla_partial_of(merge, merge->split) + 1);
+    return ATTND_OK;
+}
+
 static attnd_status_t write_slices(attnd_plan_t *plan, const mla_state_t *state, int64_t tile_ns) {
     const mla_batch_t *batch = &state->batch;
     void *memory = plan_scratch(plan, 0, mla_scratch_bytes(batch->batch_size, state->max_units));
@@ -101,15 +118,9 @@ static attnd_status_t write_slices(attnd_plan_t *plan, const mla_state_t *state,
     do {
         int32_t end = slice_end(batch, &scratch, group_blocks, first, num_units, budget);
         size_t offset = 0;
-        TRY(plan_table_add(plan, mla_slice_bytes(batch, (int64_t)(end - first) * group_blocks),
-                           &offset));
-        mla_slice_t *slice = PLAN_TABLE(plan, mla_slice_t, offset);
-        mla_write_slice(batch, &scratch, group_blocks, first, end - first, &planner, slice);
-        plan->info.table_bytes = (size_t)((const char *)mla_next_slice(slice) - plan->table.data);
+        TRY(mla_add_slice(plan, batch, &scratch, group_blocks, first, end - first, &offset,
+                          &partials));
         plan->info.num_slices++;
-        for (const mla_merge_t *merge = mla_merges(slice);
-             merge < mla_merges(slice) + slice->num_merges; merge++)
-            partials = max64(partials, mla_partial_of(merge, merge->split) + 1);
         first = end;
     } while (first < num_units);
     plan_workspace_add(plan, (size_t)partials * sizeof(mla_partial_t));
@@ -120,6 +131,8 @@ attnd_status_t mla_plan_work(attnd_plan_t *plan, int64_t tile_ns) {
     const attnd_mla_problem_t *problem = &plan->problem.mla;
     mla_state_t *state = PLAN_STATE(plan, mla_state_t);
     state->batch = describe_batch(plan);
+    if (problem->topk)
+        return mla_plan_rounds(plan, tile_ns);
     state->max_units = count_row_tiles(problem, &state->batch);
     if (state->max_units > INT32_MAX / 4)
         return INVALID("the batch needs more workspace than any device has; send fewer sequences");

@@ -84,18 +84,51 @@ typedef struct {
     bool causal, batch_invariant;
 } mla_batch_t;
 
+/* With index lists, each token is a sequence of its own, and tokens go in rounds. The table has any
+ * host lengths, and then slices for full lists. pack_lists.cu fits one of those to the real lists,
+ * and leaves it in the workspace, followed by the slots. */
+typedef struct {
+    int32_t count, tokens;   /* in each round but the last */
+    int32_t planned_keys;    /* of each token */
+    int32_t spare_partial;   /* which items of padding write, and nothing reads */
+    size_t slice_offsets[2]; /* in the table: for the earlier rounds, and for the last */
+    size_t packed_offset;    /* in the workspace */
+} mla_rounds_t;
+
 /* The plan's state. */
 typedef struct {
     mla_batch_t batch;
     int64_t max_units; /* with lengths on the device */
+    mla_rounds_t rounds;
 } mla_state_t;
 
 /* `tile_ns` is about the time that a block takes for 64 rows and 64 keys. */
 attnd_status_t mla_plan_work(attnd_plan_t *plan, int64_t tile_ns);
 
+/* The part of it for index lists, once the state has the batch. */
+attnd_status_t mla_plan_rounds(attnd_plan_t *plan, int64_t tile_ns);
+
+/* Appends the slice of `count` units from `first` on to the table, and raises `partials` to the
+ * number that it needs. */
+struct mla_scratch;
+attnd_status_t mla_add_slice(attnd_plan_t *plan, const mla_batch_t *batch,
+                             const struct mla_scratch *scratch, int32_t group_blocks, int32_t first,
+                             int32_t count, size_t *offset, int64_t *partials);
+
+/* Whether a planning kernel writes the table. */
+static inline bool mla_plans_on_device(const attnd_mla_problem_t *problem) {
+    return lengths_on_device(problem->bounds) && !problem->topk;
+}
+
 /* Whether a launch must serve other tables than the plan's. */
 static inline bool mla_table_may_change(const attnd_plan_t *plan) {
-    return plan->options.replayable || lengths_on_device(plan->problem.mla.bounds);
+    return plan->options.replayable || mla_plans_on_device(&plan->problem.mla);
+}
+
+/* In the host's copy of the table. */
+static inline const mla_slice_t *mla_first_slice(const attnd_plan_t *plan) {
+    size_t offset = PLAN_STATE(plan, const mla_state_t)->rounds.slice_offsets[0];
+    return (const mla_slice_t *)((const char *)plan->info.table + offset);
 }
 
 /* The blocks to launch for a slice of the plan's table. */

@@ -51,33 +51,51 @@ __device__ __forceinline__ uint32_t own_chunk(char *stage) {
     return shared_address(stage) + swizzle_128b(threadIdx.x / 8, threadIdx.x % 8, KEYS);
 }
 
-/* Missing keys become zeros. */
-template <bool FP8>
+/* Whether a panel comes as FP8. */
+template <key_format F>
+constexpr __device__ bool has_codes(int panel) {
+    return F == key_format::fp8 || (F == key_format::scaled && panel < PANELS - 1) ||
+           (F == key_format::mixed && panel < MLA_MIXED_FP8_COLUMNS / 64);
+}
+
+/* Missing keys become zeros. FP8 values take the first half of their chunk, and the word that has
+ * their scale follows them. */
+template <key_format F>
 __device__ __forceinline__ void copy_keys(const mla_params &p, char *stage, int key, int page) {
-    constexpr int CHUNK_BYTES = FP8 ? 8 : 16;
-    uint32_t to = own_chunk(stage), slot = p.page_size.remainder(key + threadIdx.x / 8);
-    const char *latent = p.kv[0].row(max(page, 0), slot) + threadIdx.x % 8 * CHUNK_BYTES;
-    const char *rope = p.kv[1].row(max(page, 0), slot) + threadIdx.x % 8 * CHUNK_BYTES;
+    uint32_t to = own_chunk(stage), chunk = threadIdx.x % 8;
+    bool exists = page != MLA_NONE;
+    const char *parts[2];
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) {
-        const char *from = panel < PANELS - 1 ? latent + panel * 8 * CHUNK_BYTES : rope;
+    for (int part = 0; part < 2; part++)
+        parts[part] = p.key_row(part, exists ? page : 0, key + threadIdx.x / 8, p.has_lists);
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++, to += PANEL_BYTES) {
+        const char *from = panel < PANELS - 1
+                               ? parts[0] + panel * (F == key_format::plain ? 128 : 64)
+                           : F == key_format::scaled ? parts[1] + MLA_SCALED_ROPE_AT
+                                                     : parts[1];
         if (!has_panel(p, panel))
             continue;
-        if (FP8)
-            cp_async_8(to + panel * PANEL_BYTES, from, page != MLA_NONE);
+        if (has_codes<F>(panel))
+            cp_async_8(to, from + 8 * chunk, exists);
         else
-            cp_async_16(to + panel * PANEL_BYTES, from, page != MLA_NONE);
+            cp_async_16(to, from + 16 * chunk, exists);
+        if (has_scales(F) && has_codes<F>(panel))
+            cp_async_4(to + 8, parts[1] + panel / (F == key_format::mixed ? 4 : 2) * 4, 4 * exists);
     }
     cp_async_commit();
 }
 
-template <typename T>
+template <typename T, key_format F>
 __device__ __forceinline__ void widen_keys(const mla_params &p, char *stage) {
 #pragma unroll 3
     for (int panel = 0; panel < PANELS; panel++) {
+        if (!has_panel(p, panel) || !has_codes<F>(panel))
+            continue;
         uint32_t at = own_chunk(stage) + panel * PANEL_BYTES;
-        if (has_panel(p, panel))
-            widen_in_place<T>(at);
+        uint4 bytes = load_shared_16(at);
+        key_widener<T, F> widen(scale_in<F>(bytes.z, panel % 4), true);
+        store_shared_16(at, widen(bytes.x, bytes.y));
     }
 }
 
@@ -167,10 +185,10 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
         count_warp_written(p);
 }
 
-template <typename T, bool FP8>
+template <typename T, key_format F>
 __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
                                          const mla_item_t &item) {
-    copy_keys<FP8>(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
+    copy_keys<F>(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
     int next_page = fetch_page(p, item, item.key_begin + KEYS);
     uint32_t q[4 * Q_STEPS];
     load_queries(p, item, q);
@@ -180,15 +198,15 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
     for (int key = item.key_begin; key < item.key_end; key += KEYS) {
         int stage = (key - item.key_begin) / KEYS % 2;
         cp_async_wait<0>();
-        if (FP8)
-            widen_keys<T>(p, shared.stages[stage]);
+        if (F != key_format::plain)
+            widen_keys<T, F>(p, shared.stages[stage]);
         __syncthreads();
         bool has_rows = (int)threadIdx.x / 64 * 16 < item.num_rows;
         /* Two warps share a scheduler. One copies first and one multiplies first, which sets their
          * softmaxes apart too. */
         auto copy_next = [&] {
             if (key + KEYS < item.key_end)
-                copy_keys<FP8>(p, shared.stages[stage ^ 1], key + KEYS, next_page);
+                copy_keys<F>(p, shared.stages[stage ^ 1], key + KEYS, next_page);
             next_page = fetch_page(p, item, key + 2 * KEYS);
         };
         bool late = has_rows && threadIdx.x >= THREADS / 2;
@@ -202,7 +220,7 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
         add_other_half(shared, s);
         if (key + KEYS > unmasked_end(item))
             p.mask_scores(item, own_row(), key, s);
-        if (softmax.lags(s, p.scales()) && softmax.raise_max(s, p.scales(), factors))
+        if (p.raise_max(softmax, s, factors))
             scale_rows(o, factors);
         softmax.exponentiate(s, p.scales());
         if (late)
@@ -215,14 +233,14 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
     __syncthreads();
 }
 
-template <typename T, bool FP8>
+template <typename T, key_format F>
 __global__ __launch_bounds__(THREADS,
                              1) void mla_portable_kernel(const __grid_constant__ mla_params p) {
     follow_previous_kernel();
     auto &shared = dynamic_shared<shared_t>();
     const mla_item_t *items = mla_items(p.slice);
     for (int at = blockIdx.x; at != MLA_NONE && items[at].num_rows > 0; at = items[at].next)
-        run_item<T, FP8>(p, shared, items[at]);
+        run_item<T, F>(p, shared, items[at]);
 }
 
 attnd_status_t plan_portable(attnd_plan_t *plan) {
@@ -231,12 +249,9 @@ attnd_status_t plan_portable(attnd_plan_t *plan) {
 
 attnd_status_t run_portable(const attnd_plan_t *plan, const void *tensors,
                             const attnd_launch_t *launch) {
-    const attnd_mla_problem_t &problem = plan->problem.mla;
-    bool fp16 = problem.dtype == ATTND_FP16;
-    auto kernel =
-        problem.kv_dtype == ATTND_FP8_E4M3
-            ? (fp16 ? mla_portable_kernel<half, true> : mla_portable_kernel<bfloat16, true>)
-            : (fp16 ? mla_portable_kernel<half, false> : mla_portable_kernel<bfloat16, false>);
+    auto kernel = choose_by_format(plan->problem.mla, [](auto value, auto format) {
+        return mla_portable_kernel<decltype(value), format()>;
+    });
     return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
                       launch);
 }

@@ -20,7 +20,7 @@ enum {
 };
 
 /* The planner's arrays. */
-typedef struct {
+typedef struct mla_scratch {
     /* [batch_size + 1]: the units before a sequence, and from bit 32 on those that are splits. */
     int64_t *units_before;
     int64_t *sums;              /* [units + 1] */

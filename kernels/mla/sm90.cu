@@ -4,14 +4,15 @@
  * Tile    64 query rows x 64 keys. A block works through its list of items (plan.h).
  * Warps   0-3, the scorer: keeps Q in registers, and computes S = Q K^T and P = softmax(S).
  *         4-11, two accumulators: each keeps 256 columns of O += P V. They also load, and widen
- * FP8. Shared  A ring of three 72 KiB stages, which carries an item's Q and then its tiles of K. P
+ *         FP8.
+ * Shared  A ring of three 72 KiB stages, which carries an item's Q and then its tiles of K. P
  *         replaces a tile's rotary panel, and the block's last O leaves through its stage.
  * Sync    Copies signal full[stage], once for each half. The scorer signals scored[stage]. The
  *         accumulators are a stage's last readers, so they refill it after a barrier of their own.
  */
 #include "kernels/device/tensor_map.cuh"
 #include "kernels/mla/mla.h"
-#include "kernels/mla/sm90.cuh"
+#include "kernels/mla/sm90_fp8.cuh"
 
 namespace {
 
@@ -131,7 +132,9 @@ __device__ __forceinline__ float2 finish_softmax(const mla_params &p, const mla_
 
 template <typename T, keys_by BY, typename Recorder>
 __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared, Recorder &trace) {
+    constexpr bool WIDENED = format_of(BY) != key_format::plain;
     ring_t ring;
+    [[maybe_unused]] uint32_t issued_parity = 0;
     for (uint32_t slot = 0;; slot++) {
         uint32_t q[4 * REGISTER_STEPS];
         trace.begin(EVENT_WAIT_FULL);
@@ -148,6 +151,12 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
         do {
             mbarrier_t *previous = &shared.scored[ring.stage];
             ring.advance();
+            if constexpr (WIDENED) { /* P V goes first, so that this tile overlaps the widening */
+                fence_async_shared();
+                mbarrier_arrive_if(holding, previous);
+                holding = false;
+                mbarrier_wait(&shared.issued, issued_parity ^= 1);
+            }
             if (!ready && !mbarrier_test(&shared.full[ring.stage][0], ring.parity)) {
                 trace.begin(EVENT_WAIT_FULL);
                 fence_async_shared();
@@ -159,15 +168,14 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
 
             float s[KEYS / 2];
             trace.begin(EVENT_GEMM_QK);
-            multiply_keys<T, BY == keys_by::fp8>(shared, ring, holding, ready, q, s);
+            multiply_keys<T, WIDENED>(shared, ring, holding, ready, q, s);
             trace.end(EVENT_GEMM_QK);
 
             trace.begin(EVENT_SOFTMAX_UPDATE);
             if (key + KEYS > clear_end)
                 p.mask_scores(item, own_row(), key, s);
             float factors[2] = {1, 1};
-            if (softmax.lags(s, p.scales()))
-                softmax.raise_max(s, p.scales(), factors);
+            p.raise_max(softmax, s, factors);
             ring_t ahead = ring.next();
             bool left = mbarrier_test(&shared.full[ahead.stage][0], ahead.parity);
             bool right = mbarrier_test(&shared.full[ahead.stage][1], ahead.parity);
@@ -203,8 +211,8 @@ __device__ __forceinline__ void run_scorer(const mla_params &p, shared_t &shared
 
 /* O += P V. The first half goes first, so that it ends, and refills its part of the stage, while
  * the second still runs. */
-template <typename T>
-__device__ __forceinline__ void multiply_values(const shared_t &shared, int at, int half,
+template <typename T, keys_by BY>
+__device__ __forceinline__ void multiply_values(shared_t &shared, int at, int half,
                                                 float (&o)[HALF_COLUMNS / 2]) {
     const stage_t &stage = shared.stages[at];
     if (half)
@@ -218,6 +226,8 @@ __device__ __forceinline__ void multiply_values(const shared_t &shared, int at, 
         wgmma<T, HALF_COLUMNS, major::k, major::mn>(o, weights(step), values(step));
     wgmma_commit();
     named_barrier_arrive_if(!half, BARRIER_ISSUED + at, LOADER_THREADS);
+    if (format_of(BY) != key_format::plain)
+        mbarrier_arrive_if(half && threadIdx.x % 32 == 0, &shared.issued);
     wgmma_wait<0>();
     wgmma_pin(o);
 }
@@ -346,7 +356,7 @@ __device__ __forceinline__ void run_accumulator(const mla_params &p, const mla_s
         trace.end(EVENT_RESCALE_O);
 
         trace.begin(EVENT_GEMM_PV);
-        multiply_values<T>(shared, ring.stage, half, o);
+        multiply_values<T, BY>(shared, ring.stage, half, o);
         trace.end(EVENT_GEMM_PV);
         if (half) { /* it will overwrite P, which both read */
             named_barrier_sync(BARRIER_READ + ring.stage, LOADER_THREADS);
@@ -412,6 +422,8 @@ __global__ __launch_bounds__(THREADS,
         mbarrier_init(&shared.full[threadIdx.x][0], GROUP_THREADS);
         mbarrier_init(&shared.full[threadIdx.x][1], GROUP_THREADS);
         mbarrier_init(&shared.scored[threadIdx.x], GROUP_THREADS);
+        if (format_of(BY) != key_format::plain && threadIdx.x == 0)
+            mbarrier_init(&shared.issued, GROUP_WARPS);
         mbarrier_fence_init();
     }
     if (BY == keys_by::boxes && threadIdx.x == 32) {
@@ -444,16 +456,39 @@ attnd_status_t plan_sm90(attnd_plan_t *plan) {
     return mla_plan_work(plan, TILE_NS);
 }
 
-template <typename T, bool PROFILE>
-auto choose_kernel(keys_by by) {
-    return by == keys_by::rows    ? mla_sm90_kernel<T, keys_by::rows, PROFILE>
-           : by == keys_by::boxes ? mla_sm90_kernel<T, keys_by::boxes, PROFILE>
-                                  : mla_sm90_kernel<T, keys_by::fp8, PROFILE>;
-}
-
+/* Only pages of 16-bit or plain FP8 keys have a profiling build. */
 template <typename T>
 auto choose_kernel(keys_by by, bool profile) {
-    return profile ? choose_kernel<T, true>(by) : choose_kernel<T, false>(by);
+    constexpr auto ROWS = keys_by::rows, BOXES = keys_by::boxes, FP8 = keys_by::fp8;
+    switch (by) {
+    case ROWS:
+        return profile ? mla_sm90_kernel<T, ROWS, true> : mla_sm90_kernel<T, ROWS, false>;
+    case BOXES:
+        return profile ? mla_sm90_kernel<T, BOXES, true> : mla_sm90_kernel<T, BOXES, false>;
+    case FP8:
+        return profile ? mla_sm90_kernel<T, FP8, true> : mla_sm90_kernel<T, FP8, false>;
+    case keys_by::scaled:
+        return mla_sm90_kernel<bfloat16, keys_by::scaled, false>;
+    case keys_by::mixed:
+        return mla_sm90_kernel<bfloat16, keys_by::mixed, false>;
+    default:
+        return mla_sm90_kernel<T, keys_by::slots, false>;
+    }
+}
+
+keys_by choose_loader(const attnd_mla_problem_t &problem, int64_t num_pages) {
+    switch (key_format_of(problem)) {
+    case key_format::fp8:
+        return keys_by::fp8;
+    case key_format::scaled:
+        return keys_by::scaled;
+    case key_format::mixed:
+        return keys_by::mixed;
+    default:
+        return problem.topk                                                ? keys_by::slots
+               : problem.batch.page_size % WARP_ROWS == 0 && num_pages > 0 ? keys_by::boxes
+                                                                           : keys_by::rows;
+    }
 }
 
 attnd_status_t map_pools(pool_access &pools, const attnd_mla_problem_t &problem,
@@ -472,7 +507,7 @@ attnd_status_t map_pools(pool_access &pools, const attnd_mla_problem_t &problem,
 /* Only queries that are nearly packed, and that the first items read most of, are worth it. */
 prefetch_span span_of(const attnd_plan_t *plan, const attnd_rows_t &q, int64_t width) {
     const attnd_mla_problem_t &problem = plan->problem.mla;
-    int64_t blocks = mla_count_blocks(plan, (const mla_slice_t *)plan->info.table);
+    int64_t blocks = mla_count_blocks(plan, mla_first_slice(plan));
     int64_t tokens = mla_num_tokens(&problem), heads = problem.num_heads;
     if (plan->info.num_slices > 1 || blocks == 0 || width == 0 ||
         q.token_stride > 4 * width * heads)
@@ -488,17 +523,15 @@ attnd_status_t run_sm90(const attnd_plan_t *plan, const void *tensors,
                         const attnd_launch_t *launch) {
     auto &t = *(const attnd_mla_tensors_t *)tensors;
     const attnd_mla_problem_t &problem = plan->problem.mla;
-    keys_by by = problem.kv_dtype == ATTND_FP8_E4M3                            ? keys_by::fp8
-                 : problem.batch.page_size % WARP_ROWS == 0 && t.num_pages > 0 ? keys_by::boxes
-                                                                               : keys_by::rows;
+    keys_by by = choose_loader(problem, t.num_pages);
     pool_access pools = {};
     pools.spans[0] = span_of(plan, t.q_nope, problem.latent_dim);
     pools.spans[1] = span_of(plan, t.q_pe, mla_rope_dim(&problem));
-    if (lengths_on_device(problem.bounds) && !launch->reuse_table) {
+    if (mla_plans_on_device(&problem) && !launch->reuse_table) {
         pools.lengths = t.lengths;
         pools.batch_size = problem.batch.batch_size;
         pools.blocks_of_sequence = max(plan->device->num_units / problem.batch.batch_size, 1);
-        pools.key_bytes = by == keys_by::fp8 ? 1 : 2;
+        pools.key_bytes = format_of(by) == key_format::plain ? 2 : 1;
     }
     if (by == keys_by::boxes)
         TRY(map_pools(pools, problem, t));

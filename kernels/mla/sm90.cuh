@@ -26,6 +26,7 @@ struct shared_t {
     mla_item_t items[ITEM_SLOTS]; /* each arrives with its Q */
     /* Not a barrier_ring: the readers of a stage refill it themselves, half by half. */
     mbarrier_t full[STAGES][2], scored[STAGES];
+    mbarrier_t issued; /* with FP8 keys: a tile's P V has started */
 };
 static_assert(sizeof(shared_t) <= 227 * KIB);
 
@@ -47,9 +48,20 @@ struct pool_access {
     uint32_t batch_size, blocks_of_sequence, key_bytes;
 };
 
-/* How keys come: by cp.async; by TMA, where pages are multiples of a warp's rows, but for a last,
- * partial tile; or as FP8 by cp.async, to be widened in place. */
-enum class keys_by { rows, boxes, fp8 };
+/* How keys come: by cp.async, from pages or from the slots of lists; by TMA, where pages are
+ * multiples of a warp's rows, but for a last, partial tile; or by cp.async in one of the FP8
+ * formats, to be widened in place. */
+enum class keys_by { rows, slots, boxes, fp8, scaled, mixed };
+
+constexpr __host__ __device__ key_format format_of(keys_by by) {
+    return by == keys_by::fp8      ? key_format::fp8
+           : by == keys_by::scaled ? key_format::scaled
+           : by == keys_by::mixed  ? key_format::mixed
+                                   : key_format::plain;
+}
+
+template <typename T, keys_by BY>
+struct fp8_tile; /* in sm90_fp8.cuh */
 
 /* The first of the rows that this warp loads, scores or accumulates. */
 __device__ __forceinline__ int warp_row() {
@@ -63,7 +75,7 @@ __device__ __forceinline__ int warp_row() {
  * from global memory is fetched ahead of the previous step's copies. */
 template <typename T, keys_by BY>
 struct loader {
-    static constexpr bool BOXES = BY == keys_by::boxes, FP8 = BY == keys_by::fp8;
+    static constexpr bool BOXES = BY == keys_by::boxes, FP8 = format_of(BY) != key_format::plain;
     /* Eight lanes copy a row's 128 bytes of a panel, so a thread serves every fourth row. */
     static constexpr int THREAD_ROWS = WARP_ROWS / 4;
 
@@ -101,12 +113,18 @@ struct loader {
         return __shfl_sync(ALL_LANES, next_word, offset / sizeof(int));
     }
 
-    __device__ __forceinline__ void fetch_pages() {
-        int own = key + own_load_row();
-        page = 0;
+    __device__ __forceinline__ int fetch_page(int first) const {
+        int own = first + own_load_row(), found = 0;
         if (own < key_end)
-            page = p.page_of(kv_start, own);
+            found = p.page_of(kv_start, own);
         __syncwarp(); /* keeps the loads ahead of the copies */
+        return found;
+    }
+
+    /* This lane's part of its row of the tile from `first` on; see `source`. */
+    __device__ __forceinline__ const char *locate(int own_page, int first) const {
+        return p.key_row(threadIdx.x / THREAD_ROWS % 2, own_page, first + own_load_row(),
+                         FP8 ? p.has_lists : BY == keys_by::slots);
     }
 
     /* Where the thread's row i has the bytes from `offset` on, counted from a tile's first panel.
@@ -156,66 +174,6 @@ struct loader {
         mbarrier_arrive_after_cp_async(&shared.full[at][half]);
     }
 
-    /* Sixteen FP8 values land on one of the two chunks that they will fill. Four lanes take the
-     * even chunks of one panel and four the odd ones of the next, which avoids bank conflicts. */
-    __device__ __forceinline__ static uint32_t fp8_offset() {
-        return threadIdx.x % 4 * 32 + threadIdx.x / 4 % 2 * (PANEL_BYTES + 16);
-    }
-
-    __device__ __forceinline__ void copy_fp8_rows(int at, const char *sources, int num_rows) {
-        stage_t &stage = shared.stages[at];
-        int latent_rows = half < p.latent_halves ? num_rows : 0;
-        const char *rows[THREAD_ROWS];
-#pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++)
-            rows[i] = source(sources, false, i) + (half * HALF_COLUMNS + threadIdx.x % 8 * 16);
-#pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++)
-#pragma unroll
-            for (int panel = 0; panel < HALF_PANELS; panel += 2)
-                cp_async_16(address(&stage.latent[half], fp8_offset(), i) + panel * PANEL_BYTES,
-                            rows[i] + panel * PANEL_COLUMNS, has_row(i, latent_rows), policy);
-        if (half) {
-#pragma unroll
-            for (int i = 0; i < THREAD_ROWS; i++)
-                rows[i] = source(sources, true, i) + threadIdx.x % 8 * 8;
-#pragma unroll
-            for (int i = 0; i < THREAD_ROWS; i++)
-                cp_async_8(address(&stage.rope, threadIdx.x % 8 * 16, i), rows[i],
-                           has_row(i, p.has_rope ? num_rows : 0));
-        }
-    }
-
-    /* Each thread widens what it copied itself, so it waits for no other. The scorer makes the
-     * proxy fence, which here would wait for the next tile's copies. */
-    __device__ __forceinline__ void widen(int at) {
-        stage_t &stage = shared.stages[at];
-        bool is_odd = threadIdx.x / 4 % 2;
-        auto chunk = [&](int n) {
-            return address(&stage.latent[half], fp8_offset(), n / 2) + n % 2 * 2 * PANEL_BYTES;
-        };
-        uint4 ahead = load_shared_16(chunk(0));
-#pragma unroll
-        for (int n = 0; n < 2 * THREAD_ROWS; n++) {
-            uint4 bytes = is_odd ? uint4{ahead.z, ahead.w, ahead.x, ahead.y} : ahead;
-            if (n + 1 < 2 * THREAD_ROWS)
-                ahead = load_shared_16(chunk(n + 1));
-            store_shared_16(chunk(n), widen_fp8x8<T>(bytes.x, bytes.y));
-            store_shared_16(chunk(n) ^ 16, widen_fp8x8<T>(bytes.z, bytes.w));
-        }
-        if (half) {
-            uint2 rope[THREAD_ROWS];
-#pragma unroll
-            for (int i = 0; i < THREAD_ROWS; i++)
-                rope[i] = load_shared_8(address(&stage.rope, threadIdx.x % 8 * 16, i));
-#pragma unroll
-            for (int i = 0; i < THREAD_ROWS; i++)
-                store_shared_16(address(&stage.rope, threadIdx.x % 8 * 16, i),
-                                widen_fp8x8<T>(rope[i].x, rope[i].y));
-        }
-        mbarrier_arrive(&shared.full[at][half]);
-    }
-
     __device__ __forceinline__ void copy_boxes(int stage, int at_page, int slot) {
         mbarrier_t *full = &shared.full[stage][half];
         if (elect_one()) {
@@ -249,7 +207,7 @@ struct loader {
         next = next_field(offsetof(mla_item_t, next));
         has_tile = true;
         fetch_next_item();
-        fetch_pages();
+        page = fetch_page(key);
         copy_rows(stage,
                   p.query_row(p.q[threadIdx.x / THREAD_ROWS % 2], first_row + own_load_row()),
                   num_rows, L2_EVICT_FIRST);
@@ -259,16 +217,17 @@ struct loader {
         int first = key, own_page = page;
         key += KEYS;
         has_tile = key < key_end;
-        fetch_pages();
-        if (BOXES && key <= key_end)
-            return copy_boxes(stage, uniform(own_page),
-                              p.page_size.remainder(first + warp * WARP_ROWS));
-        const char *sources = p.kv[threadIdx.x / THREAD_ROWS % 2].row(
-            own_page, p.page_size.remainder(first + own_load_row()));
-        if (FP8)
-            copy_fp8_rows(stage, sources, key_end - first);
-        else
-            copy_rows(stage, sources, key_end - first, policy);
+        if constexpr (FP8) { /* in this order, no copy of the old page waits for the new one */
+            const char *sources = locate(own_page, first);
+            page = fetch_page(key);
+            fp8_tile<T, BY>{shared.stages[stage], half}.copy(p, sources, key_end - first, policy);
+        } else {
+            page = fetch_page(key);
+            if (BOXES && key <= key_end)
+                return copy_boxes(stage, uniform(own_page),
+                                  p.page_size.remainder(first + warp * WARP_ROWS));
+            copy_rows(stage, locate(own_page, first), key_end - first, policy);
+        }
     }
 
     /* The whole warp group calls this once its half of the stage is free. */
@@ -287,8 +246,10 @@ struct loader {
         if constexpr (FP8) { /* the stage before has had a tile's time to arrive */
             cp_async_commit();
             if (has_fp8_tile) {
+                int before = ring.stage == 0 ? STAGES - 1 : ring.stage - 1;
                 cp_async_wait<1>();
-                widen(ring.stage == 0 ? STAGES - 1 : ring.stage - 1);
+                fp8_tile<T, BY>{shared.stages[before], half}.widen();
+                mbarrier_arrive(&shared.full[before][half]);
             }
             has_fp8_tile = loads_keys;
         }

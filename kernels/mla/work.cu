@@ -68,9 +68,11 @@ mla_params mla_make_params(const attnd_plan_t *plan, const attnd_mla_tensors_t &
     p.q[0] = view_of(tensors.q_nope);
     p.kv[0] = view_of(tensors.ckv, problem.kv_dtype);
     p.q[1] = problem.no_rope ? p.q[0] : view_of(tensors.q_pe);
-    p.kv[1] = problem.no_rope ? p.kv[0] : view_of(tensors.kpe, problem.kv_dtype);
+    p.kv[1] = view_of(tensors.kpe, problem.kv_dtype);
     p.o = view_of(tensors.o);
     p.lse = tensors.lse;
+    p.max_scores = tensors.max_scores;
+    p.max_lag = tensors.max_scores ? 0 : online_softmax::MAX_LAG;
     p.sinks = tensors.sinks;
     p.partials = (mla_partial_t *)launch.workspace;
     p.scale = problem.sm_scale * tensors.k_scale * LOG2_E;
@@ -81,5 +83,17 @@ mla_params mla_make_params(const attnd_plan_t *plan, const attnd_mla_tensors_t &
     p.has_rope = !problem.no_rope;
     p.causal = problem.causal;
     p.profile = {launch.profile, launch.profile_bytes};
+    if (problem.topk) {
+        size_t offset = PLAN_STATE(plan, const mla_state_t)->rounds.packed_offset;
+        p.slice = (mla_slice_t *)((char *)launch.workspace + offset);
+        p.kv_indices = (const int32_t *)p.slice;
+        p.pools[0] = {{p.kv[0], p.kv[1]}, p.page_size};
+        p.pools[1] = {{view_of(tensors.extra_ckv, problem.kv_dtype),
+                       view_of(tensors.extra_kpe, problem.kv_dtype)},
+                      divider(problem.extra_page_size)};
+        p.page_size = divider(1);
+        p.has_lists = true;
+        p.causal = false;
+    }
     return p;
 }

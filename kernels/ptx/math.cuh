@@ -58,6 +58,19 @@ __device__ __forceinline__ uint32_t pack_fp8x4(float a, float b, float c, float 
            (uint32_t)__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3) << 16;
 }
 
+/* Moves two of a word's bytes into the fields of a pair of BF16, where each stands for its value
+ * over FP8_GAIN. With a product that makes up for it, this is faster than converting, but NaN
+ * becomes 480.
+ */
+constexpr float FP8_GAIN = 0x1p120f;
+constexpr uint32_t FP8_GAIN_PAIR = 0x7B807B80;
+
+__device__ __forceinline__ uint32_t fp8_in_bf16(uint32_t word, int first, int second) {
+    uint32_t with_signs = 0x8080 | first * 0x11 | second * 0x1100;
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(with_signs));
+    return word << 4 & 0x87F087F0;
+}
+
 /* Widens the two values in the low 16 bits, exactly. */
 template <typename T>
 __device__ __forceinline__ uint32_t widen_fp8x2(uint32_t bytes) {
@@ -83,6 +96,12 @@ template <typename T>
 __device__ __forceinline__ uint4 widen_fp8x8(uint32_t first, uint32_t second) {
     return {widen_fp8x2<T>(first), widen_fp8x2<T>(first >> 16), widen_fp8x2<T>(second),
             widen_fp8x2<T>(second >> 16)};
+}
+
+/* max(x, 0), but a NaN stays one. */
+__device__ __forceinline__ float relu(float x) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
 }
 
 /* ---- Transcendentals, flushing subnormals to zero ---- */

@@ -151,11 +151,12 @@ struct online_softmax {
 
     /* Whole warp. What raise_max would return, without its shuffles. */
     template <int N, typename Scale>
-    __device__ __forceinline__ bool lags(const float (&scores)[N], const Scale &scale) const {
+    __device__ __forceinline__ bool lags(const float (&scores)[N], const Scale &scale,
+                                         float lag = MAX_LAG) const {
         float tops[2];
         find_tops(tops, scores);
-        return __any_sync(ALL_LANES, (tops[0] * scale_at(scale, 0, max[0]) > max[0] + MAX_LAG) |
-                                         (tops[1] * scale_at(scale, 1, max[1]) > max[1] + MAX_LAG));
+        return __any_sync(ALL_LANES, (tops[0] * scale_at(scale, 0, max[0]) > max[0] + lag) |
+                                         (tops[1] * scale_at(scale, 1, max[1]) > max[1] + lag));
     }
 
     /* Whole warp. True wherever `lags` is, at half the cost: as integers, three floats compare in
@@ -177,16 +178,16 @@ struct online_softmax {
     /* Whole warp. If it returns true, the output so far must be multiplied by `factors`. A row's
      * bits never depend on the other rows. Only the rows that `may` are raised. */
     template <int N, typename Scale>
-    __device__ __forceinline__ bool raise_max(const float (&scores)[N], const Scale &scale,
-                                              float (&factors)[2],
-                                              const bool (&may)[2] = {true, true}) {
+    __device__ __forceinline__ bool
+    raise_max(const float (&scores)[N], const Scale &scale, float (&factors)[2],
+              const bool (&may)[2] = {true, true}, float lag = MAX_LAG) {
         float tops[2];
         find_tops(tops, scores);
         bool raised = false;
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             float top = scaled_score(scale, row, quad_max(tops[row]));
-            bool raises = may[row] && top > max[row] + MAX_LAG;
+            bool raises = may[row] && top > max[row] + lag;
             top = raises ? top : max[row];
             factors[row] = fast_exp2(max[row] - top);
             sum[row] *= factors[row];

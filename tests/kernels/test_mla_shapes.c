@@ -13,7 +13,7 @@ static mla_case_t random_case(bool device_lengths) {
     }
     mla_case_t c = {
         .problem = {.dtype = TEST_ONE_OF(ATTND_FP16, ATTND_BF16),
-                    .num_heads = TEST_ONE_OF(16, 64, 128, test_between(1, 128)),
+                    .num_heads = TEST_ONE_OF(3, 8, 16, 64, 128, test_between(1, 128)),
                     .sm_scale = 0.072f,
                     .causal = test_between(0, 1),
                     .batch = {batch_size, TEST_ONE_OF(1, 16, 48, 64, 544, test_between(1, 100)),
@@ -89,25 +89,17 @@ TEST(lengths_on_the_device_match_the_reference) {
     check_random_cases(true, NULL);
 }
 
-static void needs_cpu(void) {
-    if (device_is_gpu(test_fixture->device))
-        test_skip("index lists and an engine's rows have no GPU kernel");
-}
-
 TEST(an_engines_fp8_rows_match_the_reference) {
-    needs_cpu();
     check_random_cases(false, use_engine_rows);
 }
 
 TEST(index_lists_match_the_reference) {
-    needs_cpu();
     check_random_cases(false, use_lists);
     check_random_cases(true, use_lists);
 }
 
 TEST(a_prefill_over_lists_runs_in_slices) {
-    needs_cpu();
-    int32_t q_lens[] = {40, 0, 33}, kv_lens[] = {900, 5, 33};
+    int32_t q_lens[] = {test_fixture->device->num_units + 40, 0, 33}, kv_lens[] = {900, 5, 33};
     mla_case_t c = {.problem = {.dtype = ATTND_BF16,
                                 .num_heads = 8,
                                 .sm_scale = 0.072f,
@@ -129,8 +121,7 @@ TEST(a_prefill_over_lists_runs_in_slices) {
 }
 
 TEST(lists_beyond_the_workspace_still_run_as_one_slice) {
-    needs_cpu();
-    int32_t length = 20;
+    int32_t length = device_is_gpu(test_fixture->device) ? 80 : 20;
     mla_case_t c = {.problem = {ATTND_FP16,
                                 1,
                                 0.072f,
@@ -150,11 +141,63 @@ TEST(lists_beyond_the_workspace_still_run_as_one_slice) {
     CHECK_OK(mla_case_check(&c, length, 1));
 }
 
+static mla_case_t listed_case(int32_t heads, const int32_t *q_lens, const int32_t *kv_lens) {
+    return (mla_case_t){
+        {ATTND_BF16, heads, 0.072f, true, {2, 16, .kv_lens = kv_lens}, .topk = 1500},
+        q_lens,
+        .shuffled = true};
+}
+
+TEST(batch_invariant_bits_of_a_list_do_not_depend_on_company) {
+    for (int32_t heads = 8; heads <= 128; heads *= 16) {
+        int32_t q_lens[] = {1, test_large() ? 150 : 3}, kv_lens[] = {900, 700};
+        mla_case_t c = listed_case(heads, q_lens, kv_lens);
+        c.full_lists = true;
+        CHECK_OK(mla_case_make(test_fixture, &c));
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.batch_invariant = true});
+        buffer_t alone, among = c.o;
+        among.count = (int64_t)heads * ATTND_MLA_LATENT_DIM;
+        CHECK_OK(buffer_poisoned(test_fixture, &alone, ATTND_BF16, among.count));
+        for (; c.problem.batch.batch_size > 0; c.problem.batch.batch_size--) {
+            CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+            CHECK_OK(fixture_load_plan(test_fixture));
+            CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch));
+            CHECK_OK(mla_case_check(&c, 4, 2));
+            c.tensors.o.data = alone.data;
+        }
+        CHECK_OK(compare_bits("o", &alone, &among));
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+TEST(lists_match_the_reference_around_whole_waves) {
+    test_needs_large();
+    int32_t units = test_fixture->device->num_units;
+    const int32_t counts[] = {0, units / 2 + 3, units + 1, 2 * units - 5, 3000};
+    for (size_t i = 0; i < 4 * COUNT_OF(counts); i++) {
+        int32_t count = counts[i / 4], q_lens[] = {count / 3, count - count / 3};
+        mla_case_t c = listed_case(i % 2 ? 8 : 128, q_lens, (int32_t[]){3000, 2500});
+        bool is_padded = i & 2 && count > 0;
+        test_case("%d tokens of %d heads, padded %d", count, c.problem.num_heads, is_padded);
+        if (is_padded)
+            c.problem.bounds = (attnd_bounds_t){count + 2, 3000};
+        CHECK_OK(mla_case_make(test_fixture, &c));
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.replayable = i % 4 == 1});
+        CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+        CHECK_OK(fixture_load_plan(test_fixture));
+        CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch));
+        CHECK_OK(mla_case_check(&c, 4, 2));
+        CHECK_OK(buffer_fetch(&c.lse));
+        for (int64_t row = 0; row < c.lse.count; row++)
+            CHECK_EQ(!isnan(buffer_at(&c.lse, row)), row < (int64_t)count * c.problem.num_heads);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
 #define REFUSED(change, message)                                                                   \
     (bad = c.problem, bad.change, CHECK_INVALID(attnd_mla_plan(test_fixture->plan, &bad), message))
 
 TEST(bad_lists_and_rows_are_named) {
-    needs_cpu();
     int32_t length = 1;
     mla_case_t c = {.problem = {ATTND_BF16, 8, 1, .batch = {1, 1, .kv_lens = &length}, .topk = 4},
                     .q_lens = &length};
@@ -176,19 +219,6 @@ TEST(bad_lists_and_rows_are_named) {
     c.tensors.topk_indices = NULL;
     CHECK_INVALID(attnd_mla_run(test_fixture->plan, &c.tensors, &test_fixture->launch),
                   "topk_indices");
-}
-
-TEST(a_gpu_refuses_lists_and_an_engines_rows_by_name) {
-    attnd_device_t gpu = {.family = FAMILY_SM90, .num_units = 132};
-    attnd_plan_t *plan = NULL;
-    CHECK_OK(attnd_plan_create(device_is_gpu(test_fixture->device) ? test_fixture->device : &gpu,
-                               &plan));
-    attnd_mla_problem_t p = {ATTND_BF16, 8, 1, .batch = {1, 64}, .bounds = {1, 64}, .topk = 4};
-    CHECK_INVALID(attnd_mla_plan(plan, &p), "no GPU kernel for topk_indices");
-    p.topk = 0;
-    p.row_bytes = 656;
-    CHECK_INVALID(attnd_mla_plan(plan, &p), "no GPU kernel for row_bytes");
-    attnd_plan_destroy(plan);
 }
 
 static void fill(buffer_t *buffer, int64_t first, int64_t count, float value) {

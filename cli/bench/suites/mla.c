@@ -23,9 +23,8 @@ static const flag_t flags[] = {
     SWITCH_FLAG(shape_t, fp8, "the cache is FP8_E4M3"),
     SWITCH_FLAG(shape_t, narrow, "the latent is 256 wide, not 512"),
     SWITCH_FLAG(shape_t, device_lengths, "a kernel plans each run, from lengths on the device"),
-    INT_FLAG(shape_t, topk, 0, ATTND_MLA_MAX_TOPK,
-             "length of each token's random index list; CPU only"),
-    INT_FLAG(shape_t, row_bytes, 0, 656, "656 or 584 for an engine's FP8 rows; BF16, CPU only"),
+    INT_FLAG(shape_t, topk, 0, ATTND_MLA_MAX_TOPK, "length of each token's random index list"),
+    INT_FLAG(shape_t, row_bytes, 0, 656, "656 or 584 for an engine's FP8 rows; BF16"),
 };
 
 static void list(shapes_t *shapes, bool on_gpu) {

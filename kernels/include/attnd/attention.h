@@ -62,9 +62,7 @@ typedef struct attnd_mla_problem {
     int32_t latent_dim;     /* 256 or 512 (default) */
     bool no_rope;           /* there is no rotary part; q_pe and kpe are not read */
     uint8_t reserved[7];
-    /* Only the cpu family has the fields below: on a GPU, planning fails if one is set.
-     *
-     * 0, or the size of an engine's FP8 rows, which `ckv` then holds whole; dtype is BF16.
+    /* 0, or the size of an engine's FP8 rows, which `ckv` then holds whole; dtype is BF16.
      *   656  512 E4M3, an FP32 scale for each 128 of them, and the rotary part in BF16
      *   584  448 E4M3 and 64 BF16, with no_rope. A page's rows are followed by 8 bytes for each,
      *        which start with a scale for each 64 of the E4M3, as an exponent biased by 127 */
