@@ -52,9 +52,7 @@ static int64_t least_split_keys(const problem_t *p) {
 
 static attnd_status_t plan_index(attnd_plan_t *plan) {
     const problem_t *p = &plan->problem.index;
-    int64_t tokens = index_num_tokens(p), longest = p->bounds.max_kv_len;
-    for (int32_t b = 0; p->batch.kv_lens && b < p->batch.batch_size; b++)
-        longest = max64(longest, p->batch.kv_lens[b]);
+    int64_t tokens = index_num_tokens(p), longest = index_longest(p);
     int64_t split_bytes = max64(tokens, 1) * p->topk * (int64_t)sizeof(candidate_t);
     int64_t splits = min64(longest / least_split_keys(p), MOST_PARTIAL_BYTES / split_bytes);
     int64_t fitting =

@@ -4,7 +4,15 @@
 typedef attnd_mla_index_problem_t problem_t;
 typedef attnd_mla_index_tensors_t tensors_t;
 
-static const kernel_t *const kernels[] = {&mla_index_cpu};
+static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &mla_index_sm90,
+#endif
+#if ATTND_HAVE_CUDA
+    &mla_index_portable,
+#endif
+    &mla_index_cpu,
+};
 
 static attnd_status_t check_row_bytes(problem_t *p) {
     if (p->row_bytes == 0)
@@ -25,8 +33,6 @@ attnd_status_t attnd_mla_index_plan_sized(attnd_plan_t *plan, const problem_t *p
     TRY(check_range("topk", kept->topk, 1, ATTND_MLA_MAX_TOPK));
     TRY(check_row_bytes(kept));
     TRY(check_paged_batch(plan, &kept->batch, kept->bounds));
-    if (device_is_gpu(plan->device))
-        return INVALID("mla_index has no GPU kernel; use the device cpu");
     return plan_choose(plan, kernels, COUNT_OF(kernels));
 }
 

@@ -1,27 +1,5 @@
 #include "kernels/index/selection.h"
 
-#include <math.h>
-#include <string.h>
-
-static const uint32_t SIGN = 1u << 31, NAN_RANK = UINT32_MAX - 1;
-
-/* Turns a float's bits into a number that falls as the float rises, and back. */
-static uint32_t flip(uint32_t bits) {
-    return bits & SIGN ? bits : bits ^ ~SIGN;
-}
-
-uint32_t rank_of(float score) {
-    uint32_t bits;
-    memcpy(&bits, &score, sizeof bits);
-    return isnan(score) ? NAN_RANK : flip(bits == SIGN ? 0 : bits);
-}
-
-float score_of(uint32_t rank) {
-    float score;
-    memcpy(&score, &(uint32_t){flip(rank)}, sizeof score);
-    return score;
-}
-
 static void sort_by_byte(candidate_t *to, const candidate_t *from, int32_t count, int shift) {
     int32_t starts[257] = {0};
     for (int32_t i = 0; i < count; i++)

@@ -4,7 +4,7 @@
  * keeps the best k. The sort is stable, so of equal scores the one offered first wins. */
 #pragma once
 
-#include "core/util.h"
+#include "kernels/index/rank.h"
 
 typedef struct {
     uint32_t rank; /* lower is better; see rank_of */
@@ -23,12 +23,8 @@ static inline int32_t selection_capacity(int32_t k) {
 }
 
 static inline selection_t selection_begin(int32_t k, candidate_t *best, candidate_t *spare) {
-    return (selection_t){k, 0, best, spare, UINT32_MAX};
+    return (selection_t){k, 0, best, spare, NO_RANK};
 }
-
-/* The two zeros have one rank, and NaN has the last. */
-uint32_t rank_of(float score);
-float score_of(uint32_t rank);
 
 /* Leaves the best k, or all if there are fewer, in order. */
 void selection_sort(selection_t *selection);

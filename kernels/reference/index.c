@@ -28,7 +28,7 @@ static attnd_status_t make_engine_pages(fixture_t *fixture, index_case_t *c) {
     TRY(FIXTURE_ARRAY(fixture, pool, pages * stride));
     TRY(buffer_fetch(&c->k));
     for (int64_t slot = 0; slot < pages * size; slot++)
-        scales[slot] = (float)random_between(&fixture->rng, 1, 4) / (c->whole_numbers ? 2.f : 3.f);
+        scales[slot] = (float)random_between(&fixture->rng, -1, 4) / (c->whole_numbers ? 2.f : 3.f);
     for (int64_t page = 0; page < pages; page++) {
         memcpy(pool + page * stride, (char *)c->k.host + page * codes, (size_t)codes);
         memcpy(pool + page * stride + codes, scales + page * size, (size_t)size * sizeof *scales);
@@ -105,7 +105,7 @@ static score_t score_key(const index_case_t *c, const double *q, const double *w
             terms += fabs(q[i] * key[i]);
         }
         value += weights[h] * fmax(0, product * scale);
-        size += fabs(weights[h]) * terms * scale;
+        size += fabs(weights[h]) * terms * fabs(scale);
     }
     return (score_t){value, c->whole_numbers ? 0 : 8 * FLT_EPSILON * size, false};
 }

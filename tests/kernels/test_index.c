@@ -7,8 +7,6 @@
 enum { MAX_BATCH = 4, MAX_Q_LEN = 19, MAX_KEYS = 700 };
 
 static void run_slices(index_case_t *c, int32_t slice_us) {
-    if (device_is_gpu(test_fixture->device))
-        test_skip("mla_index has no GPU kernel");
     attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = slice_us});
     CHECK_OK(attnd_mla_index_plan(test_fixture->plan, &c->problem));
     CHECK_OK(fixture_load_plan(test_fixture));
@@ -88,6 +86,19 @@ TEST(ties_hold_across_the_splits_of_a_long_context) {
     }
 }
 
+TEST(a_long_prompt_goes_in_rounds) {
+    test_needs_large();
+    int32_t q_lens[] = {701, 0, 1, 650}, kv_lens[] = {3000, 9, 5000, 650};
+    index_case_t c = {
+        {ATTND_FP8_E4M3, 0, 40, 128, 2048, 132, {4, 64, .kv_lens = kv_lens}, .causal = true},
+        .q_lens = q_lens};
+    CHECK_OK(index_case_make(test_fixture, &c));
+    run_slices(&c, 0);
+    CHECK_OK(index_case_check(&c, 10));
+    for (int64_t at = 0; at < c.scores.count; at++)
+        CHECK(!isnan(buffer_at(&c.scores, at)));
+}
+
 TEST(a_token_has_the_same_bits_in_a_prompt_and_alone) {
     enum { TOKENS = 21, TOPK = 100 };
     int32_t q_len = TOKENS, kv_len = 9000;
@@ -103,9 +114,12 @@ TEST(a_token_has_the_same_bits_in_a_prompt_and_alone) {
         alone.tensors.q.data = buffer_address(&c.q, token * 8 * 32);
         alone.tensors.weights += token * 8;
         run_slices(&alone, 0);
-        CHECK(memcmp(c.scores.data, (char *)c.scores.host + token * TOPK * 4, TOPK * 4L) == 0);
-        CHECK(memcmp(c.topk_indices.data, (int32_t *)c.topk_indices.host + token * TOPK,
-                     TOPK * 4L) == 0);
+        buffer_t scores = c.scores, list = c.topk_indices;
+        scores.host = list.host = NULL;
+        CHECK_OK(buffer_fetch(&scores));
+        CHECK_OK(buffer_fetch(&list));
+        CHECK(memcmp(scores.host, (char *)c.scores.host + token * TOPK * 4, TOPK * 4L) == 0);
+        CHECK(memcmp(list.host, (int32_t *)c.topk_indices.host + token * TOPK, TOPK * 4L) == 0);
     }
 }
 
@@ -130,7 +144,8 @@ TEST(infinite_scores_keep_their_place_and_nan_comes_last) {
     for (size_t i = 0; i < COUNT_OF(inputs); i++)
         CHECK_OK(buffer_push(inputs[i]));
     run_slices(&c, 0);
-    CHECK(memcmp(c.topk_indices.data, want, sizeof want) == 0);
+    CHECK_OK(buffer_fetch(&c.topk_indices));
+    CHECK(memcmp(c.topk_indices.host, want, sizeof want) == 0);
     CHECK(buffer_at(&c.scores, 0) == INFINITY && isnan(buffer_at(&c.scores, 5)));
 }
 
@@ -159,16 +174,6 @@ TEST(bad_arguments_are_named) {
     RUN_REFUSED(topk_indices = NULL, "topk_indices is NULL");
     RUN_REFUSED(k_scale = 2, "their own scales");
     RUN_REFUSED(k.token_stride = 32, "k.token_stride");
-}
-
-TEST(a_gpu_refuses_the_op_by_name) {
-    attnd_device_t gpu = {.family = FAMILY_SM90, .num_units = 132};
-    attnd_plan_t *plan = NULL;
-    CHECK_OK(attnd_plan_create(device_is_gpu(test_fixture->device) ? test_fixture->device : &gpu,
-                               &plan));
-    attnd_mla_index_problem_t p = {ATTND_BF16, 0, 2, 16, 4, 0, .batch = {1, 64}, .bounds = {1, 64}};
-    CHECK_INVALID(attnd_mla_index_plan(plan, &p), "mla_index has no GPU kernel");
-    attnd_plan_destroy(plan);
 }
 
 int main(int argc, char **argv) {

@@ -22,7 +22,14 @@ static const flag_t flags[] = {
 };
 
 static void list(shapes_t *shapes, bool on_gpu) {
-    (void)on_gpu;
+    if (on_gpu) {
+        static const int rows[][3] = {
+            {64, 65536, 1}, {1, 131072, 1}, {256, 4096, 1}, {1, 65536, 4096}};
+        for (size_t i = 0; i < COUNT_OF(rows); i++)
+            shapes_add(shapes, &(shape_t){rows[i][0], rows[i][1], rows[i][2], 64, 128, 2048, 64,
+                                          ATTND_FP8_E4M3, .scaled = true});
+        return;
+    }
     shapes_add(shapes, &(shape_t){4, 16384, 1, 64, 128, 2048, 64, ATTND_FP8_E4M3, .scaled = true});
     shapes_add(shapes, &(shape_t){1, 4096, 32, 32, 128, 2048, 64, ATTND_BF16, .scaled = false});
 }
@@ -71,4 +78,4 @@ static attnd_status_t check(fixture_t *fixture, void *state) {
     return index_case_check(state, 2);
 }
 
-SUITE(mla_index, index_case_t, plan, "Sparse MLA's indexer: scores and their top k. CPU only.");
+SUITE(mla_index, index_case_t, plan, "Sparse MLA's indexer: scores and their top k.");

@@ -1,5 +1,4 @@
-/* Sparse MLA's indexer, which chooses the keys that each query row attends to. Only the cpu family
- * has it: on a GPU, planning fails with ATTND_INVALID_ARGUMENT.
+/* Sparse MLA's indexer, which chooses the keys that each query row attends to.
  *
  *     score[t, j] = sum over heads h of weights[t, h] max(0, q[t, h] . k[j])
  *
