@@ -12,7 +12,8 @@ static inline bool is_input(const call_t *call, int slot) {
 }
 
 static inline bool is_index(const call_t *call, int slot) {
-    return call_has(call, slot) && has_flag(call, slot, INDICES);
+    return call_has(call, slot) && has_flag(call, slot, INDICES) &&
+           !call_reads_in_place(call, slot);
 }
 
 /* Finds the cache, the resident tensors and the regions, and holds them until the request ends. */

@@ -10,7 +10,8 @@ enum { PROFILE_BYTES = 4 * MIB };
 
 typedef struct {
     attnd_mla_problem_t problem;
-    float k_scale; /* of the caller's pools */
+    float k_scale;          /* of the caller's pools */
+    bool lists_in_place[2]; /* so that only calls that agree share a launch */
 } settings_t;
 
 static attnd_status_t check_queries(const call_t *call) {
@@ -45,6 +46,8 @@ static attnd_status_t check(call_t *call) {
     TRY(read_pool_type(call, &problem->kv_dtype));
     TRY(read_pool_scale(call, K_SCALE, &settings->k_scale));
     TRY(check_lists(call, problem));
+    for (int slot = TOPK_INDICES; slot <= EXTRA_INDICES; slot++)
+        settings->lists_in_place[slot - TOPK_INDICES] = call_reads_in_place(call, slot);
     double pair_flops = 2.0 * problem->num_heads * (2 * problem->latent_dim + SIZE(call, ROPE_DIM));
     if (problem->topk)
         call->job->flops = pair_flops * SIZE(call, TOKENS) * (problem->topk + problem->extra_topk);
@@ -121,8 +124,8 @@ const op_t op_mla = {
         [POOL_V] = {"kpe_cache", DT_POOL, {PAGES, PAGE_SLOTS, ROPE_DIM}, SHARED | OPTIONAL},
         PAGE_TABLE_INPUTS,
         [SINKS] = {"sinks", DT(FP32), {HEADS}, SHARED | OPTIONAL},
-        [TOPK_INDICES] = {"topk_indices", DT_INDEX, {TOKENS, TOP_K}, INDICES | OPTIONAL},
-        [EXTRA_INDICES] = {"extra_indices", DT_INDEX, {TOKENS, EXTRA_TOP_K}, INDICES | OPTIONAL},
+        [TOPK_INDICES] = {"topk_indices", DT_INDEX, {TOKENS, TOP_K}, INDICES | IN_PLACE | OPTIONAL},
+        [EXTRA_INDICES] = {"extra_indices", DT_INDEX, {TOKENS, EXTRA_TOP_K}, INDICES | IN_PLACE | OPTIONAL},
         [EXTRA_CKV] = {"extra_ckv_cache", DT_POOL, {EXTRA_PAGES, EXTRA_PAGE_SLOTS, LATENT_DIM}, SHARED | OPTIONAL},
         [EXTRA_KPE] = {"extra_kpe_cache", DT_POOL, {EXTRA_PAGES, EXTRA_PAGE_SLOTS, ROPE_DIM}, SHARED | OPTIONAL},
         [O] = {"o", DT_HALF, {TOKENS, HEADS, LATENT_DIM}, OUTPUT | MAIN_TYPE},

@@ -63,7 +63,6 @@ static attnd_status_t run(batch_t *batch, const attnd_launch_t *launch) {
 /* clang-format off */
 const op_t op_mla_index = {
     .name = "mla_index",
-    .is_cpu_only = true,
     .tensors = {
         [Q] = {"q", DT_HALF, {TOKENS, HEADS, HEAD_DIM}, MAIN_TYPE},
         [WEIGHTS] = {"weights", DT(FP32), {TOKENS, HEADS}},

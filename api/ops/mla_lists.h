@@ -5,8 +5,9 @@
 
 enum { TOPK_INDICES = PAGED_SLOTS_END + 1, EXTRA_INDICES, EXTRA_CKV, EXTRA_KPE, LIST_SLOTS_END };
 
-/* In `check`, once the problem has its other fields. Checks all but the entries of topk_indices. */
+/* In `check`, once the problem has its other fields. Checks all but the entries. */
 attnd_status_t check_lists(call_t *call, attnd_mla_problem_t *problem);
 
-/* In `plan`, where a cache's lengths are known. Checks those entries, and stages the lists. */
+/* In `plan`, where a cache's lengths are known. Checks the entries, and stages the lists that are
+ * not resident. */
 attnd_status_t plan_lists(batch_t *batch, const attnd_mla_problem_t *problem);

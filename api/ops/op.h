@@ -52,6 +52,7 @@ enum {
     SHARED = 1 << 5,     /* the same for all jobs of a launch, where others are joined */
     REPLY_ONLY = 1 << 6, /* an output that the op's `finish` remakes on the host */
     ANY_RANK = 1 << 7,   /* the shape is only the usual one, and the op checks it */
+    IN_PLACE = 1 << 8,   /* with INDICES: a resident INT32 tensor is not copied */
 };
 
 enum { SPEC_MAX_RANK = 4, MAX_PARAMETERS = 8, MAX_BATCH_SIZE = 1 << 20 };
@@ -79,7 +80,6 @@ typedef struct {
 /* A tensor's place in `tensors` is its slot in the job. Unused rows have no name. */
 typedef struct {
     const char *name;
-    bool is_cpu_only;
     tensor_spec_t tensors[MAX_OPERANDS];
     parameter_spec_t parameters[MAX_PARAMETERS];
     size_t settings_bytes;
@@ -161,6 +161,12 @@ void call_fill_job(const call_t *call);
 
 static inline bool call_has(const call_t *call, int slot) {
     return call->args[slot].carrier != ABSENT;
+}
+
+/* Whether an index tensor stays in the device's memory, where the op must check it. */
+static inline bool call_reads_in_place(const call_t *call, int slot) {
+    return call->op->tensors[slot].flags & IN_PLACE && call->args[slot].carrier == RESIDENT &&
+           call->args[slot].type.dtype == ATTND_INT32;
 }
 
 static inline const char *slot_name(const call_t *call, int slot) {

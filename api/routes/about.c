@@ -42,36 +42,26 @@ attnd_status_t route_ready(request_t *r) {
     return reply_if_alive(r, "{\"ready\":true}");
 }
 
-#define NO_GPU_KERNEL "has no GPU kernel; use a daemon with --device cpu"
-
-static bool is_served(const request_t *r, int op) {
-    return !ops[op]->is_cpu_only || !device_is_gpu(r->api->store->device);
-}
-
 attnd_status_t route_model_ready(request_t *r) {
     int op;
     TRY(op_find(r->name, &op));
-    if (!is_served(r, op))
-        return INVALID("%s " NO_GPU_KERNEL, ops[op]->name);
     return route_ready(r);
 }
 
+/* Every op is always ready, so `ready` filters nothing. */
 attnd_status_t route_repository_index(request_t *r) {
-    bool only_ready = false;
+    bool only_ready;
     TRY(json_as_object(r->json, "the body", JSON_KEYS("ready")));
     if (json_get(r->json, "ready"))
         TRY(json_as_bool(json_get(r->json, "ready"), "ready", &only_ready));
     text_t *text = &r->text;
     json_begin_array(text, NULL);
     for (int op = 0; op < NUM_OPS; op++) {
-        bool is_ready = is_served(r, op);
-        if (only_ready && !is_ready)
-            continue;
         json_begin_object(text, NULL);
         json_put_string(text, "name", ops[op]->name);
         json_put_string(text, "version", "1");
-        json_put_string(text, "state", is_ready ? "READY" : "UNAVAILABLE");
-        json_put_string(text, "reason", is_ready ? "" : "the op " NO_GPU_KERNEL);
+        json_put_string(text, "state", "READY");
+        json_put_string(text, "reason", "");
         json_end_object(text);
     }
     json_end_array(text);

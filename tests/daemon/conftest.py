@@ -17,17 +17,3 @@ def daemon():
     """A daemon with default settings, shared by one file's tests."""
     with Daemon() as running:
         yield running
-
-
-@pytest.fixture(scope="session")
-def daemons_take_gpu():
-    with Daemon() as running:
-        return running.has_gpu()
-
-
-@pytest.fixture(autouse=True)
-def skip_ops_without_gpu_kernel(request):
-    """For the tests that run once for each op."""
-    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    if parameters.get("op") == "mla_index" and request.getfixturevalue("daemons_take_gpu"):
-        pytest.skip(f"{parameters['op']} has no GPU kernel")

@@ -65,18 +65,12 @@ def test_statistics_have_all_that_perf_analyzer_reads(used):
         used.call("GET", "/v2/models/nothing/stats")
 
 
-def test_only_ops_with_a_kernel_on_the_device_are_ready(used):
-    missing = {"mla_index"} if used.has_gpu() else set()
+def test_every_op_is_ready(used):
     index = used.call("POST", "/v2/repository/index")
     for entry in index:
-        reply = used.request("GET", f"/v2/models/{entry['name']}/ready")
-        if entry["name"] in missing:
-            reply.assert_error(400, "no GPU kernel")
-            assert entry["state"] == "UNAVAILABLE" and "--device cpu" in entry["reason"]
-        else:
-            assert (reply.json(), entry["state"], entry["reason"]) == ({"ready": True}, "READY", "")
-    ready = used.call("POST", "/v2/repository/index", {"ready": True})
-    assert ready == [entry for entry in index if entry["name"] not in missing]
+        reply = used.call("GET", f"/v2/models/{entry['name']}/ready")
+        assert (reply, entry["state"], entry["reason"]) == ({"ready": True}, "READY", "")
+    assert used.call("POST", "/v2/repository/index", {"ready": True}) == index
 
 
 def is_tracing(daemon):

@@ -2,6 +2,7 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import formulas
 import numpy as np
@@ -12,13 +13,6 @@ from samples import MLA_SCALE, assert_attention, in_pages, normal, rng, typed
 BOTH = ["o", "lse"]
 SELECTION = ["topk_indices", "scores"]
 FP8 = "FP8_E4M3"
-
-
-@pytest.fixture
-def cpu(daemon):
-    if daemon.has_gpu():
-        pytest.skip("sparse MLA has no GPU kernel")
-    return daemon
 
 
 def create(daemon, name, **config):
@@ -41,13 +35,13 @@ def listed(q_nope, q_pe, keys, **options):
 
 
 @pytest.mark.parametrize("carrier", ["request", "<i4", "<i8"])
-def test_mla_over_index_lists(cpu, carrier):
+def test_mla_over_index_lists(daemon, carrier):
     name = f"lists-{carrier.strip('<')}"
-    create(cpu, name, kind="mla", page_size=16)
+    create(daemon, name, kind="mla", page_size=16)
     q_nope, q_pe, ckv, kpe = normal(2, 8, 512), normal(2, 8, 64), normal(300, 512), normal(300, 64)
     extra = {"extra_ckv_cache": normal(3, 5, 512), "extra_kpe_cache": normal(3, 5, 64)}
     options = {"cache": name, "sm_scale": MLA_SCALE}
-    cpu.infer("kv_append", {"ckv": ckv, "kpe": kpe} | at(0, 1), {"cache": name})
+    daemon.infer("kv_append", {"ckv": ckv, "kpe": kpe} | at(0, 1), {"cache": name})
     positions, slots = rng.integers(0, 300, (2, 100)), np.array([[14, -1, 0], [-1, -1, 7]])
     positions[0, ::3] = -1
 
@@ -55,9 +49,9 @@ def test_mla_over_index_lists(cpu, carrier):
         lists = {"topk_indices": positions.astype("<i4"), "extra_indices": slots.astype("<i4")}
         bound = {}
         for key in [] if carrier == "request" else list(lists):
-            bound[f"bind.{key}"] = cpu.put_tensor(f"{name}-{key}", lists.pop(key).astype(carrier))["name"]
+            bound[f"bind.{key}"] = daemon.put_tensor(f"{name}-{key}", lists.pop(key).astype(carrier))["name"]
         inputs = {"q_nope": q_nope, "q_pe": q_pe, "seq_ids": [1]} | extra | lists | (new_rows or {})
-        return cpu.infer("mla", inputs, options | {"causal": False} | bound, BOTH)
+        return daemon.infer("mla", inputs, options | {"causal": False} | bound, BOTH)
 
     keys = [
         [
@@ -79,7 +73,7 @@ def test_mla_over_index_lists(cpu, carrier):
         infer()
 
 
-def test_a_second_list_needs_its_pool_and_a_first_list(cpu):
+def test_a_second_list_needs_its_pool_and_a_first_list(daemon):
     inputs = {"q_nope": normal(21, 3, 512)} | in_pages([21], 5, ckv_cache=normal(21, 512))
     lists, pool = np.zeros((21, 2), "<i4"), normal(1, 4, 512)
     for more, message in [
@@ -92,11 +86,11 @@ def test_a_second_list_needs_its_pool_and_a_first_list(cpu):
         ({"topk_indices": lists - 2}, "topk_indices[0, 0] is -2; use 0 to 20, or -1 for none"),
     ]:
         with refused(400, message):
-            cpu.infer("mla", inputs | more, {"sm_scale": MLA_SCALE})
+            daemon.infer("mla", inputs | more, {"sm_scale": MLA_SCALE})
 
 
 @pytest.mark.parametrize("datatype", ["BF16", FP8])
-def test_a_causal_prompt_over_lists_with_sinks_and_no_rotary_part(cpu, datatype):
+def test_a_causal_prompt_over_lists_with_sinks_and_no_rotary_part(daemon, datatype):
     q, ckv, sinks = (
         normal(30, 3, 256),
         typed(normal(30, 256).values, datatype),
@@ -105,7 +99,7 @@ def test_a_causal_prompt_over_lists_with_sinks_and_no_rotary_part(cpu, datatype)
     positions = rng.integers(-1, 18, (30, 9))
     positions[:12] %= 12
     inputs = {"q_nope": q, "sinks": sinks, "topk_indices": positions, "qo_indptr": [0, 12, 30]}
-    reply = cpu.infer(
+    reply = daemon.infer(
         "mla", inputs | in_pages([12, 18], 5, ckv_cache=ckv), {"sm_scale": MLA_SCALE, "causal": True}, BOTH
     )
     starts = [0] * 12 + [12] * 18
@@ -117,21 +111,21 @@ def test_a_causal_prompt_over_lists_with_sinks_and_no_rotary_part(cpu, datatype)
     assert_attention(reply, want)
 
 
-def test_a_bad_list_neither_cuts_its_sequence_nor_fails_its_neighbours(cpu):
-    create(cpu, "crowd", kind="mla", page_size=16, rope_dim=0)
+def test_a_bad_list_neither_cuts_its_sequence_nor_fails_its_neighbours(daemon):
+    create(daemon, "crowd", kind="mla", page_size=16, rope_dim=0)
     q, ckv, options = normal(1, 8, 512), normal(21, 512), {"cache": "crowd", "sm_scale": MLA_SCALE}
 
     def decode(seq_id):
-        cpu.infer("kv_append", {"ckv": ckv} | at(0, seq_id), {"cache": "crowd"})
+        daemon.infer("kv_append", {"ckv": ckv} | at(0, seq_id), {"cache": "crowd"})
         new = {"q_nope": q, "ckv": ckv.at(slice(1))} | at(10, seq_id)
         if seq_id % 2:
             with refused(400, "topk_indices[0, 1] is 11; use 0 to 10"):
-                cpu.infer("mla", new | {"topk_indices": [[3, 11]]}, options)
-            reply = cpu.infer(
+                daemon.infer("mla", new | {"topk_indices": [[3, 11]]}, options)
+            reply = daemon.infer(
                 "mla", {"q_nope": q, "seq_ids": [seq_id], "topk_indices": [[20, 10]]}, options, BOTH
             )
         else:
-            reply = cpu.infer("mla", new | {"topk_indices": [[seq_id % 10, 10]]}, options, BOTH)
+            reply = daemon.infer("mla", new | {"topk_indices": [[seq_id % 10, 10]]}, options, BOTH)
         keys = ckv.values[[20, 10] if seq_id % 2 else [seq_id % 10, 0]]
         assert_attention(reply, listed(q.values, q.values[..., :0], [(keys, keys[:, :0])]))
 
@@ -139,17 +133,17 @@ def test_a_bad_list_neither_cuts_its_sequence_nor_fails_its_neighbours(cpu):
         list(threads.map(decode, range(24)))
 
 
-def test_a_bad_list_makes_no_sequence_and_leaves_a_fork_its_shared_page(cpu):
-    create(cpu, "forked", kind="mla", page_size=4, rope_dim=0)
+def test_a_bad_list_makes_no_sequence_and_leaves_a_fork_its_shared_page(daemon):
+    create(daemon, "forked", kind="mla", page_size=4, rope_dim=0)
     q, ckv, options = normal(1, 2, 512), normal(3, 512), {"cache": "forked", "sm_scale": MLA_SCALE}
-    cpu.infer("kv_append", {"ckv": ckv} | at(0, 1), {"cache": "forked"})
-    cpu.call("POST", "/v2/caches/forked/sequences/1/fork", {"to": 2})
-    before = cpu.call("GET", "/v2/caches/forked")
+    daemon.infer("kv_append", {"ckv": ckv} | at(0, 1), {"cache": "forked"})
+    daemon.call("POST", "/v2/caches/forked/sequences/1/fork", {"to": 2})
+    before = daemon.call("GET", "/v2/caches/forked")
     for place in at(2, 2), at(0, 3):
         with refused(400, "topk_indices[0, 0] is 3"):
-            cpu.infer("mla", {"q_nope": q, "ckv": normal(1, 512), "topk_indices": [[3]]} | place, options)
-    assert cpu.call("GET", "/v2/caches/forked") == before
-    reply = cpu.infer("mla", {"q_nope": q, "seq_ids": [2], "topk_indices": [[2]]}, options, BOTH)
+            daemon.infer("mla", {"q_nope": q, "ckv": normal(1, 512), "topk_indices": [[3]]} | place, options)
+    assert daemon.call("GET", "/v2/caches/forked") == before
+    reply = daemon.infer("mla", {"q_nope": q, "seq_ids": [2], "topk_indices": [[2]]}, options, BOTH)
     assert_attention(reply, listed(q.values, q.values[..., :0], [(ckv.values[2:], ckv.values[2:, :0])]))
 
 
@@ -159,22 +153,37 @@ def test_bench_refuses_rows_of_no_format():
     assert done.returncode == 2 and "row_bytes is 100; use 656, 584 or 0" in done.stderr
 
 
-def test_lists_never_reach_rows_that_a_window_has_freed(cpu):
-    create(cpu, "window", kind="mla", page_size=4, rope_dim=0, keep_tokens=4)
+def test_lists_never_reach_rows_that_a_window_has_freed(daemon):
+    create(daemon, "window", kind="mla", page_size=4, rope_dim=0, keep_tokens=4)
     for start in 0, 20:
-        cpu.infer("kv_append", {"ckv": normal(20, 512)} | at(start, 1), {"cache": "window"})
+        daemon.infer("kv_append", {"ckv": normal(20, 512)} | at(start, 1), {"cache": "window"})
     inputs = {"q_nope": normal(1, 2, 512), "seq_ids": [1], "topk_indices": [[0]]}
     with refused(409, "keep_tokens"):
-        cpu.infer("mla", inputs, {"cache": "window", "sm_scale": MLA_SCALE})
+        daemon.infer("mla", inputs, {"cache": "window", "sm_scale": MLA_SCALE})
 
 
-def test_a_gpu_refuses_lists_and_writes_nothing(daemon):
-    daemon.needs_gpu()
-    create(daemon, "gpu", kind="mla", page_size=16, rope_dim=0)
-    inputs = {"q_nope": normal(1, 8, 512), "ckv": normal(1, 512), "topk_indices": [[0]]} | at(0, 1)
-    with refused(400, "no GPU kernel for topk_indices"):
-        daemon.infer("mla", inputs, {"cache": "gpu", "sm_scale": MLA_SCALE})
-    assert daemon.call("GET", "/v2/caches/gpu")["num_sequences"] == 0
+def test_resident_lists_share_a_launch_and_a_bad_one_fails_alone(daemon):
+    create(daemon, "bound", kind="mla", page_size=16, rope_dim=0)
+    q, ckv = normal(2, 8, 512), normal(40, 512)
+    daemon.infer("kv_append", {"ckv": ckv} | at(0, 0), {"cache": "bound"})
+
+    def decode(seq_id):
+        daemon.call("POST", "/v2/caches/bound/sequences/0/fork", {"to": seq_id})
+        positions = np.random.default_rng(seq_id).integers(-1, 40, (2, 700), dtype="<i4")
+        bad = {1: 40, 2: -2}.get(seq_id % 4)
+        if bad:
+            positions[1, 600:] = bad
+        options = {"cache": "bound", "sm_scale": MLA_SCALE, "causal": False}
+        options["bind.topk_indices"] = daemon.put_tensor(f"bound-{seq_id}", positions)["name"]
+        for _ in range(3):
+            with refused(400, f"topk_indices[1, 600] is {bad}; use 0 to 39") if bad else nullcontext():
+                reply = daemon.infer("mla", {"q_nope": q, "seq_ids": [seq_id]}, options, BOTH)
+        if not bad:
+            keys = [ckv.values[p[p >= 0]] for p in positions]
+            assert_attention(reply, listed(q.values, q.values[..., :0], [(k, k[:, :0]) for k in keys]))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(decode, range(1, 25)))
 
 
 def whole(*shape, datatype="BF16"):
@@ -189,12 +198,12 @@ def assert_selection(reply, *wanted):
 
 
 @pytest.mark.parametrize("datatype", ["BF16", FP8])
-def test_mla_index_over_the_callers_pool(cpu, datatype):
+def test_mla_index_over_the_callers_pool(daemon, datatype):
     q, weights, k = whole(9, 3, 16), whole(9, 3, datatype="FP32"), whole(406, 1, 16, datatype=datatype)
     kv_last, scale = np.array([399, 50, -1, 1000, 200, 0, 9, 9, 9]), 0.5 if datatype == FP8 else 1
     inputs = {"q": q, "weights": weights, "kv_last": kv_last, "qo_indptr": [0, 5, 5, 9]}
     options = {"topk": 40, "causal": True} | ({"k_scale": scale} if datatype == FP8 else {})
-    reply = cpu.infer("mla_index", inputs | in_pages([400, 3, 3], 7, k_cache=k), options, SELECTION)
+    reply = daemon.infer("mla_index", inputs | in_pages([400, 3, 3], 7, k_cache=k), options, SELECTION)
     wanted = [
         formulas.mla_index(
             q.values[rows], weights.values[rows], scale * k.values[keys], 40, True, kv_last[rows]
@@ -206,7 +215,7 @@ def test_mla_index_over_the_callers_pool(cpu, datatype):
 
 
 @pytest.mark.parametrize("datatype", ["BF16", FP8])
-def test_an_index_cache_survives_forks_export_prefixes_and_a_restart(cpu, tmp_path, datatype):
+def test_an_index_cache_survives_forks_export_prefixes_and_a_restart(tmp_path, datatype):
     q, weights, k = whole(4, 2, 128), whole(4, 2, datatype="FP32"), whole(40, 1, 128)
     want = formulas.mla_index(q.values, weights.values, k.values, 12, causal=True)
     queries, options = {"q": q, "weights": weights}, {"cache": "c", "topk": 12, "causal": True}
@@ -232,30 +241,30 @@ def test_an_index_cache_survives_forks_export_prefixes_and_a_restart(cpu, tmp_pa
             )
 
 
-def test_a_list_stays_resident_and_feeds_mla(cpu):
-    create(cpu, "keys", kind="index", head_dim=32, page_size=16)
-    create(cpu, "latents", kind="mla", page_size=16)
+def test_a_list_stays_resident_and_feeds_mla(daemon):
+    create(daemon, "keys", kind="index", head_dim=32, page_size=16)
+    create(daemon, "latents", kind="mla", page_size=16)
     q, weights, k = whole(50, 4, 32), whole(50, 4, datatype="FP32"), whole(50, 1, 32)
     q_nope, q_pe, ckv, kpe = normal(50, 2, 512), normal(50, 2, 64), normal(50, 512), normal(50, 64)
     shared = {"causal": True, "bind.topk_indices": "chosen"}
     inputs = {"q": q, "weights": weights, "k": k} | at(0, 1)
-    assert not cpu.infer("mla_index", inputs, shared | {"cache": "keys", "topk": 8}).json()["outputs"]
+    assert not daemon.infer("mla_index", inputs, shared | {"cache": "keys", "topk": 8}).json()["outputs"]
     inputs = {"q_nope": q_nope, "q_pe": q_pe, "ckv": ckv, "kpe": kpe} | at(0, 1)
-    reply = cpu.infer("mla", inputs, shared | {"cache": "latents", "sm_scale": MLA_SCALE}, BOTH)
+    reply = daemon.infer("mla", inputs, shared | {"cache": "latents", "sm_scale": MLA_SCALE}, BOTH)
     lists, _ = formulas.mla_index(q.values, weights.values, k.values, 8, causal=True)
     keys = [(ckv.values[p[p >= 0]], kpe.values[p[p >= 0]]) for p in lists]
     assert_attention(reply, listed(q_nope.values, q_pe.values, keys))
 
 
-def test_requests_that_share_a_launch_get_their_own_lists(cpu):
-    create(cpu, "together", kind="index", head_dim=16, page_size=16)
+def test_requests_that_share_a_launch_get_their_own_lists(daemon):
+    create(daemon, "together", kind="index", head_dim=16, page_size=16)
     cases = [(whole(1, 2, 16), whole(1, 2, datatype="FP32"), whole(30 + i, 1, 16)) for i in range(12)]
     requests, lasts = [], [[i] if i % 2 else None for i in range(12)]
     for i, (q, weights, k) in enumerate(cases):
-        cpu.infer("kv_append", {"k": k} | at(0, i), {"cache": "together"})
+        daemon.infer("kv_append", {"k": k} | at(0, i), {"cache": "together"})
         inputs = {"q": q, "weights": weights, "seq_ids": [i]} | ({"kv_last": lasts[i]} if lasts[i] else {})
         requests.append((inputs, {"cache": "together", "topk": 6}, SELECTION))
-    for reply, case, last in zip(in_a_crowd(cpu, "mla_index", requests), cases, lasts, strict=True):
+    for reply, case, last in zip(in_a_crowd(daemon, "mla_index", requests), cases, lasts, strict=True):
         assert_selection(reply, formulas.mla_index(*(each.values for each in case), 6, kv_last=last))
 
 

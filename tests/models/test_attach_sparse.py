@@ -1,4 +1,4 @@
-"""Models that attend to the tokens which an indexer chooses. Only the cpu family has the ops."""
+"""Models that attend to the tokens which an indexer chooses."""
 
 import sys
 from types import SimpleNamespace
@@ -10,7 +10,6 @@ import torch
 import transformers
 from attnd import kernels
 from attnd.transformers._attention import ForwardPass
-from harness import BINARY
 from sweep import relative_error, tiny_model
 
 TOPK = 4
@@ -20,13 +19,6 @@ SHARING = {"indexer_types": ["full", "shared", "full", "shared"]}
 MODELS = {"deepseek_v32": {}, "glm_moe_dsa": SHARING, "hy_v4": SHARING, "axk2": {}}
 BOTH = pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
 GREEDY = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-TOKENS = torch.randint(10, 190, (3, 16), generator=torch.Generator().manual_seed(1))
-
-
-@pytest.fixture(scope="module")
-def cpu():
-    with attnd.launch("--device", "cpu", binary=BINARY) as running, torch.no_grad():
-        yield running
 
 
 @pytest.fixture(params=["mapped", "http"])
@@ -34,8 +26,17 @@ def path(request):
     return request.param
 
 
-def build(model_type, **changes):
-    return tiny_model(model_type, **INDEX | MODELS[model_type] | changes)
+@pytest.fixture
+def build(device):
+    def model(model_type, **changes):
+        return tiny_model(model_type, **INDEX | MODELS[model_type] | changes).to(device)
+
+    return model
+
+
+@pytest.fixture
+def tokens(device):
+    return torch.randint(10, 190, (3, 16), generator=torch.Generator().manual_seed(1)).to(device)
 
 
 def assert_generated(model, got, mask):
@@ -47,9 +48,9 @@ def assert_generated(model, got, mask):
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_a_prompt_matches_eager_attention_and_is_not_dense(cpu, path, model_type):
-    model, x = build(model_type), TOKENS[:1]
-    with attnd.transformers.attach(model, cpu, path=path) as remote:
+def test_a_prompt_matches_eager_attention_and_is_not_dense(daemon, build, tokens, path, model_type):
+    model, x = build(model_type), tokens[:1]
+    with attnd.transformers.attach(model, daemon, path=path) as remote:
         got, uncached = model(x).logits, model(x, use_cache=False).logits
         indexers = 2 if MODELS[model_type] else 4
         assert [(cache.kind, cache.num_layers) for cache in remote.caches] == [
@@ -62,10 +63,10 @@ def test_a_prompt_matches_eager_attention_and_is_not_dense(cpu, path, model_type
 
 
 @BOTH
-def test_a_left_padded_batch_decodes_as_eager_attention_does(cpu, path, model_type):
-    model, mask = build(model_type), (torch.arange(9) >= torch.tensor([[0], [7], [3]])).long()
-    with attnd.transformers.attach(model, cpu, path=path, page_size=4) as remote:
-        got = model.generate(TOKENS[:, :9] * mask, attention_mask=mask, max_new_tokens=4, **GREEDY)
+def test_a_left_padded_batch_decodes_as_eager_attention_does(daemon, build, tokens, path, model_type):
+    model, mask = build(model_type), (torch.arange(9) >= torch.tensor([[0], [7], [3]])).to(tokens)
+    with attnd.transformers.attach(model, daemon, path=path, page_size=4) as remote:
+        got = model.generate(tokens[:, :9] * mask, attention_mask=mask, max_new_tokens=4, **GREEDY)
         past = got[next(name for name in ("cache", "past_key_values") if name in got)]
         for cache in remote.caches:
             assert [cache.resume(seq_id).length for seq_id in past.seq_ids] == [12, 5, 9]
@@ -73,30 +74,30 @@ def test_a_left_padded_batch_decodes_as_eager_attention_does(cpu, path, model_ty
 
 
 @BOTH
-def test_another_attachment_resumes_a_context_and_cuts_it_back(cpu, path, model_type):
-    model, x, name = build(model_type), TOKENS[:1], f"{model_type}-{path}"
+def test_another_attachment_resumes_a_context_and_cuts_it_back(daemon, build, tokens, path, model_type):
+    model, x, name = build(model_type), tokens[:1], f"{model_type}-{path}"
     want = model(x).logits
-    with attnd.transformers.attach(model, cpu, name=name, path=path) as remote:
+    with attnd.transformers.attach(model, daemon, name=name, path=path) as remote:
         model(x[:, :11], cache=(past := remote.past()))
     model = build(model_type)
     with (
-        attnd.transformers.attach(model, cpu, name=name, path=path) as remote,
+        attnd.transformers.attach(model, daemon, name=name, path=path) as remote,
         remote.cache,
         remote.caches[1],
     ):
         resumed = remote.past(past.seq_ids, claim=True)
-        model(TOKENS[1:2, :3], cache=resumed)
+        model(tokens[1:2, :3], cache=resumed)
         resumed.crop(-4)
         assert relative_error(model(x[:, 10:], cache=resumed).logits, want[:, 10:]) < 5e-3
 
 
 @BOTH
-def test_at_real_sizes_the_lists_are_the_best_within_rounding(cpu, monkeypatch, model_type):
+def test_at_real_sizes_the_lists_are_the_best_within_rounding(daemon, build, monkeypatch, model_type):
     """Among this many keys some nearly tie, and FP16 may swap them. So the lists are judged by the
     model's own scores, and its eager attention is then given them."""
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "index_head_dim": 128}
     model = build(model_type, index_n_heads=64, index_topk=32, **sizes)
-    x, lists = torch.randint(10, 190, (1, 200)), []
+    x, lists = torch.randint(10, 190, (1, 200)).to(model.device), []
     choose = ForwardPass._choose
 
     def record(forward_pass, indexer, indexing):
@@ -112,41 +113,43 @@ def test_at_real_sizes_the_lists_are_the_best_within_rounding(cpu, monkeypatch, 
         return chosen[None]
 
     monkeypatch.setattr(ForwardPass, "_choose", record)
-    with attnd.transformers.attach(model, cpu):
+    with attnd.transformers.attach(model, daemon):
         got = model(x).logits
     monkeypatch.setattr(sys.modules[type(model).__module__], "select_indexer_tokens", judge)
     assert relative_error(got, model(x).logits) < 5e-3 and not lists
 
 
-def test_a_prefix_is_found_in_both_caches(cpu, path, caplog):
-    model, x = build("deepseek_v32"), TOKENS[:1, :11]
+def test_a_prefix_is_found_in_both_caches(daemon, build, tokens, path, caplog):
+    model, x = build("deepseek_v32"), tokens[:1, :11]
     caplog.set_level("INFO", "attnd")
-    with attnd.transformers.attach(model, cpu, path=path, page_size=4, prefix_cache=True):
+    with attnd.transformers.attach(model, daemon, path=path, page_size=4, prefix_cache=True):
         model.generate(x, max_new_tokens=1, **GREEDY)
         got = model.generate(x, max_new_tokens=3, **GREEDY)
     assert "8 of 11 columns come from the prefix cache" in caplog.text
     assert_generated(model, got, torch.ones_like(x))
 
 
-def test_index_keys_stay_in_16_bits_beside_fp8_latents(cpu, path):
-    model, x = build("glm_moe_dsa", indexer_types=["full"] + ["shared"] * 3), TOKENS[:1]
-    with attnd.transformers.attach(model, cpu, path=path, kv_dtype="FP8_E4M3", k_scale=[0.05] * 4) as remote:
+def test_index_keys_stay_in_16_bits_beside_fp8_latents(daemon, build, tokens, path):
+    model, x = build("glm_moe_dsa", indexer_types=["full"] + ["shared"] * 3), tokens[:1]
+    with attnd.transformers.attach(
+        model, daemon, path=path, kv_dtype="FP8_E4M3", k_scale=[0.05] * 4
+    ) as remote:
         got = model(x).logits
         assert [cache.datatype for cache in remote.caches] == ["FP8_E4M3", "FP16"]
     # E4M3 rounds by up to 2^-4. The one indexer comes before any attention, so it chooses the same.
     assert relative_error(got, model(x).logits) < 2 * 2**-4
 
 
-def test_a_mapped_step_takes_lists_and_names_a_cache_of_another_kind(cpu):
-    q, ckv, k = torch.randn(2, 8, 512).half(), torch.randn(2, 512).half(), torch.randn(2, 1, 128).half()
-    with cpu.create_cache("mla", 1, dtype=q.dtype, rope_dim=0) as cache, cache.map() as mapped:
+def test_a_mapped_step_takes_lists_and_names_a_cache_of_another_kind(daemon, device):
+    q, ckv, k = (torch.randn(2, *sides).half().to(device) for sides in [(8, 512), (512,), (1, 128)])
+    with daemon.create_cache("mla", 1, dtype=q.dtype, rope_dim=0) as cache, cache.map() as mapped:
         with mapped.step([cache.sequence()], 2) as step:
             with pytest.raises(ValueError, match="use lists of 1 to 65536"):
-                step.mla(0, q, None, ckv, sm_scale=1, topk_indices=torch.zeros(2, 0).int())
+                step.mla(0, q, None, ckv, sm_scale=1, topk_indices=q.new_zeros(2, 0).int())
             o = step.mla(0, q, None, ckv, sm_scale=1, topk_indices=[[0, 1], [0, -1]])
         assert (o == ckv[0]).all()
     with (
-        cpu.create_cache("index", 1, dtype=k.dtype) as cache,
+        daemon.create_cache("index", 1, dtype=k.dtype) as cache,
         cache.map() as mapped,
         mapped.step([cache.sequence()], 2) as step,
     ):
@@ -157,30 +160,22 @@ def test_a_mapped_step_takes_lists_and_names_a_cache_of_another_kind(cpu):
             step.mla(0, q, None, sm_scale=1)
 
 
-def test_an_indexer_that_scores_another_way_is_refused(cpu, monkeypatch):
+def test_an_indexer_that_scores_another_way_is_refused(daemon, build, monkeypatch):
     model = build("deepseek_v32")
     monkeypatch.setattr(sys.modules[type(model).__module__], "F", SimpleNamespace(relu=torch.abs))
     with pytest.raises(NotImplementedError, match="an indexer whose score is not"):
-        attnd.transformers.attach(model, cpu)
+        attnd.transformers.attach(model, daemon)
 
 
-def test_the_indexers_of_an_earlier_transformers_are_refused(cpu, monkeypatch):
+def test_the_indexers_of_an_earlier_transformers_are_refused(daemon, build, monkeypatch):
     model = build("deepseek_v32")
     monkeypatch.delattr(transformers.masking_utils, "create_compression_mask")
     with pytest.raises(NotImplementedError, match=r"before transformers 5\.26"):
-        attnd.transformers.attach(model, cpu)
-
-
-def test_a_daemon_on_a_gpu_is_refused_before_it_has_a_cache(cpu, monkeypatch):
-    monkeypatch.setattr(cpu, "metadata", lambda: {"kernels": "sm90"})
-    with pytest.raises(NotImplementedError, match="no GPU kernel"):
-        attnd.transformers.attach(build("deepseek_v32"), cpu, name="gpu")
-    with pytest.raises(attnd.NotFound):
-        cpu.open_cache("gpu")
+        attnd.transformers.attach(model, daemon)
 
 
 @torch.no_grad()
-def test_mla_matches_the_attention_of_deepseek_v4_on_its_entries(monkeypatch):
+def test_mla_matches_the_attention_of_deepseek_v4_on_its_entries(device, monkeypatch):
     """The lists are the window's tokens, and the compressed entries that the model's mask shows."""
     window, tokens = 6, 40
     kinds = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
@@ -197,6 +192,7 @@ def test_mla_matches_the_attention_of_deepseek_v4_on_its_entries(monkeypatch):
         recent = torch.arange(tokens)[:, None] - torch.arange(window)
         shown = torch.nn.functional.pad(mask[0, 0, :, tokens:] == 0, (0, 1))
         entries = torch.where(shown, torch.arange(shown.shape[1]), -1).sort(descending=True).values[:, :3]
+        q, kv = q.to(device), kv.to(device)
         compressed = kv[0, 0, tokens:, None]
         got = kernels.mla(
             q[0].transpose(0, 1),
@@ -206,12 +202,12 @@ def test_mla_matches_the_attention_of_deepseek_v4_on_its_entries(monkeypatch):
             list(range(len(compressed))),
             kernels.PagedBatch([0], [len(compressed)], [0, tokens]),
             sm_scale=scaling,
-            sinks=module.sinks.detach(),
+            sinks=module.sinks.detach().to(device),
             topk_indices=entries,
             extra_indices=recent.clamp(min=-1),
             extra_ckv_cache=kv[0, 0, :tokens].view(-1, 8, 512),
         )
-        assert relative_error(got.o.float(), want[0][0]) < 2**-10
+        assert relative_error(got.o.float().cpu(), want[0][0]) < 2**-10
         listed.append(int(shown.sum(1).max()))
         return want
 

@@ -1,4 +1,4 @@
-"""Sparse MLA in attnd.kernels and the stand-in for flash_mla. Only the cpu family has it."""
+"""Sparse MLA in attnd.kernels and the stand-in for flash_mla."""
 
 import mmap
 import re
@@ -10,17 +10,28 @@ import torch
 from attnd import kernels
 from attnd.compat._flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from attnd.compat._flash_mla_sparse import flash_mla_sparse_fwd
+from torch.utils._pytree import tree_map_only
 from torch_cases import assert_close, assert_state
 
 from bench.peers import formulas
 
 
-def engine_rows(row_bytes, pages, page_size):
+def on(device, function):
+    """Moves a call's tensors to the device, and its results back."""
+
+    def moved(*arguments, **options):
+        arguments, options = tree_map_only(torch.Tensor, lambda x: x.to(device), (arguments, options))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*arguments, **options))
+
+    return moved
+
+
+def engine_rows(row_bytes, pages, page_size, exponents=(-6, -3)):
     """A pool in an engine's format, and the keys that it holds, slot by slot."""
     count, width = (4, 128) if row_bytes == 656 else (7, 64)
     codes = (16 * torch.randn(pages, page_size, count, width)).to(torch.float8_e4m3fn)
     exponents, rest = (
-        torch.randint(-6, -3, (pages, page_size, 8)),
+        torch.randint(*exponents, (pages, page_size, 8)),
         torch.randn(pages, page_size, 64).bfloat16(),
     )
     scales = 2.0 ** exponents[..., :count]
@@ -37,15 +48,15 @@ def engine_rows(row_bytes, pages, page_size):
 
 
 @pytest.mark.parametrize("row_bytes", [656, 584])
-def test_mla_over_lists_of_an_engines_rows(row_bytes):
-    torch.manual_seed(1)
+@pytest.mark.parametrize("heads", [8, 100])
+def test_mla_over_lists_of_an_engines_rows(device, row_bytes, heads):
     (pool, keys), (extra, extra_keys) = (
         engine_rows(row_bytes, 9, 16),
         engine_rows(row_bytes, 3, 2),
     )
-    q, pages = torch.randn(3, 8, keys.shape[1]).bfloat16(), [7, 2, 5, 0, 8]
+    q, pages = torch.randn(3, heads, keys.shape[1]).bfloat16(), [7, 2, 5, 0, 8]
     positions, slots = torch.randint(-1, 75, (3, 90)), torch.tensor([[5, -1], [0, 1], [-1, -1]])
-    got = kernels.mla(
+    got = on(device, kernels.mla)(
         q[..., :512],
         q[..., 512:] if row_bytes == 656 else None,
         pool,
@@ -64,17 +75,6 @@ def test_mla_over_lists_of_an_engines_rows(row_bytes):
     ]
     rows = [formulas.attention(q[[i]], k, k[..., :512], sm_scale=0.05) for i, k in enumerate(seen)]
     assert_state(got, kernels.State(*map(torch.cat, zip(*rows, strict=True))))
-
-
-def test_a_gpu_refuses_lists_by_name(gpu):
-    q, pool = (torch.zeros(1, 8, 512, dtype=torch.bfloat16, device=gpu) for _ in range(2))
-    with pytest.raises(ValueError, match="no GPU kernel for topk_indices"):
-        kernels.mla(q, None, pool, None, [0], kernels.PagedBatch([0], [8]), sm_scale=1, topk_indices=[[0]])
-    q, weights = q[..., :128], torch.zeros(1, 8, device=gpu)
-    with pytest.raises(ValueError, match="mla_index has no GPU kernel"):
-        kernels.mla_index(q, weights, q[:, :, None], [0], kernels.PagedBatch([0], [8]), topk=1)
-    with pytest.raises(ValueError, match="no GPU kernel"):
-        flash_mla_sparse_fwd(pool, pool[0, :, None], zeros(1, 1, 1).to(gpu), 1)
 
 
 def test_no_list_or_second_pool_is_ignored(device):
@@ -103,8 +103,7 @@ def whole(*shape):
 
 
 @pytest.mark.parametrize("way", ["host", "device", "compiled", "engine"])
-def test_mla_index(way):
-    torch.manual_seed(1)
+def test_mla_index(device, way):
     q, weights, keys, pages = whole(3, 4, 32), whole(3, 4), whole(6, 16, 1, 32), [4, 0, 5, 2, 1]
     dtype, pool = torch.bfloat16, keys.bfloat16()
     if way == "engine":
@@ -119,7 +118,8 @@ def test_mla_index(way):
         if way == "compiled"
         else kernels.mla_index
     )
-    got = function(q.to(dtype), weights, pool, table, batch, topk=20, causal=True, kv_last=[100, 7, 100])
+    options = {"topk": 20, "causal": True, "kv_last": [100, 7, 100]}
+    got = on(device, function)(q.to(dtype), weights, pool, table, batch, **options)
 
     scores = torch.einsum("th,thk->tk", weights, (q @ keys[pages].view(80, 32).T).relu())
     scores = scores.masked_fill(torch.arange(80) > torch.tensor([[72], [7], [74]]), -torch.inf)
@@ -138,20 +138,19 @@ def assert_as_flash_mla(q, keys, o, lse, max_logits=None):
         assert max_logits is None or (max_logits == -torch.inf).all()
         return
     scores = 0.05 * q.double() @ keys.double().T
-    shares = 1 / (1 + (SINKS - scores.logsumexp(1)).exp())
+    shares = 1 / (1 + (SINKS.repeat(len(q) // 8) - scores.logsumexp(1)).exp())
     assert_close(o, (shares[:, None] * scores.softmax(1) @ keys[:, :512].double()).float())
     torch.testing.assert_close(lse, scores.logsumexp(1).float())
     assert max_logits is None or torch.allclose(max_logits, scores.amax(1).float(), atol=1e-5)
 
 
 @pytest.mark.parametrize("row_bytes", [656, 584])
-def test_flash_mla_decodes_over_slots(row_bytes):
-    torch.manual_seed(1)
+def test_flash_mla_decodes_over_slots(device, row_bytes):
     (pool, keys), (extra, extra_keys) = engine_rows(row_bytes, 5, 16), engine_rows(row_bytes, 3, 2)
     q, lengths = torch.randn(3, 2, 8, keys.shape[1]).bfloat16(), torch.tensor([[30, 7, 0], [4, 1, 0]]).int()
     slots, more = torch.randint(-1, 80, (3, 2, 30)).int(), torch.randint(-1, 6, (3, 2, 4)).int()
     sparse = True, slots, SINKS, extra[:, :, None].view(torch.float8_e4m3fn), more, *lengths
-    o, lse = flash_mla_with_kvcache(
+    o, lse = on(device, flash_mla_with_kvcache)(
         q, pool[:, :, None], None, None, 512, *get_mla_metadata(), 0.05, False, *sparse
     )
     for b in range(3):
@@ -161,16 +160,40 @@ def test_flash_mla_decodes_over_slots(row_bytes):
             assert_as_flash_mla(q[b, row], seen, o[b, row], lse[b, :, row])
 
 
-@pytest.mark.parametrize("dim", [576, 512])
-def test_flash_mla_sparse_fwd(dim):
-    torch.manual_seed(1)
-    q, kv = torch.randn(5, 8, dim).bfloat16(), torch.randn(50, 1, dim).bfloat16()
-    indices, lengths = torch.randint(-5, 60, (5, 1, 20)).int(), torch.tensor([20, 0, 9, 20, 3]).int()
-    o, max_logits, lse = flash_mla_sparse_fwd(q, kv, indices, 0.05, 512, SINKS, lengths)
+@pytest.mark.parametrize(
+    "dim, heads, keys, topk", [(576, 8, 50, 20), (512, 8, 500, 20), (576, 64, 50, 700), (512, 16, 50, 700)]
+)
+def test_flash_mla_sparse_fwd(device, dim, heads, keys, topk):
+    q, kv = torch.randn(5, heads, dim).bfloat16(), torch.randn(keys, 1, dim).bfloat16()
+    indices = torch.randint(-5, keys + 10, (5, 1, topk)).int()
+    lengths, sinks = torch.tensor([topk, 0, 9, topk, 3]).int(), SINKS.repeat(heads // 8)
+    o, max_logits, lse = on(device, flash_mla_sparse_fwd)(q, kv, indices, 0.05, 512, sinks, lengths)
     for row in range(5):
         chosen = indices[row, 0, : lengths[row]]
-        seen = kv[chosen[(chosen >= 0) & (chosen < 50)], 0]
+        seen = kv[chosen[(chosen >= 0) & (chosen < keys)], 0]
         assert_as_flash_mla(q[row], seen, o[row], lse[row], max_logits[row])
+
+
+def test_a_graph_captures_flash_mla_over_slots(gpu):
+    q, kv = (torch.randn(shape, device=gpu).bfloat16() for shape in [(4, 8, 576), (90, 1, 576)])
+    indices, graph = torch.randint(90, (4, 1, 200), device=gpu).int(), torch.cuda.CUDAGraph()
+    flash_mla_sparse_fwd(q, kv, indices, 0.05)
+    with torch.cuda.graph(graph):
+        got = flash_mla_sparse_fwd(q, kv, indices, 0.05)
+    indices.random_(-30, 90)
+    graph.replay()
+    assert all(map(torch.equal, got, flash_mla_sparse_fwd(q, kv, indices, 0.05)))
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("row_bytes", [656, 584])
+@pytest.mark.parametrize("exponent", [-100, -20, 7, 8, 50])
+def test_an_engines_scales_may_be_of_any_size(device, exponent, row_bytes, heads):
+    pool, keys = engine_rows(row_bytes, 1, 2, exponents=(exponent, exponent + 1))
+    q, batch = torch.zeros(1, heads, keys.shape[1]).bfloat16(), kernels.PagedBatch([0], [1])
+    q_pe = q[..., 512:] if row_bytes == 656 else None
+    o, _ = on(device, kernels.mla)(q[..., :512], q_pe, pool, None, [0], batch, sm_scale=1)
+    assert torch.equal(o, keys[0, :512].expand_as(o))
 
 
 def test_flash_mla_reads_a_few_slots_of_a_vast_pool_at_no_cost():

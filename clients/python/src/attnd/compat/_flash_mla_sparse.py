@@ -8,7 +8,8 @@ from torch import Tensor
 from .. import kernels
 from ..kernels._arguments import shape_of
 from ..kernels._mla import list_length
-from ._flash import infinite_if_empty
+from ..kernels._plan import cached_plan
+from ._flash import even_indptr, infinite_if_empty
 from ._refuse import refuse
 
 __all__ = ["flash_mla_sparse_fwd"]
@@ -55,16 +56,20 @@ def _halves(x: Tensor, head_dim_v: int) -> tuple[Tensor, Tensor | None]:
 
 
 def _as_sequence(slots: Tensor, num_pages: int, page_size: int) -> tuple[Tensor, Tensor]:
-    """The pages that the slots lie in, and the slots as positions in a sequence of those pages.
+    """A page table, and the slots as positions in a sequence of its pages.
 
-    Slots outside the pool become -1. The rest of the pool, however large, costs nothing.
+    The table lists the whole pool or, where that is shorter, a page for each entry. So the rest of the
+    pool, however large, costs nothing, and the host waits for no result.
     """
-    is_inside = (slots >= 0) & (slots < num_pages * page_size)
-    inside = slots[is_inside]
-    pages, places = torch.unique(inside // page_size, return_inverse=True)
-    positions = torch.full_like(slots, -1)
-    positions[is_inside] = places.to(slots.dtype) * page_size + inside % page_size
-    return pages, positions
+    count = min(num_pages, slots.numel())
+    order = torch.arange(count, dtype=torch.int32, device=slots.device)
+    if count == num_pages:
+        return order, slots
+    is_outside = (slots < 0) | (slots >= num_pages * page_size)
+    positions = order.view(slots.shape) * page_size + slots % page_size
+    return (slots // page_size).masked_fill(is_outside, 0).flatten().int(), positions.masked_fill(
+        is_outside, -1
+    )
 
 
 def attend(
@@ -72,8 +77,6 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q is [batch, rows, heads, dim]. Returns o, the greatest scores and lse, for batch * rows tokens."""
     batch, rows, heads, dim = q.shape
-    if q.is_cuda:
-        raise ValueError("sparse attention has no GPU kernel; use CPU tensors")
     if sink is not None:
         shape_of("attn_sink", sink, [heads])
     pools = first.pools(dim, head_dim_v)
@@ -85,8 +88,15 @@ def attend(
         lists["extra_ckv_cache"], lists["extra_kpe_cache"] = extra.pools(dim, head_dim_v)
         lists["extra_indices"] = extra.slots(batch, rows)
         sizes |= {"extra_topk": extra.indices.shape[2], "extra_page_size": extra.keys.shape[1]}
-    plan = kernels.MlaPlan(q.device).plan(
-        kernels.PagedBatch([0], [len(pages) * page_size], [0, batch * rows]),
+    tokens, keys = batch * rows, len(pages) * page_size
+    greatest, lse = q.new_empty(2, tokens, heads, dtype=torch.float32)
+    if not tokens:
+        return q.new_empty(0, heads, head_dim_v), greatest, lse
+    lists["lengths"] = kernels.Lengths(even_indptr(1, tokens, q), pages.new_full([1], keys))
+    plan = cached_plan(
+        kernels.MlaPlan,
+        q.device,
+        kernels.Bounds(1, tokens, max(keys, 1)),
         dtype=q.dtype,
         num_heads=heads,
         page_size=page_size,
@@ -96,8 +106,8 @@ def attend(
         topk=positions.shape[1],
         **sizes,
     )
-    greatest, lse = q.new_empty(2, batch * rows, heads, dtype=torch.float32)
-    o = plan.run(*_halves(q.flatten(0, 1), head_dim_v), *pools, pages, lse=lse, max_scores=greatest, **lists)
+    queries = _halves(q.flatten(0, 1), head_dim_v)
+    o = plan.run(*queries, *pools, pages[None], lse=lse, max_scores=greatest, **lists)
     lse = infinite_if_empty(lse)
     if sink is not None:
         o = (o * torch.sigmoid(lse - sink).masked_fill(lse.isinf(), 0)[..., None]).to(o.dtype)

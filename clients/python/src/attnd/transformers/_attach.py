@@ -87,11 +87,8 @@ def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[.
     _override(undo, owner, name, functools.update_wrapper(functools.partial(wrapper, wrapped), wrapped))
 
 
-def _replace_indexers(undo: contextlib.ExitStack, model: Any, config: Any, client: Client) -> None:
-    indexers = find_indexers(model, config)
-    if indexers and client.metadata()["kernels"] != "cpu":
-        raise refuse("sparse attention, which has no GPU kernel; start the daemon with --device cpu")
-    for indexer in indexers:
+def _replace_indexers(undo: contextlib.ExitStack, model: Any, config: Any) -> None:
+    for indexer in find_indexers(model, config):
         _wrap(undo, indexer, "forward", functools.partial(note_indexing, indexer))
 
 
@@ -281,7 +278,7 @@ def attach(
         raise ValueError("max_window_tokens and keep_tokens need free_windows=True")
     usual = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
     with contextlib.ExitStack() as undo:
-        _replace_indexers(undo, model, config, client)
+        _replace_indexers(undo, model, config)
         _replace_attention(undo, model, config)
         if config._attn_implementation != IMPLEMENTATION:
             raise refuse("a model whose attention cannot be replaced")
