@@ -19,7 +19,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument(
         "suites",
         nargs="*",
-        help="mla, decode, steps, sweep, fmha, moe, delta, gemm, prefill, portable, split or cpu;"
+        help="mla, sparse, decode, steps, sweep, fmha, moe, delta, gemm, prefill, portable, split or cpu;"
         " default: all that can run",
     )
     parser.add_argument("--quick", action="store_true", help="run only the first case of each table")

@@ -47,7 +47,7 @@ def _indptr(lengths: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 
-class _Pages:
+class Pages:
     """Sequences that fill a pool."""
 
     def __init__(
@@ -85,7 +85,7 @@ def mla(
     shuffled: bool = True,
     invariant: bool = False,
 ) -> Trial:
-    pages, batch = _Pages(on, lengths, queries, page_size, shuffled), len(lengths)
+    pages, batch = Pages(on, lengths, queries, page_size, shuffled), len(lengths)
     q, pool = on.randn(batch * queries, heads, 576, dtype=dtype), on.randn(*pages.shape, 576, dtype=dtype)
     q_nope, q_pe, ckv, kpe = (part.contiguous() for x in (q, pool) for part in torch.split(x, [512, 64], -1))
 
@@ -125,7 +125,7 @@ def paged(
     invariant: bool = False,
 ) -> Trial:
     """Causal, with 32 query heads of 128 and pages of 16."""
-    pages = _Pages(on, [length] * batch, queries, 16)
+    pages = Pages(on, [length] * batch, queries, 16)
     q = on.randn(batch * queries, 32, 128)
     k, v = (on.randn(*pages.shape, kv_heads, 128, dtype=kv_dtype) for _ in range(2))
     plan = kernels.PagedAttentionPlan(on.device, kernels=on.kernels, batch_invariant=invariant).plan(

@@ -10,6 +10,8 @@ import torch
 from . import attention, matrices
 from . import delta as delta_trials
 from .case import TYPE_NAMES, Case, Shape, Target, Trial
+from .sparse import index as index_trial
+from .sparse import mla as sparse_trial
 from .steps import KINDS, Step, random_step
 from .steps import trial as step_trial
 
@@ -72,6 +74,26 @@ def mla() -> Iterator[Case]:
     for batch, length, heads in MLA_SHAPES:
         build = partial(attention.mla, GPU, [length] * batch, heads, 64, FP16, invariant=True)
         yield Case("mla-invariant", {"Batch": batch, "Length": length, "Heads": heads}, build)
+
+
+def sparse() -> Iterator[Case]:
+    for batch, queries, heads, fp8 in [
+        (64, 1, 8, True),
+        (64, 1, 64, True),
+        (128, 2, 128, True),
+        (1, 4096, 16, False),
+        (1, 4096, 128, False),
+    ]:
+        keys = "656 bytes" if fp8 else "BF16"
+        yield Case(
+            "sparse-mla",
+            {"Keys": keys, "Batch": batch, "Queries": queries, "Heads": heads},
+            partial(sparse_trial, GPU, batch, queries, 32768, heads, fp8),
+            recorded_as=f"sparse {keys} {batch} {queries} {heads}",
+        )
+    for batch, queries, length in [(1, 1, 131072), (256, 1, 4096), (64, 1, 65536), (1, 4096, 65536)]:
+        shape: Shape = {"Batch": batch, "Queries": queries, "Length": length}
+        yield Case("sparse-index", shape, partial(index_trial, GPU, batch, queries, length, 64))
 
 
 def _prefill(on: Target, length: int, causal: bool) -> tuple[Shape, Callable[[], Trial]]:
@@ -285,5 +307,5 @@ def cpu() -> Iterator[Case]:
 # Short kernels go first, before the long ones have heated the card.
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     suite.__name__: suite
-    for suite in (mla, decode, steps, sweep, fmha, moe, delta, gemm, prefill, portable, split, cpu)
+    for suite in (mla, sparse, decode, steps, sweep, fmha, moe, delta, gemm, prefill, portable, split, cpu)
 }
