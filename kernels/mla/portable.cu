@@ -7,7 +7,8 @@
  * Shared  Two 36 KiB stages of K, and 16 KiB through which they trade S.
  * Sync    One barrier of the block and one of each two warps for every tile.
  * FP8     Each thread copies 8 bytes to where their 16 belong, and widens them before the barrier.
- * Columns that the problem lacks are skipped. */
+ * Columns that the problem lacks are skipped. Testing for them costs a tenth of the time, so dense
+ * 16-bit keys with all columns have a kernel of their own, in which WHOLE is true. */
 #include "kernels/mla/mla.h"
 #include "kernels/mla/work.cuh"
 #include "kernels/tile/mma.cuh"
@@ -42,7 +43,10 @@ __device__ __forceinline__ int fetch_page(const mla_params &p, const mla_item_t 
     return mine < item.key_end ? p.page_of(item.kv_start, mine) : MLA_NONE;
 }
 
+template <bool WHOLE>
 __device__ __forceinline__ bool has_panel(const mla_params &p, int panel) {
+    if (WHOLE)
+        return true;
     return panel == PANELS - 1 ? p.has_rope : panel < HALF_COLUMNS / 64 || p.latent_halves == 2;
 }
 
@@ -60,21 +64,22 @@ constexpr __device__ bool has_codes(int panel) {
 
 /* Missing keys become zeros. FP8 values take the first half of their chunk, and the word that has
  * their scale follows them. */
-template <key_format F>
+template <key_format F, bool WHOLE>
 __device__ __forceinline__ void copy_keys(const mla_params &p, char *stage, int key, int page) {
     uint32_t to = own_chunk(stage), chunk = threadIdx.x % 8;
     bool exists = page != MLA_NONE;
     const char *parts[2];
 #pragma unroll
     for (int part = 0; part < 2; part++)
-        parts[part] = p.key_row(part, exists ? page : 0, key + threadIdx.x / 8, p.has_lists);
+        parts[part] =
+            p.key_row(part, exists ? page : 0, key + threadIdx.x / 8, !WHOLE && p.has_lists);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++, to += PANEL_BYTES) {
         const char *from = panel < PANELS - 1
                                ? parts[0] + panel * (F == key_format::plain ? 128 : 64)
                            : F == key_format::scaled ? parts[1] + MLA_SCALED_ROPE_AT
                                                      : parts[1];
-        if (!has_panel(p, panel))
+        if (!has_panel<WHOLE>(p, panel))
             continue;
         if (has_codes<F>(panel))
             cp_async_8(to, from + 8 * chunk, exists);
@@ -86,11 +91,11 @@ __device__ __forceinline__ void copy_keys(const mla_params &p, char *stage, int 
     cp_async_commit();
 }
 
-template <typename T, key_format F>
+template <typename T, key_format F, bool WHOLE>
 __device__ __forceinline__ void widen_keys(const mla_params &p, char *stage) {
 #pragma unroll 3
     for (int panel = 0; panel < PANELS; panel++) {
-        if (!has_panel(p, panel) || !has_codes<F>(panel))
+        if (!has_panel<WHOLE>(p, panel) || !has_codes<F>(panel))
             continue;
         uint32_t at = own_chunk(stage) + panel * PANEL_BYTES;
         uint4 bytes = load_shared_16(at);
@@ -100,6 +105,7 @@ __device__ __forceinline__ void widen_keys(const mla_params &p, char *stage) {
 }
 
 /* Rows beyond the item's repeat its last, and are never written. */
+template <bool WHOLE>
 __device__ __forceinline__ void load_queries(const mla_params &p, const mla_item_t &item,
                                              uint32_t (&q)[4 * Q_STEPS]) {
 #pragma unroll
@@ -111,13 +117,13 @@ __device__ __forceinline__ void load_queries(const mla_params &p, const mla_item
 #pragma unroll
         for (int step = 0; step < Q_STEPS; step++) {
             auto *from = step < LATENT / 32 ? latent + 16 * step : rope + 16 * step - LATENT / 2;
-            q[4 * step + h] = has_panel(p, step / 2) ? from[0] : 0;
-            q[4 * step + h + 2] = has_panel(p, step / 2) ? from[4] : 0;
+            q[4 * step + h] = has_panel<WHOLE>(p, step / 2) ? from[0] : 0;
+            q[4 * step + h + 2] = has_panel<WHOLE>(p, step / 2) ? from[4] : 0;
         }
     }
 }
 
-template <typename T>
+template <typename T, bool WHOLE>
 __device__ __forceinline__ void multiply_keys(const mla_params &p, const char *stage,
                                               const uint32_t *q, float (&s)[KEYS / 2]) {
     /* Not multiply_rows, whose addresses for every other step would spill registers. */
@@ -126,7 +132,7 @@ __device__ __forceinline__ void multiply_keys(const mla_params &p, const char *s
                      swizzle_128b(lane / 16 * 8 + lane % 8, 2 * warp_half() + lane / 8 % 2, KEYS);
 #pragma unroll
     for (int step = 0; step < Q_STEPS; step++) {
-        if (!has_panel(p, step / 2))
+        if (!has_panel<WHOLE>(p, step / 2))
             continue;
 #pragma unroll
         for (int key = 0; key < KEYS; key += 16) {
@@ -185,28 +191,27 @@ __device__ __forceinline__ void write_output(const mla_params &p, const mla_item
         count_warp_written(p);
 }
 
-template <typename T, key_format F>
+template <typename T, key_format F, bool WHOLE>
 __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
                                          const mla_item_t &item) {
-    copy_keys<F>(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
+    copy_keys<F, WHOLE>(p, shared.stages[0], item.key_begin, fetch_page(p, item, item.key_begin));
     int next_page = fetch_page(p, item, item.key_begin + KEYS);
     uint32_t q[4 * Q_STEPS];
-    load_queries(p, item, q);
+    load_queries<WHOLE>(p, item, q);
     online_softmax softmax;
     float o[HALF_COLUMNS / 2] = {};
+    bool has_rows = (int)(threadIdx.x / 64 * 16) < item.num_rows;
 
-    for (int key = item.key_begin; key < item.key_end; key += KEYS) {
-        int stage = (key - item.key_begin) / KEYS % 2;
+    for (int key = item.key_begin, stage = 0; key < item.key_end; key += KEYS, stage ^= 1) {
         cp_async_wait<0>();
         if (F != key_format::plain)
-            widen_keys<T, F>(p, shared.stages[stage]);
+            widen_keys<T, F, WHOLE>(p, shared.stages[stage]);
         __syncthreads();
-        bool has_rows = (int)threadIdx.x / 64 * 16 < item.num_rows;
         /* Two warps share a scheduler. One copies first and one multiplies first, which sets their
          * softmaxes apart too. */
         auto copy_next = [&] {
             if (key + KEYS < item.key_end)
-                copy_keys<F>(p, shared.stages[stage ^ 1], key + KEYS, next_page);
+                copy_keys<F, WHOLE>(p, shared.stages[stage ^ 1], key + KEYS, next_page);
             next_page = fetch_page(p, item, key + 2 * KEYS);
         };
         bool late = has_rows && threadIdx.x >= THREADS / 2;
@@ -216,7 +221,7 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
             continue;
 
         float s[KEYS / 2] = {}, factors[2];
-        multiply_keys<T>(p, shared.stages[stage], q, s);
+        multiply_keys<T, WHOLE>(p, shared.stages[stage], q, s);
         add_other_half(shared, s);
         if (key + KEYS > unmasked_end(item))
             p.mask_scores(item, own_row(), key, s);
@@ -225,7 +230,7 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
         softmax.exponentiate(s, p.scales());
         if (late)
             copy_next();
-        if (warp_half() < p.latent_halves)
+        if (WHOLE || warp_half() < p.latent_halves)
             multiply_values<T>(shared.stages[stage], s, o);
     }
     write_output<T>(p, item, softmax, o);
@@ -233,14 +238,14 @@ __device__ __forceinline__ void run_item(const mla_params &p, shared_t &shared,
     __syncthreads();
 }
 
-template <typename T, key_format F>
+template <typename T, key_format F, bool WHOLE>
 __global__ __launch_bounds__(THREADS,
                              1) void mla_portable_kernel(const __grid_constant__ mla_params p) {
     follow_previous_kernel();
     auto &shared = dynamic_shared<shared_t>();
     const mla_item_t *items = mla_items(p.slice);
     for (int at = blockIdx.x; at != MLA_NONE && items[at].num_rows > 0; at = items[at].next)
-        run_item<T, F>(p, shared, items[at]);
+        run_item<T, F, WHOLE>(p, shared, items[at]);
 }
 
 attnd_status_t plan_portable(attnd_plan_t *plan) {
@@ -249,8 +254,12 @@ attnd_status_t plan_portable(attnd_plan_t *plan) {
 
 attnd_status_t run_portable(const attnd_plan_t *plan, const void *tensors,
                             const attnd_launch_t *launch) {
-    auto kernel = choose_by_format(plan->problem.mla, [](auto value, auto format) {
-        return mla_portable_kernel<decltype(value), format()>;
+    const attnd_mla_problem_t &problem = plan->problem.mla;
+    bool is_whole = problem.latent_dim == LATENT && !problem.no_rope && !problem.topk;
+    auto kernel = choose_by_format(problem, [&](auto value, auto format) {
+        constexpr bool MAY_BE_WHOLE = format() == key_format::plain;
+        return is_whole ? mla_portable_kernel<decltype(value), format(), MAY_BE_WHOLE>
+                        : mla_portable_kernel<decltype(value), format(), false>;
     });
     return mla_launch(kernel, THREADS, sizeof(shared_t), plan, (const attnd_mla_tensors_t *)tensors,
                       launch);
