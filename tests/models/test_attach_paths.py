@@ -28,6 +28,19 @@ def test_attach_maps_the_cache_and_says_so(daemon, device, caplog, model_type):
     assert requests_for_attention(daemon) == before
 
 
+@pytest.mark.parametrize("path", ["mapped", "http"])
+def test_pytorchs_default_device_does_not_matter(daemon, device, path):
+    model, x = tiny_model("llama").to(device), TOKENS.to(device)
+    want = model(x).logits[:, 29:]
+    other = "meta" if device == "cpu" else device
+    with torch.device(other), attnd.transformers.attach(model, daemon, path=path) as remote:
+        first = model(x[:, :29]).past_key_values
+        past = remote.past(first.seq_ids)
+        past.batch_repeat_interleave(2)
+        got = model(x[:, 29:].repeat(2, 1), past_key_values=past).logits
+    assert relative_error(got[1:], want) < 5e-3
+
+
 def test_attach_says_why_it_cannot_map(monkeypatch):
     monkeypatch.setenv("ATTND_ALLOW_SHM", "false")
     model = tiny_model("llama")

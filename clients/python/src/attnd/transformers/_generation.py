@@ -114,7 +114,11 @@ class _Call:
             self._stop_sharing(f"the pass has {other or 'unusual inputs'}")
             return forward(**inputs)
         end = num_old + tokens.shape[1]
-        real = torch.ones(len(tokens), end, dtype=torch.bool) if mask is None else mask.cpu().bool()
+        real = (
+            torch.ones(len(tokens), end, dtype=torch.bool, device="cpu")
+            if mask is None
+            else mask.cpu().bool()
+        )
         # The last chunk has every column whose logits are used, such as those of drafts.
         last_start = max(min(end - (inputs.get("logits_to_keep") or 1), self._prompt_columns - 1), num_old)
         if self._is_sharing:

@@ -49,7 +49,11 @@ class Mask:
     def real(self) -> torch.Tensor:
         """[batch, old + new columns], on the CPU: False for padding."""
         padding = self._padding
-        real = torch.ones(self._shape, dtype=torch.bool) if padding is None else padding.cpu().bool()
+        real = (
+            torch.ones(self._shape, dtype=torch.bool, device="cpu")
+            if padding is None
+            else padding.cpu().bool()
+        )
         if not self.num_old and real.shape[-1] > self._shape[1]:
             raise refuse(
                 "an attention mask over earlier tokens, with no past_key_values that holds them; "

@@ -117,9 +117,11 @@ class Past(Columns):
         """Whether no token of the last pass saw a later one."""
         self._window, self._was_evicted = window, False
         # A frontend that died within a step has written some layers and not others.
-        lengths = torch.tensor([min(min(s.lengths) for s in row) for row in self.rows], dtype=torch.long)
+        lengths = torch.tensor(
+            [min(min(s.lengths) for s in row) for row in self.rows], dtype=torch.long, device="cpu"
+        )
         columns = int(lengths.max()) if self.rows else 0
-        self.set_real(torch.arange(columns) >= columns - lengths[:, None])
+        self.set_real(torch.arange(columns, device="cpu") >= columns - lengths[:, None])
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -174,7 +176,7 @@ class Past(Columns):
 
     def with_columns(self, shape: torch.Size, new: torch.Tensor | None) -> torch.Tensor:
         """`real`, followed by new columns of this shape, all real by default."""
-        new = torch.ones(shape, dtype=torch.bool) if new is None else new.cpu().bool()
+        new = torch.ones(shape, dtype=torch.bool, device="cpu") if new is None else new.cpu().bool()
         if new.shape != shape:
             raise refuse("a custom attention mask, or one that does not span the old and new tokens")
         fits = len(self.real) == len(new)  # or else `begin_rows` refuses the batch
@@ -219,7 +221,7 @@ class Past(Columns):
     def reset(self) -> None:
         """Deletes the sequences."""
         self._was_evicted = False
-        self.batch_select_indices(torch.zeros(0, dtype=torch.long))
+        self.batch_select_indices(torch.zeros(0, dtype=torch.long, device="cpu"))
         self.set_real(self.real[:, :0])
         self.tokens = None
 
@@ -252,7 +254,7 @@ class Past(Columns):
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """A row that is chosen again is forked, and one that is not chosen is deleted."""
         self._require_committed()
-        chosen = torch.arange(len(self.rows))[indices.cpu()]
+        chosen = torch.arange(len(self.rows), device="cpu")[indices.cpu()]
         unused = dict(enumerate(self.rows))
         self.rows[:] = [unused.pop(i) if i in unused else _fork(self.rows[i]) for i in chosen.tolist()]
         self.real = self.real[chosen]
@@ -264,4 +266,4 @@ class Past(Columns):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.rows)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.rows), device="cpu").repeat_interleave(repeats))

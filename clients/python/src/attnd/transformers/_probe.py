@@ -77,7 +77,7 @@ class _Recorder(Columns):
     ) -> None:
         """finds_windows: A layer that no longer sees the first key has a window of `num_old`."""
         super().__init__(num_layers)
-        self.set_real(torch.ones(1, num_old, dtype=torch.bool))
+        self.set_real(torch.ones(1, num_old, dtype=torch.bool, device="cpu"))
         self._updated: set[int] = set()
         self.shapes: list[Shape] = []
         self.calls: list[Layer] = []
