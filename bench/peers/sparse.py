@@ -6,9 +6,9 @@ import torch
 from attnd import kernels
 from torch import Tensor
 
-from . import formulas
+from . import flash_mla, formulas
 from .attention import MLA_SCALE, ROUNDINGS, Pages
-from .case import Target, Trial, sample, wrongness
+from .case import Target, Trial, Work, sample, wrongness
 
 PAGE_SIZE, TOPK, INDEX_DIM = 64, 2048, 128
 FP8 = torch.float8_e4m3fn
@@ -51,12 +51,19 @@ def mla(on: Target, batch: int, queries: int, length: int, heads: int, fp8: bool
         want, _ = formulas.attention(q[[token]], keys, keys[..., :512], sm_scale=MLA_SCALE)
         return wrongness(o[[token]], want, ROUNDINGS)
 
+    def flash() -> Work:
+        positions = lists.view(batch, -1).long()
+        slots = pages.indices.view(batch, -1).gather(1, positions // PAGE_SIZE) * PAGE_SIZE
+        slots = (slots + positions % PAGE_SIZE).int().view(batch, queries, TOPK)
+        return flash_mla.sparse(q, pool, slots, MLA_SCALE)
+
     return Trial(
         plan.kernel,
         partial(plan.run, q[..., :512], q[..., 512:], ckv, kpe, pages.indices, topk_indices=lists),
         wrongness=lambda o: max(judge(o, token) for token in sample(tokens, 4)),
         flop=2 * tokens * TOPK * heads * (576 + 512),
         bytes=batch * min(length, queries * TOPK) * pool[0, 0].nbytes + 2 * tokens * heads * (576 + 512),
+        peers={"FlashMLA": flash} if heads >= flash_mla.LEAST_HEADS and flash_mla.library() else {},
     )
 
 

@@ -1,0 +1,38 @@
+"""FlashMLA's sparse attention as vLLM's wheel ships it. Only its compiled library is loaded, not vLLM."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .case import Work
+
+LEAST_HEADS = 64
+
+
+def library() -> Path | None:
+    spec = importlib.util.find_spec("vllm")
+    folders = spec and spec.submodule_search_locations or []
+    return next((file for at in folders for file in Path(at).glob("_flashmla_C*.so")), None)
+
+
+@functools.cache
+def _ops() -> Any:
+    torch.ops.load_library(library())  # type: ignore[no-untyped-call]
+    return torch.ops._flashmla_C
+
+
+def sparse(q: Tensor, pool: Tensor, slots: Tensor, sm_scale: float) -> Work:
+    """slots is [batch, rows, k]. FP8 rows go to its decode, planned beforehand, and BF16 to its prefill."""
+    if pool.dtype != torch.uint8:
+        keys, lists = pool.flatten(0, 1)[:, None], slots.flatten(0, 1)[:, None]
+        return functools.partial(_ops().sparse_prefill_fwd, q, keys, lists, sm_scale, 512, None, None, None)
+    inputs = q.view(*slots.shape[:2], *q.shape[1:]), pool[:, :, None], slots, None, None
+
+    def decode(*schedule: Tensor | None) -> Any:
+        return _ops().sparse_decode_fwd(*inputs, *schedule, None, None, None, 512, sm_scale, None, False)
+
+    return functools.partial(decode, *decode(None, None)[2:])
