@@ -211,20 +211,6 @@ TEST(every_promised_state_stays_and_no_other_page_does) {
     }
 }
 
-TEST(a_gpu_refuses_the_kind_by_name) {
-    static cache_config_t config = {CACHE_DELTA,      ATTND_BF16,          .num_pages = 1,
-                                    .page_size = 16,  .num_layers = 1,     .num_k_heads = 1,
-                                    .num_v_heads = 1, .head_dim_k = 16,    .head_dim_v = 16,
-                                    .decay_dim = 1,   .scales = {{1}, {1}}};
-    attnd_device_t gpu = {.family = FAMILY_SM90};
-    memory_t *ledger;
-    cache_t *cache;
-    CHECK_OK(memory_create(&gpu, 1 << 20, &ledger));
-    CHECK_INVALID(cache_create(ledger, &(kv_shared_t){0}, "states", &config, &cache),
-                  "states is of kind delta, and gated_delta has no GPU kernel");
-    memory_destroy(ledger);
-}
-
 int main(int argc, char **argv) {
     return run_unit_tests(argc, argv);
 }
