@@ -63,7 +63,10 @@ def test_a_prompt_matches_eager_attention_and_is_not_dense(daemon, build, tokens
 
 
 @BOTH
-def test_a_left_padded_batch_decodes_as_eager_attention_does(daemon, build, tokens, path, model_type):
+def test_a_left_padded_batch_decodes_as_eager_attention_does(daemon, build, device, path, model_type):
+    """With these seeds the last key of each list leads the next by 0.6% of the top score, so none tie."""
+    generator = torch.Generator().manual_seed({"deepseek_v32": 3, "glm_moe_dsa": 1}[model_type])
+    tokens = torch.randint(10, 190, (3, 16), generator=generator).to(device)
     model, mask = build(model_type), (torch.arange(9) >= torch.tensor([[0], [7], [3]])).to(tokens)
     with attnd.transformers.attach(model, daemon, path=path, page_size=4) as remote:
         got = model.generate(tokens[:, :9] * mask, attention_mask=mask, max_new_tokens=4, **GREEDY)
