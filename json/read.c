@@ -81,7 +81,7 @@ attnd_status_t json_as_string(const cJSON *value, const char *name, const char *
 /* OpenSSL decodes ten times as fast as libsodium, but takes only whole groups of four digits. */
 attnd_status_t json_as_base64(arena_t *arena, const cJSON *value, const char *name,
                               const char *wanted, void **bytes, size_t *count) {
-    static const char ignored[] = "= \t\r\n";
+    static const char ignored[] = " \t\r\n";
     const char *text = json_text(value);
     size_t room = strlen(text) + 4, length = 0;
     unsigned char *digits = arena_alloc(arena, room);
@@ -91,10 +91,12 @@ attnd_status_t json_as_base64(arena_t *arena, const cJSON *value, const char *na
         memcpy(digits + length, text, run);
         length += run;
     }
+    while (length && digits[length - 1] == '=')
+        length--;
     memset(digits + length, '=', 3);
     *count = length * 3 / 4;
     int groups = (int)(length + 3) / 4;
-    if (!cJSON_IsString(value) || length % 4 == 1 ||
+    if (!cJSON_IsString(value) || length % 4 == 1 || memchr(digits, '=', length) ||
         EVP_DecodeBlock(*bytes, digits, 4 * groups) < (int)*count)
         return json_refuse(value, name, wanted);
     return ATTND_OK;

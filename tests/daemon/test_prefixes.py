@@ -188,6 +188,8 @@ def test_bad_requests_name_their_cause(daemon):
         (400, "base64", lambda: cache.match("AAA")),
         (400, "base64", lambda: cache.match(7)),
         (400, "base64", lambda: cache.match("AAAAA")),
+        (400, "base64", lambda: cache.match("AQAAAAIAAAA=" * 16)),
+        (400, "base64", lambda: cache.match("AQAAAA==" * 4 + "AQAAAAIAAAADAAAA")),
         (400, "base64", lambda: cache.match("AAAAA-")),
         (400, "base64", lambda: cache.match("AAAAAAAAAAAAAAAAAAAAAAAAAAAA----")),
         (400, "base64", lambda: cache.match("AAAAé")),
