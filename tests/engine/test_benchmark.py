@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import BINARY
 
 from bench.engine.report import table
 from bench.engine.workloads import WORKLOADS
@@ -14,7 +15,7 @@ def test_every_workload_runs_and_is_reported(environment, on_gpu, tmp_path):
     if on_gpu:
         pytest.skip("on a GPU it is the whole benchmark; run make bench")
     command = [sys.executable, "-m", "bench.engine", "attnd", "connector", "--json", tmp_path / "vllm.json"]
-    subprocess.run(command, env=environment, check=True, timeout=900)
+    subprocess.run(command, env=environment | {"ATTND_BIN": str(BINARY)}, check=True, timeout=900)
     results = json.loads((tmp_path / "vllm.json").read_text())
     assert results["shared_prompt_tokens_per_s"]["attnd"] > 0
     assert results["loaded_first_token_ms"] > 0
