@@ -72,7 +72,10 @@ def test_requests_share_a_launch_only_if_their_biases_agree(daemon):
         biases = (share * layer.values["b_down"][tokens["topk_ids"]]).sum(axis=1)
         wanted.append(layer.formula(tokens, **GPT_OSS) - len(absent) * biases)
     for reply, want in zip(in_a_crowd(daemon, "moe", requests), wanted, strict=True):
-        assert_close(outputs_of(reply)["y"], want)
+        y = outputs_of(reply)["y"]
+        assert_close(y, want)
+        if not daemon.has_gpu():  # which also rounds each expert's result
+            np.testing.assert_allclose(y.values, want, atol=0.08)
 
 
 FP8, MXFP4 = Layer(fp8_blocks, 2, 64, 32), Layer(mxfp4, 2, 64, 32)

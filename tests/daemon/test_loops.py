@@ -12,7 +12,6 @@ from harness import FaultyDaemon, eventually, frame
 from tokens import INFER, create_cache, framed_step, mean_in, run_step
 
 pytestmark = pytest.mark.concurrent
-LAST_PLACE = 2**-10  # a GPU that splits a context rounds each part
 
 
 @pytest.fixture
@@ -22,12 +21,19 @@ def daemon():
         yield running
 
 
+def allowance(daemon):
+    """Relative. A GPU that splits a context rounds each part, and the CPU is exact."""
+    return 2**-10 if daemon.has_gpu() else 0
+
+
 def holds_nothing(daemon):
     metrics = daemon.metrics()
     return metrics["attnd_connections"] == 1 and metrics["attnd_inflight_bytes"] == 0
 
 
 def test_every_loop_serves_and_each_client_gets_its_own_answers(daemon):
+    error = allowance(daemon)
+
     def converse(seq_id):
         with daemon.connect() as link:
             for length in range(40):
@@ -35,7 +41,7 @@ def test_every_loop_serves_and_each_client_gets_its_own_answers(daemon):
                     framed_step("c", seq_id, length, [seq_id])
                     + frame("GET", f"/v2/caches/c/sequences/{seq_id}")
                 )
-                assert mean_in(link.receive()) == pytest.approx(seq_id, LAST_PLACE)
+                assert mean_in(link.receive()) == pytest.approx(seq_id, rel=error, abs=0)
                 assert link.receive().json()["lengths"] == [length + 1]
 
     with ThreadPoolExecutor(9) as pool:
@@ -46,11 +52,12 @@ def test_every_loop_serves_and_each_client_gets_its_own_answers(daemon):
 
 
 def test_a_reply_orders_requests_on_different_connections(daemon):
+    error = allowance(daemon)
     with daemon.connect() as a, daemon.connect() as b, daemon.connect() as c:
         for length in range(60):
             link = (a, b, c)[length % 3]
             link.send(framed_step("c", 1, length, [4]))
-            assert mean_in(link.receive()) == pytest.approx(4, LAST_PLACE)
+            assert mean_in(link.receive()) == pytest.approx(4, rel=error, abs=0)
 
 
 def test_streams_large_json_and_errors_cross_over(daemon):
