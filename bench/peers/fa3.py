@@ -1,22 +1,20 @@
 """FlashAttention-3 as vLLM's wheel ships it. Only its compiled library is loaded, not vLLM."""
 
 import functools
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import vllm_wheel
 from .case import Work
 
 LARGEST_HEAD = 256
 
 
 def library() -> Path | None:
-    spec = importlib.util.find_spec("vllm")
-    folders = spec and spec.submodule_search_locations or []
-    return next((file for at in folders for file in Path(at).glob("vllm_flash_attn/_vllm_fa3_C*.so")), None)
+    return vllm_wheel.find("vllm_flash_attn/_vllm_fa3_C*.so")
 
 
 @functools.cache
