@@ -161,7 +161,7 @@ __device__ __forceinline__ void score_keys(float (&s)[1][S::KEYS / 2], const que
 #pragma unroll
                 for (int i = 0; i < 4; i++)
                     mma_16x8x16<half>(&s[0][4 * (n + i % 2)], q.a[step + i / 2][0],
-                                      widen_fp8x2<half>(b[i]), widen_fp8x2<half>(b[i] >> 16));
+                                      widen_fp8x2<half>(b[i], 0), widen_fp8x2<half>(b[i], 1));
             }
         }
     }
@@ -201,9 +201,8 @@ __device__ __forceinline__ void add_fp8_values(float (&o)[1][S::DIM / 2],
             for (int i = 0; i < 4; i += 2) {
                 uint32_t b0 = __byte_perm(b[i], 0, 0x3120), b1 = __byte_perm(b[i + 1], 0, 0x3120);
                 float *even = &o[0][8 * chunk + 4 * i];
-                mma_16x8x16<half>(even, a, widen_fp8x2<half>(b0), widen_fp8x2<half>(b1));
-                mma_16x8x16<half>(even + 4, a, widen_fp8x2<half>(b0 >> 16),
-                                  widen_fp8x2<half>(b1 >> 16));
+                mma_16x8x16<half>(even, a, widen_fp8x2<half>(b0, 0), widen_fp8x2<half>(b1, 0));
+                mma_16x8x16<half>(even + 4, a, widen_fp8x2<half>(b0, 1), widen_fp8x2<half>(b1, 1));
             }
         }
     }

@@ -141,12 +141,12 @@ struct fragments {
     }
 
     /* Two of each register's four FP8 values. Both operands take k in the same order. */
-    __device__ fragments widened(int shift) const {
+    __device__ fragments widened(int which) const {
         fragments wide;
 #pragma unroll
         for (int i = 0; i < V::blocks * 4; i++) {
-            wide.x[i / 4][i % 4] = widen_fp8x2<half>(x[i / 4][i % 4] >> shift);
-            wide.w[i / 4][i % 4] = widen_fp8x2<half>(w[i / 4][i % 4] >> shift);
+            wide.x[i / 4][i % 4] = widen_fp8x2<half>(x[i / 4][i % 4], which);
+            wide.w[i / 4][i % 4] = widen_fp8x2<half>(w[i / 4][i % 4], which);
         }
         return wide;
     }
@@ -154,7 +154,7 @@ struct fragments {
     __device__ __forceinline__ void multiply(typename V::sums &sums) const {
         if constexpr (V::is_fp8) {
             widened(0).template multiply_as<half>(sums);
-            widened(16).template multiply_as<half>(sums);
+            widened(1).template multiply_as<half>(sums);
         } else {
             multiply_as<typename V::type>(sums);
         }

@@ -213,7 +213,7 @@ struct key_pair {
 #pragma unroll
             for (int j = 0; j < LOAD_COLUMNS / 2; j++)
                 a[i / 2 * LOAD_COLUMNS + 2 * j + h] =
-                    FP8 ? widen_fp8x2<T>((words[j / 2] ^ signs) >> j % 2 * 16) : words[j % 4];
+                    FP8 ? widen_fp8x2<T>(words[j / 2] ^ signs, j % 2) : words[j % 4];
         }
     }
 };

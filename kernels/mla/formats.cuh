@@ -69,7 +69,7 @@ struct key_widener {
         if constexpr (!has_scales(F)) {
 #pragma unroll
             for (int i = 0; i < 2 * N; i++)
-                pairs[i] = widen_fp8x2<T>(words[i / 2] >> i % 2 * 16);
+                pairs[i] = widen_fp8x2<T>(words[i / 2], i % 2);
         } else {
 #pragma unroll
             for (int i = 0; i < 2 * N; i++)

@@ -46,7 +46,7 @@ struct fp8_weights {
     }
 
     __device__ __forceinline__ uint32_t expand(int product, bool high) const {
-        float2 pair = unpack_pair<half>(widen_fp8x2<half>(codes[product] >> 16 * high));
+        float2 pair = unpack_pair<half>(widen_fp8x2<half>(codes[product], high));
         return pack_pair<T>(pair.x * scale, pair.y * scale);
     }
 

@@ -167,7 +167,7 @@ __device__ __forceinline__ float2 multiply(const moe_gemm_t &g, const item_weigh
         for (int i = 0; i < 4; i++) {
             int load = 2 * block + i / 2, chunk = i % 2;
             multiply_chunk<half>(sums, inputs.get(load, chunk), [&](int s, int j) {
-                return widen_fp8x2<half>(word(w[s].codes[load], 2 * chunk + j / 2) >> j % 2 * 16);
+                return widen_fp8x2<half>(word(w[s].codes[load], 2 * chunk + j / 2), j % 2);
             });
         }
 #pragma unroll

@@ -18,8 +18,7 @@ __device__ __forceinline__ void quantize(uint32_t (&pairs)[CHUNK / 2], uint2 &co
     codes = chunk.to_fp8(1 / scale);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; i++) {
-        float2 pair =
-            unpack_pair<half>(widen_fp8x2<half>((i < 2 ? codes.x : codes.y) >> i % 2 * 16));
+        float2 pair = unpack_pair<half>(widen_fp8x2<half>(i < 2 ? codes.x : codes.y, i % 2));
         pairs[i] = pack_pair<T>(pair.x * scale, pair.y * scale);
     }
 }
@@ -206,7 +205,7 @@ struct slot_batch {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             int64_t slot = token * r.problem.top_k + first + i;
-            rows[i] = first + i < r.problem.top_k ? __ldcg(r.row_of_slot + slot) : -1;
+            rows[i] = first + i < r.problem.top_k ? r.row_of_slot[slot] : -1;
             weights[i] = first + i < r.problem.top_k ? r.tensors.topk_weights[slot] : 0;
         }
     }
@@ -216,7 +215,9 @@ struct slot_batch {
 template <typename T>
 __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ moe_routing_t r) {
     int chunks = r.problem.hidden_size / CHUNK;
-    int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x, token = index / chunks;
+    int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    /* A division of 64 bits would cost a large layer 0.5%. */
+    int64_t token = index >> 32 ? index / chunks : (uint32_t)index / chunks;
     slot_batch batch(r, min(token, r.problem.num_tokens - 1L), 0);
     follow_previous_kernel();
     if (token >= r.problem.num_tokens)

@@ -71,16 +71,20 @@ __device__ __forceinline__ uint32_t fp8_in_bf16(uint32_t word, int first, int se
     return word << 4 & 0x87F087F0;
 }
 
-/* Widens the two values in the low 16 bits, exactly. */
+/* Widens the first or the second two values of a word, exactly. The instruction reads either half
+ * of a register, but only if no shift has selected it. */
 template <typename T>
-__device__ __forceinline__ uint32_t widen_fp8x2(uint32_t bytes) {
+__device__ __forceinline__ uint32_t widen_fp8x2(uint32_t word, int which) {
     uint32_t pair;
 #if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)bytes));
+    uint16_t first, second;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(first), "=h"(second) : "r"(word));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(which ? second : first));
 #else
     /* Moved into a half's fields, the bits stand for value / 256. Only a NaN carries out of the
      * addition, and the carry completes the exponent. */
-    uint32_t spread = __byte_perm(bytes, 0, 0x1404), magnitude = spread >> 1 & 0x3F803F80;
+    uint32_t spread = __byte_perm(word, 0, which ? 0x3424 : 0x1404);
+    uint32_t magnitude = spread >> 1 & 0x3F803F80;
     pair = (spread & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
     asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5C005C00));
 #endif
@@ -94,8 +98,8 @@ __device__ __forceinline__ uint32_t widen_fp8x2(uint32_t bytes) {
 
 template <typename T>
 __device__ __forceinline__ uint4 widen_fp8x8(uint32_t first, uint32_t second) {
-    return {widen_fp8x2<T>(first), widen_fp8x2<T>(first >> 16), widen_fp8x2<T>(second),
-            widen_fp8x2<T>(second >> 16)};
+    return {widen_fp8x2<T>(first, 0), widen_fp8x2<T>(first, 1), widen_fp8x2<T>(second, 0),
+            widen_fp8x2<T>(second, 1)};
 }
 
 /* max(x, 0), but a NaN stays one. */
