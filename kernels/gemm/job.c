@@ -17,7 +17,8 @@ attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
         (int32_t)min64(most_items, gemm_resident_clusters(plan->device, job->family, shape));
     double weights = (double)min64(min64(problem->num_segments, problem->num_weights), problem->m);
     double weight_bytes = weights * problem->n * problem->k * (double)dtype_size(problem->dtype);
-    job->evict_first = l2_evicts_stream_first(plan->device, weight_bytes);
+    /* The mark also keeps x and y in L2, and so pays for longer than on a bare read. */
+    job->evict_first = weight_bytes <= 1.75 * l2_evict_first_bytes(plan->device);
     double outputs = (double)problem->m * problem->n;
     double us = gemm_rough_us(plan->device, outputs * problem->k, weight_bytes + 2 * outputs);
     plan->info.num_slices = job->num_slices =
