@@ -4,6 +4,9 @@
 #include "kernels/common/check.h"
 
 static const kernel_t *const kernels[] = {
+#if ATTND_HAVE_SM90
+    &mla_few_heads,
+#endif
 #if ATTND_HAVE_CUDA
     &mla_few_rows,
 #endif

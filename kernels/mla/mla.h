@@ -7,7 +7,8 @@
 
 BEGIN_C
 
-extern const kernel_t mla_few_tokens, mla_few_rows, mla_sm90, mla_portable, mla_cpu, mla_cpu_lists;
+extern const kernel_t mla_few_heads, mla_few_rows, mla_few_tokens, mla_sm90, mla_portable;
+extern const kernel_t mla_cpu, mla_cpu_lists;
 
 /* Plans mla_cpu for `problem`, which need not be the plan's own. */
 attnd_status_t mla_cpu_plan(attnd_plan_t *plan, const attnd_mla_problem_t *problem);

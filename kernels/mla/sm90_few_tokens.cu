@@ -10,6 +10,7 @@
  *         and to the next scorer, which goes on with its softmax. Columns of O signal `gathered`
  *         as they arrive. Of a token's several clusters, the warp that comes last to a counter
  *         merges, so no cluster waits for another. */
+#include "kernels/mla/scored_tiles.cuh"
 #include "kernels/mla/sm90_few_tokens.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -28,13 +29,6 @@ constexpr int BLOCK_COLUMNS = LATENT / CLUSTER; /* that it merges */
 static_assert(STAGES * WARP_KEYS == 32, "a loader's lanes hold the pages of the whole ring");
 static_assert(ROWS * BLOCK_COLUMNS == 8 * GROUP_THREADS, "a loader merges one chunk");
 
-/* What a scorer leaves for each lane of the other warps. */
-struct scored_tile {
-    uint4 weights[32];
-    online_softmax softmax[32];
-    float2 factors[32];
-};
-
 /* Some columns of a block's result, as rounded_partial. A chunk is a lane's four pairs of one of
  * its two rows. */
 struct sent_columns {
@@ -44,10 +38,10 @@ struct sent_columns {
 
 struct shared_t {
     char keys[STAGES][KEYS][PITCH], q[ROWS][PITCH];
-    scored_tile tiles[STAGES];
+    scored_tiles<STAGES> scored;
     sent_columns received[CLUSTER];
     barrier_ring<STAGES> ring;
-    mbarrier_t scored[STAGES], has_q, gathered;
+    mbarrier_t has_q, gathered;
 };
 
 using ring_t = ring_cursor<STAGES>;
@@ -157,7 +151,7 @@ __device__ __forceinline__ void score_keys(const mla_params &p, const work_t &wo
     for (int step = 0; step < STEPS; step++)
         ldmatrix_x4(q[step], shared_address(&shared.q[lane % 16][32 * step + lane / 16 * 16]));
     for (int tile = warp; tile * KEYS < work.num_keys; tile += GROUP_WARPS) {
-        ring_t at(tile), before(tile - 1);
+        ring_t at(tile);
         const char *row = shared.keys[at.stage][lane % 8 + lane / 16 * 8] + lane / 8 % 2 * 16;
         int left = work.num_keys - tile * KEYS;
         trace.begin(EVENT_WAIT_FULL);
@@ -165,7 +159,7 @@ __device__ __forceinline__ void score_keys(const mla_params &p, const work_t &wo
         trace.end(EVENT_WAIT_FULL);
 
         trace.begin(EVENT_GEMM_QK);
-        float parts[CHAINS][KEYS / 2] = {}, s[KEYS / 2], factors[2] = {1, 1};
+        float parts[CHAINS][KEYS / 2] = {}, s[KEYS / 2];
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             uint32_t k[4];
@@ -180,21 +174,7 @@ __device__ __forceinline__ void score_keys(const mla_params &p, const work_t &wo
 
         trace.begin(EVENT_SOFTMAX_UPDATE);
         mask_scores_from(s, {left, left});
-        online_softmax softmax;
-        if (tile > 0) {
-            mbarrier_wait(&shared.scored[before.stage], before.parity);
-            softmax = shared.tiles[before.stage].softmax[lane];
-        }
-        if (tile == 0 || softmax.lags(s, p.scales()))
-            softmax.raise_max(s, p.scales(), factors);
-        softmax.exponentiate(s, p.scales());
-        uint32_t weights[4];
-        pack_fragment<T>(weights, s);
-        scored_tile &to = shared.tiles[at.stage];
-        to.weights[lane] = {weights[0], weights[1], weights[2], weights[3]};
-        to.softmax[lane] = softmax;
-        to.factors[lane] = {factors[0], factors[1]};
-        mbarrier_arrive(&shared.scored[at.stage]);
+        shared.scored.add<T>(p, tile, s);
         trace.end(EVENT_SOFTMAX_UPDATE);
     }
 }
@@ -245,17 +225,13 @@ __device__ __forceinline__ void accumulate(const work_t &work, shared_t &shared,
 #pragma unroll
         for (int i = 0; i < WARP_COLUMNS / 16; i++)
             ldmatrix_x4_trans(v[i], shared_address(row + 32 * i));
-        mbarrier_wait(&shared.scored[at.stage], at.parity);
+        shared.scored.wait(at);
         trace.end(EVENT_WAIT_PEER);
 
         trace.begin(EVENT_GEMM_PV);
-        const scored_tile &from = shared.tiles[at.stage];
-        uint4 weights = from.weights[lane];
-        float2 factors = from.factors[lane];
-        softmax = from.softmax[lane];
-        if (key > 0 && __any_sync(ALL_LANES, factors.x != 1 || factors.y != 1))
-            scale_rows(o, {factors.x, factors.y});
-        uint32_t a[4] = {weights.x, weights.y, weights.z, weights.w};
+        uint32_t a[4];
+        shared.scored.take(at, key > 0, a, o);
+        softmax = shared.scored.softmax_after(at);
 #pragma unroll
         for (int i = 0; i < WARP_COLUMNS / 8; i++)
             mma_16x8x16<T>(&o[4 * i], a, v[i / 2][i % 2 * 2], v[i / 2][i % 2 * 2 + 1]);
@@ -347,7 +323,7 @@ __global__ __launch_bounds__(THREADS,
     if (threadIdx.x < STAGES) {
         mbarrier_init(&shared.ring.full[threadIdx.x], GROUP_THREADS);
         mbarrier_init(&shared.ring.empty[threadIdx.x], GROUP_WARPS);
-        mbarrier_init(&shared.scored[threadIdx.x], 32);
+        shared.scored.init(threadIdx.x);
         if (threadIdx.x == 0) {
             mbarrier_init(&shared.has_q, GROUP_THREADS);
             mbarrier_init(&shared.gathered, 1);

@@ -1,7 +1,7 @@
 /* Copies of contiguous bytes by TMA, with no map and no swizzle. Hopper or later. */
 #pragma once
 
-#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/tma.cuh"
 
 /* Counts its bytes on the barrier. The addresses and the size are multiples of 16. Any lanes may
  * call, and take turns. */
@@ -10,6 +10,14 @@ __device__ __forceinline__ void bulk_copy(void *shared, const void *global, uint
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+__device__ __forceinline__ void bulk_copy(void *shared, const void *global, uint32_t bytes,
+                                          mbarrier_t *barrier, l2_policy policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
                  : "memory");
 }
 

@@ -66,15 +66,15 @@ attnd_status_t engine_rows_make(const page_table_t *table, int32_t row_bytes, bu
 }
 
 void engine_rows_read(const page_table_t *table, int32_t row_bytes, const buffer_t kv[2],
-                      int64_t slot, double *values) {
+                      int64_t slot, bool rounded, double *values) {
     const uint8_t *pool = kv[1].host;
     int64_t distinct = kv[1].count / page_bytes(table, row_bytes) * table->page_size;
     row_t row = row_at(table, row_bytes, slot % distinct);
     for (int i = 0; i < row.num_codes; i++) {
         double scale = row.scale_columns == 128 ? dtype_load(ATTND_FP32, pool + row.scales, i / 128)
                                                 : ldexp(1, pool[row.scales + i / 64] - 127);
-        values[i] =
-            bf16_to_float(float_to_bf16((float)(fp8_to_float(pool[row.codes + i]) * scale)));
+        double exact = fp8_to_float(pool[row.codes + i]) * scale;
+        values[i] = rounded ? bf16_to_float(float_to_bf16((float)exact)) : exact;
     }
     for (int i = 0; i < 64; i++)
         values[row.num_codes + i] = dtype_load(ATTND_BF16, pool + row.bf16, i);

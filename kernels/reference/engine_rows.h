@@ -10,8 +10,8 @@ BEGIN_C
 attnd_status_t engine_rows_make(const page_table_t *table, int32_t row_bytes, buffer_t kv[2],
                                 attnd_pool_t *pool);
 
-/* A slot's 576 or 512 values, which are BF16 once scaled. */
+/* A slot's 576 or 512 values, either `rounded` to BF16 once scaled, or exact. */
 void engine_rows_read(const page_table_t *table, int32_t row_bytes, const buffer_t kv[2],
-                      int64_t slot, double *values);
+                      int64_t slot, bool rounded, double *values);
 
 END_C

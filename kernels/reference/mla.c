@@ -6,6 +6,7 @@
 #include "kernels/reference/engine_rows.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { MOST_LATENT = ATTND_MLA_LATENT_DIM };
 
@@ -170,11 +171,18 @@ static void attend(head_t *head, const double *key, double sm_scale) {
         head->sum[i] = head->sum[i] * earlier + weight * key[i];
 }
 
+/* One kernel applies an engine's scales to its sums instead. */
+static bool rounds_scaled_values(const mla_case_t *c) {
+    const char *kernel = attnd_plan_info(c->o.fixture->plan)->kernel;
+    return !kernel || strcmp(kernel, "sm90_mla_few_heads") != 0;
+}
+
 static void attend_slot(const mla_case_t *c, bool extra, int64_t slot, head_t *heads, int count) {
     const buffer_t *kv = extra ? c->extra_kv : c->kv;
     double key[MLA_KEY_DIM] = {0};
     if (c->problem.row_bytes)
-        engine_rows_read(extra ? &c->extra_table : &c->table, c->problem.row_bytes, kv, slot, key);
+        engine_rows_read(extra ? &c->extra_table : &c->table, c->problem.row_bytes, kv, slot,
+                         rounds_scaled_values(c), key);
     else
         read_row(c, kv, slot, key);
     for (int h = 0; h < count; h++)

@@ -56,6 +56,14 @@ static void use_lists(mla_case_t *c) {
               p->extra_topk);
 }
 
+static void use_few_heads(mla_case_t *c) {
+    use_lists(c);
+    use_engine_rows(c);
+    c->problem.num_heads = TEST_ONE_OF(8, 16, test_between(1, 16));
+    test_case("%d heads, rows of %d, lists of %d and %d", c->problem.num_heads,
+              c->problem.row_bytes, c->problem.topk, c->problem.extra_topk);
+}
+
 /* No more tokens than sequences, although one sequence may have several. */
 static void use_few_tokens(mla_case_t *c) {
     static int32_t q_lens[FEW_TOKENS], kv_lens[FEW_TOKENS];
@@ -122,6 +130,11 @@ TEST(an_engines_fp8_rows_match_the_reference) {
 TEST(index_lists_match_the_reference) {
     check_random_cases(false, use_lists);
     check_random_cases(true, use_lists);
+}
+
+TEST(lists_of_fp8_rows_match_the_reference_for_a_few_heads) {
+    check_random_cases(false, use_few_heads);
+    check_random_cases(true, use_few_heads);
 }
 
 TEST(a_prefill_over_lists_runs_in_slices) {
@@ -216,6 +229,34 @@ TEST(lists_match_the_reference_around_whole_waves) {
         CHECK_OK(buffer_fetch(&c.lse));
         for (int64_t row = 0; row < c.lse.count; row++)
             CHECK_EQ(!isnan(buffer_at(&c.lse, row)), row < (int64_t)count * c.problem.num_heads);
+        CHECK_OK(fixture_clear(test_fixture));
+    }
+}
+
+/* The counts lead to clusters of every size. The first is also run in slices. */
+TEST(lists_of_fp8_rows_match_the_reference_for_any_number_of_tokens) {
+    test_needs_large();
+    static const int32_t counts[] = {700, 1, 9, 16, 24, 32, 64, 70, 100, 140};
+    for (size_t i = 0; i < 3 * COUNT_OF(counts); i++) {
+        int32_t count = counts[i / 3], q_lens[] = {count / 3, count - count / 3};
+        mla_case_t c = listed_case(TEST_ONE_OF(8, 16), q_lens, (int32_t[]){3000, 2500});
+        use_engine_rows(&c);
+        c.problem.topk = count > 100 ? 1500 : (int32_t[]){2048, 3073, 24576}[i % 3];
+        c.full_lists = i % 2;
+        test_case("%d tokens, lists of %d, rows of %d", count, c.problem.topk, c.problem.row_bytes);
+        CHECK_OK(mla_case_make(test_fixture, &c));
+        attnd_plan_configure(test_fixture->plan, &(attnd_plan_options_t){.slice_us = i < 3});
+        CHECK_OK(attnd_mla_plan(test_fixture->plan, &c.problem));
+        CHECK_OK(fixture_load_plan(test_fixture));
+        attnd_launch_t launch = test_fixture->launch;
+        int32_t num_slices = attnd_plan_info(test_fixture->plan)->num_slices;
+        CHECK_EQ(num_slices > 1, i < 3);
+        for (launch.slice = 1; launch.slice <= num_slices; launch.slice++)
+            CHECK_OK(attnd_mla_run(test_fixture->plan, &c.tensors, &launch));
+        CHECK_OK(mla_case_check(&c, 4, 2));
+        CHECK_OK(buffer_fetch(&c.lse));
+        for (int64_t row = 0; row < c.lse.count; row++)
+            CHECK(!isnan(buffer_at(&c.lse, row)));
         CHECK_OK(fixture_clear(test_fixture));
     }
 }

@@ -185,15 +185,28 @@ def test_a_graph_captures_flash_mla_over_slots(gpu):
     assert all(map(torch.equal, got, flash_mla_sparse_fwd(q, kv, indices, 0.05)))
 
 
+@pytest.mark.parametrize("lists", [{}, {"topk_indices": [[0]]}], ids=["dense", "listed"])
 @pytest.mark.parametrize("heads", [8, 64])
 @pytest.mark.parametrize("row_bytes", [656, 584])
 @pytest.mark.parametrize("exponent", [-100, -20, 7, 8, 50])
-def test_an_engines_scales_may_be_of_any_size(device, exponent, row_bytes, heads):
+def test_an_engines_scales_may_be_of_any_size(device, exponent, row_bytes, heads, lists):
     pool, keys = engine_rows(row_bytes, 1, 2, exponents=(exponent, exponent + 1))
     q, batch = torch.zeros(1, heads, keys.shape[1]).bfloat16(), kernels.PagedBatch([0], [1])
     q_pe = q[..., 512:] if row_bytes == 656 else None
-    o, _ = on(device, kernels.mla)(q[..., :512], q_pe, pool, None, [0], batch, sm_scale=1)
+    o, _ = on(device, kernels.mla)(q[..., :512], q_pe, pool, None, [0], batch, sm_scale=1, **lists)
     assert torch.equal(o, keys[0, :512].expand_as(o))
+
+
+@pytest.mark.parametrize("exponent", [-60, -20, 20, 60])
+def test_queries_beyond_the_range_of_fp16_attend_to_an_engines_rows(device, exponent):
+    pool, keys = engine_rows(656, 4, 16, exponents=(-6 - exponent, -3 - exponent))
+    q = torch.randn(1, 8, 576).bfloat16()
+    q[..., :512] *= 2.0**exponent
+    q[:, 1] = 0
+    tensors = q[..., :512], q[..., 512:], pool, None, [0, 1, 2, 3], kernels.PagedBatch([0], [64])
+    got = on(device, kernels.mla)(*tensors, sm_scale=0.05, topk_indices=[list(range(64))])
+    o, lse = formulas.attention(q, keys[:, None], keys[:, None, :512], sm_scale=0.05)
+    assert_state(kernels.State(got.o * 2.0**exponent, got.lse), kernels.State(o * 2.0**exponent, lse))
 
 
 def test_flash_mla_reads_a_few_slots_of_a_vast_pool_at_no_cost():
