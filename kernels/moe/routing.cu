@@ -197,49 +197,41 @@ __global__ void __launch_bounds__(THREADS) place_slots(const __grid_constant__ m
 /* Slots go in batches, so that their loads are in flight together. */
 constexpr int BATCH = 8;
 
-struct slot_batch {
-    int rows[BATCH];
-    float weights[BATCH];
-
-    __device__ __forceinline__ slot_batch(const moe_routing_t &r, int64_t token, int first) {
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            int64_t slot = token * r.problem.top_k + first + i;
-            rows[i] = first + i < r.problem.top_k ? r.row_of_slot[slot] : -1;
-            weights[i] = first + i < r.problem.top_k ? r.tensors.topk_weights[slot] : 0;
-        }
-    }
-};
-
-/* Routing ended before the previous kernel began, so the first batch need not wait for that. */
 template <typename T>
 __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ moe_routing_t r) {
     int chunks = r.problem.hidden_size / CHUNK;
     int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     /* A division of 64 bits would cost a large layer 0.5%. */
     int64_t token = index >> 32 ? index / chunks : (uint32_t)index / chunks;
-    slot_batch batch(r, min(token, r.problem.num_tokens - 1L), 0);
+    const int32_t *rows = r.row_of_slot + token * r.problem.top_k;
+    const float *weights = r.tensors.topk_weights + token * r.problem.top_k;
+    if (token < r.problem.num_tokens && lane_id() < 2)
+        prefetch_l2(lane_id() ? (const void *)weights : rows);
     follow_previous_kernel();
     if (token >= r.problem.num_tokens)
         return;
     const uint4 *column = (const uint4 *)r.outputs + (index - token * chunks);
     float2 sums[4] = {};
     for (int first = 0; first < r.problem.top_k; first += BATCH) {
-        if (first > 0)
-            batch = slot_batch(r, token, first);
+        int row[BATCH];
+        float weight[BATCH];
         uint4 values[BATCH];
 #pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            row[i] = first + i < r.problem.top_k ? rows[first + i] : -1;
+            weight[i] = first + i < r.problem.top_k ? weights[first + i] : 0;
+        }
+#pragma unroll
         for (int i = 0; i < BATCH; i++)
-            values[i] =
-                batch.rows[i] < 0 ? uint4{} : __ldcs(column + (int64_t)batch.rows[i] * chunks);
+            values[i] = row[i] < 0 ? uint4{} : __ldcs(column + (int64_t)row[i] * chunks);
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             uint32_t pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
-            float weight = batch.rows[i] < 0 ? 0 : batch.weights[i];
+            float factor = row[i] < 0 ? 0 : weight[i];
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 float2 pair = unpack_pair<T>(pairs[j]);
-                sums[j] = {fmaf(weight, pair.x, sums[j].x), fmaf(weight, pair.y, sums[j].y)};
+                sums[j] = {fmaf(factor, pair.x, sums[j].x), fmaf(factor, pair.y, sums[j].y)};
             }
         }
     }
