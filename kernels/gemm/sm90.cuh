@@ -6,7 +6,7 @@
  * Warps   0 finds the tiles and loads them. 4-7 and 8-11 are the groups that multiply and store; a
  *         tile of 64 rows needs only the first.
  * Cluster Its two blocks take neighbouring weight rows, and each multicasts half of the tokens.
- * Shared  The control block, each group's staging for y, then as many stages as fit.
+ * Shared  The control block, each group's staging for y, then the stages.
  * Sync    The loader signals full[s], and puts each tile's description beside its first stage.
  *         Every multiplying warp signals empty[s] in every block of the cluster.
  * Code    A launch prefetches only the first 64 KiB of a kernel, and each miss beyond costs 0.3 us

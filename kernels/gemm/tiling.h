@@ -26,7 +26,9 @@ enum {
     GEMM_CONTROL_BYTES = 3 << 10,
     GEMM_ROUND_TOKENS = 64, /* of y, that a group rounds and stages at once */
     GEMM_STAGED_ROUNDS = 2,
+    /* For one group and for two. With more weights in flight, DRAM is up to 10% slower. */
     GEMM_MAX_STAGES = 12,
+    GEMM_MAX_WIDE_STAGES = 8,
     GEMM_SLAB = 64,
 };
 
@@ -112,11 +114,11 @@ static inline int32_t gemm_sm90_stage_rows(const attnd_grouped_gemm_problem_t *p
     return shape->weight_rows + shape->tokens - (spares ? GEMM_SUBTILE : 0);
 }
 
-/* With more weights in flight than these limits allow, DRAM is up to 10% slower. */
 static inline int32_t gemm_sm90_stages(const gemm_shape_t *shape, int32_t stage_rows) {
     int32_t free_rows = (GEMM_SHARED_BYTES - GEMM_CONTROL_BYTES) / GEMM_STEP_BYTES -
                         gemm_groups(shape) * gemm_sm90_staged_rows(shape);
-    return (int32_t)min64(free_rows / stage_rows, gemm_groups(shape) == 1 ? GEMM_MAX_STAGES : 8);
+    return (int32_t)min64(free_rows / stage_rows,
+                          gemm_groups(shape) == 1 ? GEMM_MAX_STAGES : GEMM_MAX_WIDE_STAGES);
 }
 
 /* Every shape that the planner can choose on this family. Returns their number. */
