@@ -20,7 +20,7 @@ import transformers
 from .shapes import LLAMA_8B, Json, for_device
 
 CASES = (1, 4096), (32, 512)
-NEW_TOKENS, REPEATS = 20, 5
+NEW_TOKENS, REPEATS = 40, 4  # so that each run renews its lease
 
 
 class Run(NamedTuple):
@@ -100,13 +100,15 @@ def measure_case(model: Any, client: attnd.Client, batch: int, length: int) -> J
     with attnd.transformers.attach(attached, client, max_tokens=room, path="mapped"):
         pairs = generate_in_turns((model, attached), prompt)
     theirs, ours = zip(*pairs, strict=True)
-    ratios = [b / a for x, y in pairs for a, b in zip(x.steps_ms, y.steps_ms, strict=True)]
+    steps = [pair for x, y in pairs for pair in zip(x.steps_ms, y.steps_ms, strict=True)]
+    lower, _, upper = statistics.quantiles(b / a for a, b in steps)
     result: Json = {
         "batch": batch,
         "prompt": length,
         "pytorch": summary(theirs, theirs[0].logits),
         "mapped": summary(ours, theirs[0].logits),
-        "step_ratio_quartiles": [round(ratio, 3) for ratio in statistics.quantiles(ratios)],
+        "step_ratio": round(sum(b for _, b in steps) / sum(a for a, _ in steps), 3),
+        "step_ratio_quartiles": [round(lower, 3), round(upper, 3)],
     }
     if batch == 1:
         clock = Clock()

@@ -11,14 +11,12 @@ def table(results: Json) -> str:
             f"`generate` of transformers {attach['transformers']}. First token / each step, ms:",
             "",
         ]
-        lines += [
-            "| Batch × prompt | PyTorch's attention | `attach`, mapped | `attach`, over HTTP | Ratio of steps |"
-        ]
+        lines += ["| Batch × prompt | PyTorch's attention | `attach`, mapped | `attach`, over HTTP | Ratio |"]
         lines += ["| --- | ---: | ---: | ---: | ---: |"]
         for case in attach["cases"]:
             paths = (case.get(path) for path in ("pytorch", "mapped", "http"))
             times = ["{first_ms:,.0f} / {step_ms:.1f}".format(**path) if path else "–" for path in paths]
-            ratio = "{1:.2f} ({0:.2f} to {2:.2f})".format(*case["step_ratio_quartiles"])
+            ratio = "{:.2f} ({:.2f} to {:.2f})".format(case["step_ratio"], *case["step_ratio_quartiles"])
             lines.append(f"| {case['batch']} × {case['prompt']:,} | {' | '.join(times)} | {ratio} |")
     lines += ["", "| On leases | |", "| --- | ---: |"]
     if frontend := results.get("frontend"):
