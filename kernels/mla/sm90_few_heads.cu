@@ -43,9 +43,9 @@ __device__ __forceinline__ void add_step(float (&scores)[KEYS / 2], const uint32
     mma_16x8x16<T>(&scores[4], a, second[0], second[1]);
 }
 
-template <key_format F>
+template <key_format F, typename Recorder>
 __device__ __forceinline__ void score_keys(const mla_params &p, int num_keys, shared_t &shared,
-                                           int warp) {
+                                           int warp, Recorder &trace) {
     using L = row_layout<F>;
     int lane = lane_id();
     for (int tile = warp; tile * KEYS < num_keys; tile += GROUP_WARPS) {
@@ -53,7 +53,11 @@ __device__ __forceinline__ void score_keys(const mla_params &p, int num_keys, sh
         uint32_t keys = shared_address(shared.keys[at.stage]);
         uint32_t matrices = keys + lane % 8 * PITCH + lane / 8 * 16;
         float s[KEYS / 2] = {};
+        trace.begin(EVENT_WAIT_FULL);
         shared.ring.wait_full(at);
+        trace.end(EVENT_WAIT_FULL);
+
+        trace.begin(EVENT_GEMM_QK);
 #pragma unroll L::MIXED ? 1 : PANELS /* seven sets of sums at once would spill */
         for (int first = 0; first < L::FP8_PANELS; first += L::SCALED_PANELS) {
             float unscaled[KEYS / 2] = {}, scales[4];
@@ -87,9 +91,13 @@ __device__ __forceinline__ void score_keys(const mla_params &p, int num_keys, sh
                 add_step<bfloat16>(s, shared.q[L::FP8_PANELS][step + i][lane], &k[0][2 * i],
                                    &k[1][2 * i]);
         }
+        trace.end(EVENT_GEMM_QK);
+
+        trace.begin(EVENT_SOFTMAX_UPDATE);
         int left = num_keys - tile * KEYS;
         mask_scores_from(s, {left, left});
         shared.scored.add<bfloat16>(p, tile, s);
+        trace.end(EVENT_SOFTMAX_UPDATE);
     }
 }
 
@@ -158,8 +166,9 @@ __device__ __forceinline__ void leave_panel(shared_t &shared, int panel, bool is
 }
 
 /* Leaves the block's result in shared memory, as a `partial`. */
-template <key_format F, int FP8_PANELS>
-__device__ __forceinline__ void accumulate(int num_keys, shared_t &shared, int warp) {
+template <key_format F, int FP8_PANELS, typename Recorder>
+__device__ __forceinline__ void accumulate(int num_keys, shared_t &shared, int warp,
+                                           Recorder &trace) {
     using L = row_layout<F>;
     auto is_fp8 = [](int i) { return i < FP8_PANELS; };
     float o[WARP_PANELS * PANEL / 2] = {};
@@ -167,12 +176,16 @@ __device__ __forceinline__ void accumulate(int num_keys, shared_t &shared, int w
     for (int key = 0; key < num_keys; key += KEYS, at.advance()) {
         uint32_t weights[4], scaled[4];
         value_panel values[WARP_PANELS];
+        trace.begin(EVENT_WAIT_PEER);
         shared.ring.wait_full(at);
 #pragma unroll
         for (int i = 0; i < WARP_PANELS; i++)
             values[i].read<F>(shared_address(shared.keys[at.stage]), warp * WARP_PANELS + i,
                               is_fp8(i));
         shared.scored.wait(at);
+        trace.end(EVENT_WAIT_PEER);
+
+        trace.begin(EVENT_GEMM_PV);
         shared.scored.take(at, true, weights, o);
         shared.ring.release(at);
 #pragma unroll
@@ -185,6 +198,7 @@ __device__ __forceinline__ void accumulate(int num_keys, shared_t &shared, int w
                                       values[i].operand(j, 0, is_fp8(i)),
                                       values[i].operand(j, 1, is_fp8(i)));
         }
+        trace.end(EVENT_GEMM_PV);
     }
     named_barrier_sync(ACCUMULATORS_BARRIER, GROUP_THREADS);
 #pragma unroll
@@ -219,7 +233,7 @@ __device__ __forceinline__ void write_output(const mla_params &p, int token, uin
     }
 }
 
-template <key_format F>
+template <key_format F, bool PROFILE>
 __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void mla_few_heads_kernel(
     const __grid_constant__ list_params lists, const __grid_constant__ mla_params p) {
     /* Through uniform(), or the compiler would ask the hardware for it again for every tile. */
@@ -242,36 +256,41 @@ __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void mla_few_heads_kernel(
     if (num_keys == MLA_NONE)
         return;
 
+    recorder<PROFILE> trace(p.profile);
     if (warp < GROUP_WARPS) {
         warpgroup_shrink_registers<LOADER_REGISTERS>();
-        load_keys<F>(p, lists.policy, num_keys, shared, warp);
+        load_keys<F>(p, lists.policy, num_keys, shared, warp, trace);
         named_barrier_sync(BLOCK_BARRIER, THREADS); /* the others have returned their registers */
         warpgroup_grow_registers<REGISTERS>();
     } else if (warp < 2 * GROUP_WARPS) {
         warpgroup_grow_registers<SCORER_REGISTERS>();
         load_queries<F>(p, token, shared, warp % GROUP_WARPS);
-        score_keys<F>(p, num_keys, shared, warp % GROUP_WARPS);
+        score_keys<F>(p, num_keys, shared, warp % GROUP_WARPS, trace);
         warpgroup_shrink_registers<REGISTERS>();
         named_barrier_sync(BLOCK_BARRIER, THREADS);
     } else {
         warpgroup_grow_registers<ACCUMULATOR_REGISTERS>();
         if (row_layout<F>::MIXED && warp == WARPS - 1)
-            accumulate<F, WARP_PANELS - 1>(num_keys, shared, GROUP_WARPS - 1);
+            accumulate<F, WARP_PANELS - 1>(num_keys, shared, GROUP_WARPS - 1, trace);
         else
-            accumulate<F, WARP_PANELS>(num_keys, shared, warp % GROUP_WARPS);
+            accumulate<F, WARP_PANELS>(num_keys, shared, warp % GROUP_WARPS, trace);
         warpgroup_shrink_registers<REGISTERS>();
         named_barrier_sync(BLOCK_BARRIER, THREADS);
     }
+    trace.begin(EVENT_WRITE_O);
     cluster_sync();
     write_output(p, token, lists.cluster_blocks, shared);
     cluster_arrive_relaxed(); /* a block must outlive the others' reads */
     cluster_wait();
+    trace.end(EVENT_WRITE_O);
+    trace.close();
 }
 
 /* ---- The host ---- */
 
 /* An SM takes KEY_NS for a key, and a block's start and end as long as END_KEYS of them. */
 constexpr int KEY_NS = 20, END_KEYS = 300;
+constexpr int MOST_LONE_SLOTS = 320; /* of a block, if half of the SMs have none */
 
 /* Whole waves, or all the tokens. */
 int64_t slice_tokens(const attnd_plan_t *plan) {
@@ -303,7 +322,8 @@ bool covers(const attnd_plan_t *plan) {
     int64_t tokens = mla_num_tokens(&problem);
     bool fills_gpu = 2 * tokens * MOST_CLUSTER_BLOCKS >= plan->device->num_units;
     return problem.topk && problem.row_bytes && problem.num_heads <= ROWS && tokens > 0 &&
-           mla_list_width(&problem) <= MOST_CLUSTER_BLOCKS * (fills_gpu ? MOST_SLOTS : END_KEYS) &&
+           mla_list_width(&problem) <=
+               MOST_CLUSTER_BLOCKS * (fills_gpu ? MOST_SLOTS : MOST_LONE_SLOTS) &&
            !plan->options.batch_invariant && !plan->options.replayable;
 }
 
@@ -312,6 +332,11 @@ attnd_status_t plan_few_heads(attnd_plan_t *plan) {
     plan->info.num_slices = (int32_t)ceil_div(mla_num_tokens(&problem), slice_tokens(plan));
     return lengths_on_device(problem.bounds) ? ATTND_OK
                                              : plan_table_add_lengths(plan, &problem.batch);
+}
+
+template <key_format F>
+auto choose_kernel(bool profile) {
+    return profile ? mla_few_heads_kernel<F, true> : mla_few_heads_kernel<F, false>;
 }
 
 attnd_status_t run_few_heads(const attnd_plan_t *plan, const void *tensors,
@@ -328,8 +353,9 @@ attnd_status_t run_few_heads(const attnd_plan_t *plan, const void *tensors,
         tokens <= 4L * problem.batch.batch_size && l2_evicts_stream_first(plan->device, bytes);
     list_params lists = {mla_describe_lists(problem, t, *launch), (int32_t)first, blocks,
                          streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL};
-    auto kernel = problem.row_bytes == MLA_MIXED_ROW ? mla_few_heads_kernel<key_format::mixed>
-                                                     : mla_few_heads_kernel<key_format::scaled>;
+    auto kernel = problem.row_bytes == MLA_MIXED_ROW
+                      ? choose_kernel<key_format::mixed>(launch->profile)
+                      : choose_kernel<key_format::scaled>(launch->profile);
     return cuda_launch(kernel, {dim3(count * blocks), THREADS, sizeof(shared_t), blocks, true},
                        launch->stream, lists, mla_make_params(plan, t, *launch));
 }

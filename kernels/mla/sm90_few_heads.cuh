@@ -99,9 +99,9 @@ __device__ __forceinline__ void load_queries(const mla_params &p, int token, sha
 
 /* A warp copies four keys of every tile, and its lanes hold the addresses of eight tiles. Keys past
  * the end repeat the last. */
-template <key_format F>
+template <key_format F, typename Recorder>
 __device__ __forceinline__ void load_keys(const mla_params &p, l2_policy policy, int num_keys,
-                                          shared_t &shared, int warp) {
+                                          shared_t &shared, int warp, Recorder &trace) {
     using L = row_layout<F>;
     constexpr int WARP_KEYS = KEYS / GROUP_WARPS, TILES = 32 / WARP_KEYS;
     int own_tile = lane_id() / WARP_KEYS, own = warp * WARP_KEYS + lane_id() % WARP_KEYS;
@@ -114,6 +114,7 @@ __device__ __forceinline__ void load_keys(const mla_params &p, l2_policy policy,
             char *to = shared.keys[at.stage][own];
             mbarrier_t *full = shared.ring.full_at(at);
             shared.ring.wait_empty(at);
+            trace.begin(EVENT_ISSUE_LOAD_KV);
             if (tile == own_tile) {
                 mbarrier_expect(full, L::BYTES);
                 bulk_copy(to, row, L::BYTES, full, policy);
@@ -122,6 +123,7 @@ __device__ __forceinline__ void load_keys(const mla_params &p, l2_policy policy,
                 mbarrier_arrive_after_cp_async(full);
             }
             __syncwarp();
+            trace.end(EVENT_ISSUE_LOAD_KV);
         }
     }
 }

@@ -60,6 +60,7 @@ def test_a_trace_has_a_group_for_each_sm_and_a_track_for_each_warp_group(tmp_pat
     [
         ("mla --batch-size 64 --seq-len 1024 --num-heads 128", MLA_EVENTS - {"split-k"}),
         ("mla --batch-size 2 --seq-len 8192", {"split-k"}),
+        ("mla --seq-len 4096 --num-heads 16 --dtype BF16 --topk 2048 --row-bytes 656", {"gemm-pv"}),
         ("prefill --batch-size 2 --seq-len 1024", {"gemm-qk", "gemm-pv", "softmax-update", "wait-full"}),
         ("gemm", {"issue-load-tile", "wait-full", "gemm"}),
         ("delta --batch-size 4 --seq-len 512", {"convolve", "gemm-qk", "invert", "scan"}),
