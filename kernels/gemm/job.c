@@ -2,6 +2,7 @@
 #include "kernels/gemm/job.h"
 
 #include "core/dtype.h"
+#include "kernels/device/l2.h"
 
 attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
     const attnd_grouped_gemm_problem_t *problem = &job->problem;
@@ -16,8 +17,10 @@ attnd_status_t gemm_job_reserve(attnd_plan_t *plan, gemm_job_t *job) {
         (int32_t)min64(most_items, gemm_resident_clusters(plan->device, job->family, shape));
     double weights = (double)min64(min64(problem->num_segments, problem->num_weights), problem->m);
     double weight_bytes = weights * problem->n * problem->k * (double)dtype_size(problem->dtype);
-    /* The mark also keeps x and y in L2, and so pays beyond l2_evict_first_bytes. */
-    job->evict_first = weight_bytes <= 5.25 * (double)plan->device->l2_bytes;
+    /* With few rows the mark also keeps x and y in L2, and so pays for longer. */
+    bool has_few_rows = problem->m <= 128L * problem->num_segments;
+    job->evict_first = has_few_rows ? weight_bytes <= 5.25 * (double)plan->device->l2_bytes
+                                    : l2_evicts_stream_first(plan->device, weight_bytes);
     double outputs = (double)problem->m * problem->n;
     double us = gemm_rough_us(plan->device, outputs * problem->k, weight_bytes + 2 * outputs);
     plan->info.num_slices = job->num_slices =
