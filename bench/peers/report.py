@@ -129,8 +129,9 @@ def setup(tables: Sequence[Table]) -> str:
                 " An empty kernel reads {empty_kernel_us} µs."
             ).format(**{name: _span(values[0], values[-1]) for name, values in spans.items()})
         lines.append(line)
-    if any(table.peers(True) for table in tables):
-        versions = sorted({f"{row['peer'].split()[0]} `{row['version']}`" for row in recorded_rows()})
+    if shown := {peer for table in tables for peer in table.peers(True)}:
+        rows = [row for row in recorded_rows() if row["peer"] in shown]
+        versions = sorted({f"{row['peer'].split()[0]} `{row['version']}`" for row in rows})
         note = "- † Recorded in a separate run on the same model of card, with pages in order"
         lines.append(f"{note}: {', '.join(versions)}.")
     return "".join(f"{line}\n" for line in lines)

@@ -57,13 +57,14 @@ def mla(on: Target, batch: int, queries: int, length: int, heads: int, fp8: bool
         slots = (slots + positions % PAGE_SIZE).int().view(batch, queries, TOPK)
         return flash_mla.sparse(q, pool, slots, MLA_SCALE)
 
+    has_peer = heads >= flash_mla.LEAST_HEADS and flash_mla.library()
     return Trial(
         plan.kernel,
         partial(plan.run, q[..., :512], q[..., 512:], ckv, kpe, pages.indices, topk_indices=lists),
         wrongness=lambda o: max(judge(o, token) for token in sample(tokens, 4)),
         flop=2 * tokens * TOPK * heads * (576 + 512),
         bytes=batch * min(length, queries * TOPK) * pool[0, 0].nbytes + 2 * tokens * heads * (576 + 512),
-        peers={"FlashMLA": flash} if heads >= flash_mla.LEAST_HEADS and flash_mla.library() else {},
+        peers={"FlashMLA (vLLM)": flash} if has_peer else {},
     )
 
 

@@ -25,7 +25,7 @@ _ROWS = {
         "**{overhead_us:.0f} µs** beyond the kernel's {kernel_us:.0f}",
     ),
     "cuda_shared_memory": (
-        "The MLA headline through CUDA shared memory and a Unix socket",
+        "MLA on 64 × 1,024 tokens with 128 heads, through CUDA shared memory and a Unix socket",
         "**{overhead_us:.0f} µs** beyond the kernel's {kernel_us:.0f}",
     ),
     "system_shared_memory": (
