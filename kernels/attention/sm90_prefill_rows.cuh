@@ -82,7 +82,8 @@ struct tile_claims {
         if (lane_id() == 0)
             publish_tile(p, shared, n, tile);
         __syncwarp();
-        if (n > 0 && !tile.is_prefix)
+        /* A long run of short tiles is bound by memory, which the prefetch would slow. */
+        if (n > 0 && !tile.is_prefix && (count <= 16 * workers || tile.num_steps > 4))
             prefetch_q<C>(p, tile);
         n++;
     }
