@@ -205,6 +205,7 @@ __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ moe_r
     int64_t token = index >> 32 ? index / chunks : (uint32_t)index / chunks;
     const int32_t *rows = r.row_of_slot + token * r.problem.top_k;
     const float *weights = r.tensors.topk_weights + token * r.problem.top_k;
+    /* The GEMMs may have pushed both out of L2. */
     if (token < r.problem.num_tokens && lane_id() < 2)
         prefetch_l2(lane_id() ? (const void *)weights : rows);
     follow_previous_kernel();
